@@ -1,0 +1,35 @@
+UV := $(shell command -v uv || echo .uv/bin/uv)
+BIN := .venv/bin
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraints constraints.txt
+
+.PHONY: install demo test test-slow lint bench
+
+install: .venv/.installed
+
+demo: install
+	$(BIN)/archspan train quickstart trainer.output_dir=runs/quickstart
+
+test: install
+	$(BIN)/pytest
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(INSTALL) --group bench
+	$(BIN)/python benchmarks/reference_step.py $(ARGS)
+
+.venv/.installed: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --allow-existing .venv
+	$(INSTALL) --editable ".[tensorboard,wandb,mlflow]" --group dev
+	touch $@
+
+.uv/bin/uv:
+	python3 -m venv .uv
+	.uv/bin/pip install --quiet uv

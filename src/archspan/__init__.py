@@ -1,0 +1,1 @@
+"""RL post-training of Hugging Face models on Megatron-Core."""

@@ -1,0 +1,98 @@
+"""What a config means: the family, every tensor, and the blueprint of the Megatron model."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from archspan.bridge.family import CLASSIFIER, find_family
+from archspan.bridge.folder import architecture_of, read_config
+from archspan.bridge.mappings import Shape
+from archspan.bridge.spelling import Part, spell
+from archspan.errors import UserError, some
+from archspan.megatron.blueprint import Blueprint
+
+HEAD = "lm_head.weight"
+
+
+class Architecture:
+    def __init__(self, folder: Path, value_head: bool = False) -> None:
+        """With `value_head`, a language model gets one output a token in place of its vocabulary."""
+        self.name, has_vision = architecture_of(folder)
+        family = find_family(self.name, has_vision)
+        self.config = read_config(folder)
+        self.skeleton = _skeleton(self.name, self.config)
+        self.family = family(self.skeleton)
+        self.text_config = self.family.config
+
+        self.is_classifier = bool(CLASSIFIER.search(self.name))
+        self.embedding = f"{self.family.prefix}embed_tokens.weight"
+        self.head_is_embedding = not self.is_classifier and (
+            self.skeleton.lm_head.weight is self.skeleton.get_parameter(self.embedding)
+        )
+        in_memory = self.spell({name: tuple(t.shape) for name, t in self.skeleton.state_dict().items()})
+        self.shapes = {part.name: part.shape for parts in in_memory.values() for part in parts}
+        self.new_head: dict[str, Shape] = {}
+        if value_head and not self.is_classifier:
+            self.shapes.pop(HEAD, None)
+            self.new_head = {"score.weight": (1, self.text_config.hidden_size), "score.bias": (1,)}
+            self.shapes |= self.new_head
+
+        self.weights = list(self.family.weights(self.shapes))
+        mapped = {rows.name for weight in self.weights for rows in weight.rows}
+        if dropped := [name for name in self.shapes if name not in mapped]:
+            raise UserError(f"The {family.__name__} family has no mapping for {some(dropped)}.")
+        self.blueprint = self._blueprint()
+
+    def spell(self, shapes: dict[str, Shape]) -> dict[str, list[Part]]:
+        renames = self.family.renames | ({f"^{re.escape(HEAD)}$": self.embedding} if self.head_is_embedding else {})
+        return spell(shapes, renames, self.text_config.hidden_size)
+
+    @property
+    def forward_kind(self) -> str:
+        return "vision-language" if self.family.vision else "text"
+
+    @property
+    def parameters(self) -> int:
+        return sum(torch.Size(shape).numel() for shape in self.shapes.values())
+
+    def _blueprint(self) -> Blueprint:
+        family, config = self.family, self.text_config
+        keys = {weight.key for weight in self.weights}
+        layers = range(config.num_hidden_layers)
+        sparse = [f"decoder.layers.{index}.mlp.router.weight" in keys for index in layers]
+        labels = self.shapes.get("score.weight", [None])[0]
+        language_model = family.prefix.split(".")[1]
+        return Blueprint(
+            settings=family.configure(),
+            vocab_size=config.vocab_size,
+            tied=self.head_is_embedding and not labels,
+            pad_id=self.skeleton.get_input_embeddings().padding_idx,
+            rope=family.rope,
+            attention_scale=family.language_model.layers[0].self_attn.scaling,
+            windows=[family.window(index) for index in layers],
+            sparse=sparse,
+            biases={key.split(".")[-2] for key in keys if key.endswith(".bias") and not key.startswith("vision.")},
+            labels=labels,
+            vision=family.vision(self.skeleton.model, language_model) if family.vision else None,
+            attention_options=family.attention_options(),
+            router_options=family.router_options(),
+        )
+
+
+def _skeleton(architecture: str, config: Any) -> Any:
+    """transformers' model without storage. It says which tensors exist, and their shapes."""
+    kind = getattr(transformers, architecture, None)
+    if kind is None or not isinstance(config, kind.config_class):
+        raise UserError(
+            f"transformers {transformers.__version__} has no {architecture} of model_type {config.model_type}. "
+            "Code from a model's folder is never run."
+        )
+    try:
+        with torch.device("meta"):
+            return kind._from_config(copy.deepcopy(config))
+    except Exception as error:  # a bad value can fail anywhere in a constructor
+        raise UserError(f"transformers cannot build {architecture} from this config: {error!r}") from error

@@ -1,0 +1,226 @@
+"""AutoBridge: a Hugging Face model into Megatron, and out again.
+
+Megatron takes seconds to import, so only the methods that need it do.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from archspan.bridge.architecture import HEAD, Architecture
+from archspan.bridge.exchange import Exchange, Values, current_values, together
+from archspan.bridge.folder import copy_companions
+from archspan.bridge.layout import megatron_settings
+from archspan.bridge.mappings import Weight
+from archspan.bridge.shards import Box, Shard, find_shards
+from archspan.bridge.source import COMPANIONS_FOLDER, TENSOR_LIST, Source, check_tensors, is_carried
+from archspan.bridge.spelling import Stored
+from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights
+from archspan.config.layout import Layout
+from archspan.errors import UserError
+from archspan.megatron.device import current_device, dtype_name
+
+Chunks = Sequence[Any]  # a rank's PackedModels, one for each virtual pipeline stage
+
+
+class AutoBridge:
+    def __init__(self, source: Source, architecture: Architecture) -> None:
+        self.source, self.architecture = source, architecture
+        self.config, self.blueprint = architecture.config, architecture.blueprint
+        source.open(self.config)
+        # What an export holds: the source's own names, so that it comes out as it went in.
+        self.stored = dict(source.stored)
+        if architecture.new_head:
+            self.stored = {name: stored for name, stored in self.stored.items() if name != HEAD}
+            self.stored |= {name: Stored(shape, torch.float32) for name, shape in architecture.new_head.items()}
+        self.carried = {name for name in self.stored if self._is_carried(name)}
+        self.spelling = architecture.spell(
+            {name: stored.shape for name, stored in self.stored.items() if name not in self.carried}
+        )
+        check_tensors(source.name, self.spelling, architecture.shapes)
+        self.location = {part.name: (name, part) for name, parts in self.spelling.items() for part in parts}
+        self._check_tied_head()
+        self._exchanges: WeakKeyDictionary[Any, Exchange] = WeakKeyDictionary()
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path, value_head: bool = False) -> Self:
+        """Open a hub model, a Hugging Face folder or a checkpoint of ours. No weights are loaded yet."""
+        source = Source(name)
+        return cls(source, Architecture(source.folder, value_head))
+
+    def _is_carried(self, name: str) -> bool:
+        unused_head = name == HEAD and self.architecture.is_classifier
+        in_tower = name in self.architecture.shapes
+        return unused_head or (is_carried(name, self.architecture.text_config) and not in_tower)
+
+    def _check_tied_head(self) -> None:
+        copies = [name for name, (part, *_) in self.spelling.items() if part.name == self.architecture.embedding]
+        if len(copies) > 1 and not self.source.checkpoint:
+            first, second = (self.source.read(name) for name in copies)
+            every = max(1, len(first) // 256)
+            if not torch.equal(first[::every], second[::every]):
+                raise UserError(
+                    f"{self.source.name} ties its embeddings, but its {HEAD} differs from them. "
+                    "Set tie_word_embeddings to false in config.json to keep both."
+                )
+
+    # Into Megatron
+
+    def megatron_config(self, layout: Layout | None = None, dtype: torch.dtype = torch.float32, **settings: Any) -> Any:
+        """Megatron's TransformerConfig. `settings` are passed on to it."""
+        from archspan.megatron.spec import transformer_config
+
+        return transformer_config(megatron_settings(self.blueprint, layout or Layout(), dtype, settings))
+
+    def load_model(self, layout: Layout | None = None, dtype: torch.dtype = torch.float32, **settings: Any) -> Chunks:
+        """Join the ranks in a layout, build this rank's part of the model, and load its weights."""
+        from archspan.megatron import ranks
+
+        ranks.initialize(layout or Layout())
+        chunks = self.build_model(dtype, **settings)
+        self.load_weights(chunks)
+        return chunks
+
+    def build_model(self, dtype: torch.dtype = torch.float32, **settings: Any) -> Chunks:
+        """This rank's part of the model in the layout that is in force, with its weights not yet set."""
+        from archspan.megatron import core, ranks
+        from archspan.megatron.model import PackedModel
+
+        layout = ranks.current_layout()
+        config = self.megatron_config(layout, dtype, **settings)
+        with core.constructing():
+            stages = range(layout.vpp) if layout.vpp > 1 else [None]
+            return [PackedModel(self.blueprint, config, stage) for stage in stages]
+
+    def shards(self, chunks: Chunks) -> Sequence[Shard]:
+        return self._exchange(chunks).shards
+
+    def _exchange(self, chunks: Chunks) -> Exchange:
+        if chunks[0] not in self._exchanges:
+            self._exchanges[chunks[0]] = Exchange(together(partial(find_shards, chunks, self.architecture.weights)))
+        return self._exchanges[chunks[0]]
+
+    @torch.no_grad()
+    def load_weights(self, chunks: Chunks) -> None:
+        """Each rank reads only its own slices."""
+        shards = [s for s in self.shards(chunks) if s.weight.rows[0].name not in self.architecture.new_head]
+        covered: dict[Tensor, int] = {shard.tensor: 0 for shard in self.shards(chunks)}
+        for shard in shards:
+            covered[shard.tensor] += prod(shard.box.size)
+        for tensor, count in covered.items():
+            if count < tensor.numel():  # padding, or a new head
+                tensor.zero_()
+        if self.source.checkpoint:
+            from archspan.bridge import checkpoint
+
+            blocks = (checkpoint.Block(shard.weight, shard.box, current_values(shard)) for shard in shards)
+            checkpoint.load(blocks, self.source.checkpoint)
+        else:
+            self._read_into(shards)
+            self.source.tensors.close()
+
+    def _read_into(self, shards: Sequence[Shard]) -> None:
+        pieces: dict[str, list[tuple[str, Box, Shard]]] = {}
+        for shard in shards:
+            for piece in shard.pieces():
+                pieces.setdefault(self.location[piece[0]][0], []).append(piece)
+        for stored_name, inside in pieces.items():
+            stored = self.source.read(stored_name)
+            for name, box, part in inside:
+                current_values(part).copy_(box.of(self.location[name][1].of(stored)))
+
+    def read_weight(self, weight: Weight) -> Tensor:
+        """One whole Megatron tensor from a Hugging Face source."""
+        box = Box.whole(weight.shape)
+        tensor = torch.empty(weight.shape, dtype=self.stored_dtype(weight))
+        self._read_into([Shard(weight, box, tensor, box)])
+        return tensor
+
+    def stored_dtype(self, weight: Weight) -> torch.dtype:
+        dtypes = {self.stored[self.location[rows.name][0]].dtype for rows in weight.rows}
+        return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+    # Out of Megatron. Every rank calls these.
+
+    def exported(self, dtype: torch.dtype | None = None) -> dict[str, Stored]:
+        """The names, shapes and dtypes of an export. Buffers and carried tensors keep their dtypes."""
+        buffers = {name for name, _ in self.architecture.skeleton.named_buffers()}
+        return {
+            name: stored if dtype is None or name in self.carried or name in buffers else Stored(stored.shape, dtype)
+            for name, stored in self.stored.items()
+        }
+
+    @torch.no_grad()
+    def export_weights(
+        self,
+        chunks: Chunks,
+        dtype: torch.dtype | None = None,
+        like: dict[str, Stored] | None = None,
+        values: Values = current_values,
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Every Hugging Face tensor, whole, on every rank, one at a time.
+
+        Names and dtypes are the source's, unless `like` lists those of another form of the same model.
+        """
+        wanted = like or self.exported(dtype)
+        spelling = self.architecture.spell({n: s.shape for n, s in like.items()}) if like else self.spelling
+        for name, stored in wanted.items():
+            if name in self.carried:
+                yield name, self.source.read(name).to(current_device(), stored.dtype)
+                continue
+            tensor = torch.empty(stored.shape, dtype=stored.dtype, device=current_device())
+            self._exchange(chunks).assemble(spelling[name], tensor, stored.dtype, values, to=None)
+            yield name, tensor
+
+    @torch.no_grad()
+    def save_pretrained(
+        self,
+        chunks: Chunks,
+        folder: str | Path,
+        dtype: torch.dtype | None = None,
+        bucket_bytes: int = BUCKET_BYTES,
+        values: Values = current_values,
+    ) -> None:
+        """Write a Hugging Face folder, which must be new or empty and visible to all ranks."""
+        wanted, exchange = self.exported(dtype), self._exchange(chunks)
+
+        def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
+            tensors = {}
+            for name in names:
+                stored = wanted[name]
+                if dist.get_rank() == writer:
+                    tensors[name] = torch.empty(stored.shape, dtype=stored.dtype)
+                if name not in self.carried:
+                    exchange.assemble(self.spelling[name], tensors.get(name), stored.dtype, values, to=writer)
+                elif name in tensors:
+                    tensors[name].copy_(self.source.read(name))
+            return tensors
+
+        with shared_new_folder(Path(folder)) as draft:
+            write_weights(draft, wanted, fetch, bucket_bytes)
+            together(lambda: copy_companions(self.source.folder, draft, dtype) if dist.get_rank() == 0 else None)
+
+    def save_companions(self, checkpoint: Path, dtype: torch.dtype | None = None) -> None:
+        """Add what lets a checkpoint be exported without its source."""
+        wanted, folder = self.exported(dtype), checkpoint / COMPANIONS_FOLDER
+
+        def describe() -> None:
+            if dist.get_rank() == 0:
+                copy_companions(self.source.folder, folder, dtype)
+                listed = {name: [stored.shape, dtype_name(stored.dtype)] for name, stored in wanted.items()}
+                (checkpoint / TENSOR_LIST).write_text(json.dumps(listed))
+
+        def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
+            mine = names if dist.get_rank() == writer else []
+            return {name: self.source.read(name).to(wanted[name].dtype, copy=True) for name in mine}
+
+        together(describe)
+        write_weights(folder, {name: wanted[name] for name in sorted(self.carried)}, fetch, BUCKET_BYTES)

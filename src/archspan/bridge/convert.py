@@ -1,0 +1,59 @@
+"""Between a Hugging Face folder and a Megatron checkpoint, in one process that never holds the model."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from archspan.bridge import checkpoint, manifest
+from archspan.bridge.auto import AutoBridge
+from archspan.bridge.folder import copy_companions
+from archspan.bridge.shards import Box, Shard
+from archspan.bridge.writer import BUCKET_BYTES, write_weights
+from archspan.errors import UserError
+from archspan.files import new_folder
+from archspan.megatron import ranks
+
+
+def to_checkpoint(bridge: AutoBridge, out: Path) -> None:
+    if bridge.source.checkpoint:
+        raise UserError(f"{bridge.source.name} is already a checkpoint. `archspan export` goes the other way.")
+    ranks.join()
+    with new_folder(out) as draft:
+        weights = [(weight, bridge.stored_dtype(weight)) for weight in bridge.architecture.weights]
+        checkpoint.save_lazily(weights, bridge.read_weight, draft)
+        bridge.save_companions(draft)
+        manifest.seal(draft)
+
+
+def to_hugging_face(
+    bridge: AutoBridge, out: Path, dtype: torch.dtype | None = None, bucket_bytes: int = BUCKET_BYTES
+) -> None:
+    source = bridge.source.checkpoint
+    if source is None:
+        raise UserError(f"{bridge.source.name} is not a checkpoint: it has no {manifest.MANIFEST}.")
+    bridge.source.check()
+    ranks.join()
+    wanted = bridge.exported(dtype)
+    weight_of = {rows.name: weight for weight in bridge.architecture.weights for rows in weight.rows}
+
+    def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
+        tensors = {name: torch.empty(wanted[name].shape, dtype=wanted[name].dtype) for name in names}
+        blocks = []
+        for name, tensor in tensors.items():
+            if name in bridge.carried:
+                tensor.copy_(bridge.source.read(name))
+            for part in bridge.spelling.get(name, ()):
+                weight = weight_of[part.name]
+                whole = Box.whole(weight.shape)
+                blocks += [
+                    checkpoint.Block(weight, piece.box, box.of(part.of(tensor)))
+                    for piece_name, box, piece in Shard(weight, whole, tensor, whole).pieces()
+                    if piece_name == part.name
+                ]
+        checkpoint.load(blocks, source)
+        return tensors
+
+    with new_folder(out) as draft:
+        write_weights(draft, wanted, fetch, bucket_bytes)
+        copy_companions(bridge.source.folder, draft, dtype)

@@ -1,0 +1,96 @@
+"""What a model family declares, and the registry of families."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from archspan.bridge.mappings import Mapping, Same, Shape, Weight
+from archspan.errors import UserError, suggest
+from archspan.megatron.rope import Rope
+from archspan.megatron.vision import Vision
+
+FAMILIES: dict[str, type["Family"]] = {}
+CLASSIFIER = re.compile(r"For(Sequence|Token)Classification$")
+
+
+def register[F: type[Family]](*architectures: str) -> Callable[[F], F]:
+    """Make a family the one that serves these names in a config's `architectures`."""
+
+    def add(family: F) -> F:
+        FAMILIES.update(dict.fromkeys(architectures, family))
+        return family
+
+    return add
+
+
+class Family:
+    """A table of what one kind of model is in Megatron's terms. Subclasses say only what differs."""
+
+    settings: dict[str, Any] = {}  # Megatron settings with fixed values
+    fields: dict[str, str] = {}  # Megatron settings, and the config fields that give their values
+    fixed: dict[str, Any] = {}  # config fields that would change the maths, and the one value we implement
+    renames: dict[str, str] = {}  # patterns in older tensor names, and what they are called here
+    prefix = "model."  # where the language model is in transformers' model
+    outer: tuple[Mapping, ...] = ()  # the tensors around the layers, by their names after `prefix`
+    layer: tuple[Mapping, ...] = ()  # the tensors of a layer
+    vision: type[Vision] | None = None  # how images enter; with the tables above, one registration
+
+    def __init__(self, skeleton: Any) -> None:
+        """`skeleton` is transformers' model, without storage."""
+        self.config = skeleton.config.get_text_config()
+        self.language_model = skeleton.get_submodule(self.prefix.rstrip("."))
+        for field, supported in self.fixed.items():
+            if (value := getattr(self.config, field, supported)) != supported:
+                raise UserError(
+                    f"The model's config sets {field} to {value!r}, which changes its maths. "
+                    f"The {type(self).__name__} family implements only {supported!r}."
+                )
+
+    def configure(self) -> dict[str, Any]:
+        """Megatron's settings. Override it for those that must be computed."""
+        return self.settings | {setting: getattr(self.config, field) for setting, field in self.fields.items()}
+
+    def window(self, layer: int) -> int | None:
+        """How many tokens a layer's query sees, itself included."""
+        return None
+
+    def rope(self) -> Rope:
+        return Rope(type(self.language_model.rotary_emb)(self.config))
+
+    def attention_options(self) -> dict[str, Any]:
+        return {}
+
+    def router_options(self) -> dict[str, Any]:
+        return {}
+
+    def weights(self, shapes: dict[str, Shape]) -> Iterator[Weight]:
+        """Every Megatron tensor of a model that has these Hugging Face tensors."""
+        for mapping in self.outer:
+            yield from mapping.weights("", self.prefix, shapes, self.config)
+        for index in range(self.config.num_hidden_layers):
+            for mapping in self.layer:
+                yield from mapping.weights(
+                    f"decoder.layers.{index}.", f"{self.prefix}layers.{index}.", shapes, self.config
+                )
+        for head in (Same("output_layer.weight", "lm_head.weight"), Same("score.weight", "score.weight")):
+            yield from head.weights("", "", shapes, self.config)
+        for name in shapes if self.vision else ():
+            if name.startswith("model.") and not name.startswith(self.prefix) and not name.endswith(".bias"):
+                yield from Same(name.replace("model.", "vision.", 1), name).weights("", "", shapes, self.config)
+
+
+def find_family(architecture: str, has_vision: bool) -> type[Family]:
+    """A classifier belongs to the family of the language model that it is built on."""
+    family = FAMILIES.get(CLASSIFIER.sub("ForCausalLM", architecture))
+    if family is None:
+        kind = "vision-language model" if has_vision else "architecture"
+        raise UserError(
+            f"The {kind} {architecture} has no family in the bridge. {suggest(architecture, FAMILIES)}\n"
+            "docs/bridge.md shows how to add one from a file of your own."
+        )
+    if has_vision and family.vision is None:
+        raise UserError(
+            f"{architecture} has a vision config here, but {family.__name__} is a text family. "
+            "Running it as text only would ignore its images; register a family with `vision` set."
+        )
+    return family

@@ -1,0 +1,170 @@
+"""A Hugging Face model folder: finding it, its config, its safetensors, and the files that travel with it."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from archspan.bridge.spelling import Stored
+from archspan.errors import UserError, some
+from archspan.megatron.device import dtype_name
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "*chat_templates/*.jinja")
+SCALE = "_scale_inv"
+REOPEN_BYTES = 64 << 20
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
+
+
+def locate(name: str | Path, weights: bool = True) -> Path:
+    """A local folder as it is; a hub model's files from the cache, fetched if need be."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists() or str(name).startswith(("/", ".", "~")):
+        raise UserError(f"There is no model folder {path}. Give a folder with a config.json, or a hub name.")
+    patterns = [*COMPANIONS, *(["model*.safetensors"] if weights else [])]
+    try:
+        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns))
+    except (OSError, ValueError, huggingface_hub.errors.HfHubHTTPError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"{name} is not a folder here, and the hub did not give it: {reason}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return values
+
+
+def architecture_of(folder: Path) -> tuple[str, bool]:
+    """The architecture's name, and whether it sees images. Needs no support from transformers."""
+    values = read_json(folder / "config.json")
+    if not values.get("architectures"):
+        raise UserError(f"{folder / 'config.json'} names no `architectures`.")
+    return values["architectures"][0], values.get("vision_config") is not None
+
+
+def read_config(folder: Path) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds for a bad value
+        raise UserError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
+    quantization = getattr(config, "quantization_config", None)
+    if quantization and not (quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")):
+        raise UserError(
+            f"The model is quantised with {quantization.get('quant_method')}. "
+            "Use its full-precision release; block-scaled FP8 is the only quantised form that loads."
+        )
+    return config
+
+
+def copy_companions(source: Path, target: Path, dtype: torch.dtype | None = None) -> None:
+    """Config, tokenizer, template, generation and processor files. Weights are never written quantised."""
+    for path in {path for pattern in COMPANIONS for path in source.glob(pattern)}:
+        if path.is_file() and not path.name.endswith(".index.json"):
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+    config = read_json(target / "config.json")
+    if config.pop("quantization_config", None) or dtype:
+        for section in (config, config.get("text_config"), config.get("vision_config")):
+            if dtype and section:
+                section.pop("torch_dtype", None)
+                section["dtype"] = dtype_name(dtype)
+        (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+class Safetensors:
+    """A folder's tensors, mapped and not read: only the slices that are used come off the disk."""
+
+    def __init__(self, folder: Path, fp8_block: list[int] | None = None) -> None:
+        self.fp8_block = fp8_block
+        self.paths: dict[str, Path] = {}
+        self.stored: dict[str, Stored] = {}  # as they read: FP8 as bfloat16, and without its scales
+        self._open: dict[Path, Any] = {}
+        self._mapped = 0
+        for path in _weight_files(folder):
+            try:
+                self._add(path)
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"{path} cannot be read ({error}). Download or copy it again.") from error
+        quantised = [name for name, stored in self.stored.items() if stored.dtype == torch.float8_e4m3fn]
+        if unscaled := [name for name in quantised if name + SCALE not in self.stored or not fp8_block]:
+            raise UserError(
+                f"FP8 weights need a {SCALE} tensor, and weight_block_size in the config. "
+                f"They are missing for {some(unscaled)}."
+            )
+        for name in quantised:
+            self.stored[name] = Stored(self.stored[name].shape, torch.bfloat16)
+            del self.stored[name + SCALE]
+
+    def _add(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                view = file.get_slice(name)
+                if view.get_dtype() not in DTYPES:
+                    raise UserError(f"{name} in {path} is {view.get_dtype()}, which is not a weight format we read.")
+                if name in self.paths:
+                    raise UserError(f"{name} is in both {self.paths[name]} and {path}.")
+                self.paths[name] = path
+                self.stored[name] = Stored(tuple(view.get_shape()), DTYPES[view.get_dtype()])
+
+    def read(self, name: str) -> Tensor:
+        tensor = self.map(name)
+        if tensor.dtype != torch.float8_e4m3fn or self.fp8_block is None:
+            return tensor
+        scales, (height, width) = self.map(name + SCALE).float(), self.fp8_block
+        blocks = (*tensor.shape[:-2], -(-tensor.shape[-2] // height), -(-tensor.shape[-1] // width))
+        if scales.shape != blocks:
+            raise UserError(f"{name + SCALE} is {list(scales.shape)}, but its blocks need {list(blocks)}.")
+        result = tensor.float()
+        for rows, scale in zip(result.split(height, dim=-2), scales.split(1, dim=-2), strict=True):
+            rows *= scale.repeat_interleave(width, dim=-1)[..., : tensor.shape[-1]]
+        return result
+
+    def map(self, name: str) -> Tensor:
+        if self._mapped > REOPEN_BYTES:  # pages that were read stay resident for as long as the map does
+            self.close()
+        path = self.paths[name]
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        tensor = self._open[path].get_tensor(name)
+        self._mapped += tensor.nbytes
+        return tensor
+
+    def close(self) -> None:
+        self._open, self._mapped = {}, 0
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (folder / INDEX).exists():
+        raise UserError(
+            f"{folder} has no {SINGLE} or {INDEX}. Pickled weights (.bin, .pt) can run code and are not "
+            "read; load such a model in transformers and call save_pretrained."
+        )
+    names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+    if outside := [name for name in names if Path(name).name != name]:
+        raise UserError(f"{folder / INDEX} names files outside its folder: {some(outside)}.")
+    return [folder / name for name in names]

@@ -1,0 +1,111 @@
+"""Fits a model to a layout: Megatron's parallel settings, with awkward shapes padded or split unevenly.
+
+Padding is zeros at the end of a dimension. A padded head or MLP column has zero input and output
+weights, so it adds nothing, gets a zero gradient, and stays zero. It is in no checkpoint or export.
+"""
+
+from typing import Any
+
+import torch
+
+from archspan.config.layout import Layout
+from archspan.errors import UserError, some
+from archspan.megatron.blueprint import Blueprint
+
+ENGINE_SETTINGS = {
+    "transformer_impl": "local",
+    "perform_initialization": False,
+    "add_bias_linear": False,  # our layer spec adds the biases that a family has
+    "hidden_dropout": 0.0,  # dropout would make the trainer's log-probs differ from the sampler's
+    "attention_dropout": 0.0,
+    "variable_seq_lengths": True,
+    "batch_p2p_comm": False,
+    "calculate_per_token_loss": True,  # gradients are summed; the loss has already been divided
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_router_load_balancing_type": "none",
+    "moe_router_dtype": "fp32",
+    "hetereogenous_dist_checkpoint": True,  # one key for each layer (the spelling is Megatron's)
+}
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+
+
+def megatron_settings(
+    blueprint: Blueprint, layout: Layout, dtype: torch.dtype, overrides: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    derived = blueprint.settings | _tensor_settings(blueprint.settings, layout)
+    derived |= {
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "tensor_model_parallel_size": layout.tp,
+        "sequence_parallel": layout.tp > 1,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": layout.vpp if layout.vpp > 1 else None,
+        "context_parallel_size": layout.cp,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": layout.etp,
+    }
+    owned = {*derived, "variable_seq_lengths", "calculate_per_token_loss", "perform_initialization"}
+    if taken := sorted(owned & set(overrides or {})):
+        raise UserError(
+            f"{some(taken)} cannot be passed to Megatron: the model's config, model.dtype and parallel set that."
+        )
+    if layout.pp > 1:
+        derived["pipeline_model_parallel_layout"] = _stages(blueprint, layout)
+    return ENGINE_SETTINGS | derived | (overrides or {})
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _divisors(*sizes: int) -> str:
+    return some((n for n in range(1, min(sizes) + 1) if not any(size % n for size in sizes)), 12)
+
+
+def _tensor_settings(settings: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    tp, heads, groups = layout.tp, settings["num_attention_heads"], settings["num_query_groups"]
+    padded = {
+        name: _round_up(settings[name], ranks)
+        for name, ranks in (
+            ("ffn_hidden_size", tp),
+            ("moe_shared_expert_intermediate_size", tp),
+            ("moe_ffn_hidden_size", layout.etp),
+        )
+        if settings.get(name)
+    }
+    # Megatron itself lets several ranks share a key head, when everything divides.
+    qkv_rows = (heads + 2 * groups) * settings["kv_channels"]
+    if not (tp % groups == 0 and heads % tp == 0 and qkv_rows % tp == 0):
+        padded["num_query_groups"] = _round_up(groups, tp)
+        padded["num_attention_heads"] = padded["num_query_groups"] * heads // groups
+
+    if settings.get("multi_latent_attention"):
+        latents = [settings["kv_lora_rank"] + settings["qk_pos_emb_head_dim"], settings["q_lora_rank"]]
+        if any(size % tp for size in latents if size):
+            sizes = _divisors(*filter(None, latents))
+            raise UserError(f"tp={tp} does not divide this model's attention latents. tp can be {sizes}.")
+    experts = settings.get("num_moe_experts")
+    if not experts and layout.ep * layout.etp > 1:
+        raise UserError("This model has no experts. Set ep and etp to 1, and use dp or tp for more ranks.")
+    if experts and experts % layout.ep:
+        raise UserError(f"ep={layout.ep} does not divide {experts} experts. ep can be {_divisors(experts)}.")
+    return padded
+
+
+def _stages(blueprint: Blueprint, layout: Layout) -> list[list[str]]:
+    layers, stages = blueprint.settings["num_layers"], layout.pp * layout.vpp
+    # Image features are added to the first layers, and exist only on the first stage.
+    pinned = blueprint.vision.injected_layers if blueprint.vision else 0
+    most = min(layers, layers - pinned + 2)  # the last stage has the head, so it can do without a layer
+    if stages > most:
+        raise UserError(
+            f"pp*vpp is {stages}, but this model's {layers} layers fill at most {most} stages. "
+            f"Lower pp*vpp to {most} or less, and use tp, cp or dp for more ranks."
+        )
+    first = max(pinned, -(-layers // stages))
+    size, larger = divmod(layers - first, stages - 1)
+    contents = [["decoder"] * count for count in [first, *(size + (n < larger) for n in range(stages - 1))]]
+    contents[0].insert(0, "embedding")
+    contents[-1].append("loss")
+    return contents

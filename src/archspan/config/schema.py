@@ -1,0 +1,369 @@
+"""Every setting of a run, with its default and meaning."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from archspan.config.layout import Layout
+from archspan.files import split_function
+
+GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "reinforce_pp_baseline", "opo", "gpg")
+
+
+def _no_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _absolute_if_local(name: str) -> str:
+    """A name may be a hub id or a built-in. Paths are pinned, so that the saved config runs anywhere."""
+    return _absolute(name) if name.startswith(("~", ".")) or Path(name).exists() else name
+
+
+def _absolute_function(spec: str) -> str:
+    path, name = split_function(spec)
+    return _absolute(path) + (f":{name}" if name else "") if path.endswith(".py") else spec
+
+
+Number = BeforeValidator(_no_truth_value)
+Count = Annotated[int, Field(ge=0), Number]
+Size = Annotated[int, Field(ge=1), Number]
+Amount = Annotated[float, Field(ge=0), Number]
+Positive = Annotated[float, Field(gt=0), Number]
+Fraction = Annotated[float, Field(ge=0, le=1), Number]
+Beta = Annotated[float, Field(ge=0, lt=1), Number]
+Text = Annotated[str, Field(min_length=1, max_length=4096)]
+LocalPath = Annotated[Text, AfterValidator(_absolute)]
+Source = Annotated[Text, AfterValidator(_absolute_if_local)]
+Function = Annotated[Text, AfterValidator(_absolute_function)]
+Sources = Annotated[list[Source], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        validate_default=True,
+    )
+
+
+class LoraConfig(Section):
+    rank: Count = 0
+    """Train adapters of this rank instead of the weights; 0 for none."""
+    alpha: Positive = 16
+    """The adapters' output is scaled by alpha / rank."""
+    targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The projections that get adapters, such as `[q_proj, v_proj]`. By default, all of attention and MLP."""
+
+
+class ModelConfig(Section):
+    path: Source
+    """A hub name, a Hugging Face folder, or a checkpoint of ours."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """`auto` is bfloat16 where the hardware is fast at it. Master weights are always float32."""
+    families: list[LocalPath] = []
+    """Python files that register further model families."""
+    freeze_router: bool = False
+    """Keep a mixture of experts' routers as they are."""
+    freeze_vision: bool = False
+    """Keep the vision tower and its connector as they are."""
+    lora: LoraConfig = LoraConfig()
+
+
+class DataConfig(Section):
+    train: Annotated[Sources, Field(min_length=1)]
+    """One or more Parquet, JSON, JSON Lines or CSV files, or a hub data set as `owner/name[:config]:split`."""
+    val: Annotated[Sources, BeforeValidator(lambda value: [] if value is None else value)] = []
+    """The same, for validation."""
+    prompt_key: Text = "prompt"
+    """The column that holds the prompt: a string or a list of messages."""
+    answer_key: Text | None = None
+    """The column passed as `ground_truth`. By default `reward_model.ground_truth`, or else the one of
+    `ground_truth`, `answer` and `solution` that the row has."""
+    image_key: Text = "images"
+    """The column that holds a row's images."""
+    max_prompt_tokens: Size = 1024
+    """The limit on a prompt, with its template, tools and images."""
+    overlong: Literal["skip", "error"] = "skip"
+    """What a longer prompt causes. Skipped rows are counted and reported; none is ever cut."""
+    shuffle: bool = True
+    """Take the rows in a new seeded order each epoch."""
+    string_prompts: Literal["chat", "raw"] = "chat"
+    """A prompt that is a string becomes a user's message, or is used as it is. It is always used as it is
+    if the model has no chat template, or if it starts with a special token."""
+    chat_template: LocalPath | None = None
+    """A Jinja file to use instead of the model's chat template."""
+    template_kwargs: dict[str, Any] = {}
+    """Passed to the chat template, such as `{enable_thinking: false}`."""
+    processor_kwargs: dict[str, Any] = {}
+    """Passed to the image processor, such as `{do_image_splitting: false}`."""
+    max_image_pixels: Size = 40_000_000
+    """A larger image is refused before it is decoded."""
+    fetch_urls: bool = False
+    """Allow images to be fetched from the http(s) addresses that rows name."""
+
+
+class RewardConfig(Section):
+    function: Function | dict[Function, Annotated[float, Number]] | None = None
+    """`file.py:function` or a built-in's name; or several, each with its weight: `{gsm8k: 1, format: 0.1}`."""
+    model: Source | None = None
+    """A sequence classifier whose score is added to the reward."""
+    model_weight: Annotated[float, Number] = 1.0
+    """The weight of that score."""
+    kwargs: dict[str, Any] = {}
+    """Further keyword arguments for the function."""
+    timeout_s: Positive = 60
+    """A call that takes longer is killed, and its episode left out."""
+    workers: Size = 4
+    """Processes that run the function. Raise it for rewards that wait on a network."""
+    max_failed: Fraction = 0.5
+    """The run stops when more than this share of a batch's rewards fail."""
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if not self.function and not self.model:
+            raise ValueError("reward.function is not set. Give file.py:function or a built-in's name")
+        return self
+
+    @property
+    def functions(self) -> dict[str, float]:
+        return {self.function: 1.0} if isinstance(self.function, str) else self.function or {}
+
+
+class RolloutConfig(Section):
+    backend: Literal["builtin"] = "builtin"
+    """What samples the responses."""
+    samples_per_prompt: Size = 8
+    """The size of a group."""
+    max_new_tokens: Size = 256
+    """The limit on a response."""
+    min_new_tokens: Count = 0
+    """No stop token is drawn until a response is this long."""
+    temperature: Positive = 1.0
+    """Divides the logits, in the sampler and the trainer alike."""
+    top_k: Count = 0
+    """Draw only from this many of the likeliest tokens; 0 for all."""
+    top_p: Annotated[Fraction, Field(gt=0)] = 1.0
+    """Draw only from the likeliest tokens that make up this much probability."""
+    val_samples: Size = 1
+    """Responses for each validation row."""
+    val_temperature: Amount = 0.0
+    """The temperature of validation; 0 is greedy."""
+    cache_gib: Positive | None = None
+    """The sampler's key/value cache on each rank. By default 1 on a CPU, and half a GPU's free memory."""
+    max_staleness: Count = 0
+    """How many steps sampling may run ahead of training."""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("min_new_tokens is above max_new_tokens")
+        return self
+
+
+class AlgorithmConfig(Section):
+    advantage: Function = "grpo"
+    """`grpo`, `grpo_passk`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`, `remax`, `opo`, `gpg`, `gae`
+    (which adds a critic), or `file.py:function`."""
+    loss: Function = "ppo"
+    """`ppo`, `gspo`, `cispo`, `sapo`, `geo_mean`, `pg`, or `file.py:function`."""
+    aggregation: Literal[
+        "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean"
+    ] = "token-mean"
+    """How token losses become one number."""
+    normalize_by_std: bool = True
+    """Divide `grpo` and `grpo_passk` advantages by the group's standard deviation."""
+    gamma: Fraction = 1.0
+    """The discount of `gae` and `reinforce_pp`."""
+    lam: Fraction = 1.0
+    """GAE's lambda."""
+    clip_low: Amount = 0.2
+    """The importance ratio is clipped below at 1 minus this."""
+    clip_high: Amount = 0.2
+    """The importance ratio is clipped above at 1 plus this."""
+    dual_clip: Annotated[Positive, Field(gt=1)] | None = 3.0
+    """`ppo` ignores ratios above this where the advantage is negative."""
+    sapo_tau: tuple[Positive, Positive] = (1.0, 1.05)
+    """SAPO's temperatures for positive and negative advantages."""
+    entropy_coef: Amount = 0.0
+    """The weight of the entropy bonus."""
+    kl_coef: Amount = 0.0
+    """The weight of the KL from the initial model. Above 0, it adds a reference policy."""
+    kl_estimator: Literal["k1", "abs", "k2", "k3"] = "k3"
+    """How the KL is estimated from sampled tokens."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Where the KL term goes."""
+    kl_target: Positive | None = None
+    """If set, the coefficient adapts to hold the KL per token near this."""
+    kl_horizon: Size = 10_000
+    """The number of episodes over which the coefficient adapts."""
+    importance: Literal["auto", "none", "token", "sequence"] = "auto"
+    """Weights that correct for the sampler's log-probs. `auto` is `token` if sampling runs ahead."""
+    importance_cap: Positive = 2.0
+    """The limit on such a weight."""
+    dynamic_sampling: Text | None = None
+    """Sample until the batch is full of groups that differ in this: `score`, or a key of the reward's dict."""
+    max_sampling_rounds: Size = 10
+    """With dynamic sampling, a step trains on what it has after this many batches."""
+    overlong_buffer: Count = 0
+    """Responses that reach into the last this many of `max_new_tokens` are penalised, rising linearly."""
+    overlong_penalty: Amount = 1.0
+    """That penalty at `max_new_tokens`."""
+
+
+class OptimConfig(Section):
+    lr: Amount = 1e-6
+    """AdamW's learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: Amount = 0.01
+    """Applies to matrices, not to biases or norms."""
+    clip_grad: Amount = 1.0
+    """The limit on the gradient's norm; 0 for none."""
+    warmup_steps: Count = 0
+    """Steps over which the rate rises linearly. All updates of a step share one rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls from the end of warm-up to the last step."""
+    min_lr_ratio: Fraction = 0.0
+    """The share of `lr` at which the schedule ends."""
+
+
+class EngineConfig(Section):
+    backend: Literal["megatron"] = "megatron"
+    """What trains the model."""
+    max_tokens_per_microbatch: Size = 4096
+    """Bounds activation memory and changes no result. A longer sequence gets a micro-batch to itself."""
+    recompute: bool = False
+    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    offload: list[Literal["parameters", "gradients", "optimizer"]] = []
+    """What waits in host memory while the engine is idle."""
+    megatron: dict[str, Any] = {}
+    """Further settings for Megatron's `TransformerConfig`."""
+
+
+class TrainerConfig(Section):
+    steps: Size = 100
+    """Rounds of sampling and updating."""
+    epochs: Size | None = None
+    """If set, `steps` is replaced by this many passes over the data."""
+    prompts_per_step: Size = 8
+    """Groups sampled each step."""
+    updates_per_step: Size = 1
+    """Optimizer steps that a step's groups are divided among."""
+    epochs_per_step: Size = 1
+    """Passes over a step's episodes."""
+    seed: Count = 0
+    """Seeds the order of rows and every response."""
+    save_every: Count = 20
+    """Steps between checkpoints. The last step is always saved, and so is an interrupted run."""
+    keep_last: Size = 3
+    """How many of the newest checkpoints stay."""
+    keep_best: bool = False
+    """Also save and keep the checkpoint with the best validation reward."""
+    val_every: Count = 20
+    """Steps between validations. Step 0 and the last step are validated too; 0 turns validation off."""
+    output_dir: LocalPath = "runs/my-run"
+    """The run folder."""
+    saved_episodes: Count = 256
+    """How many of a step's episodes go to `rollouts/`, in whole groups."""
+    max_logprob_gap: Positive = 0.5
+    """The run stops when the sampler's and the trainer's log-probs differ by more, on average."""
+    max_skipped_updates: Size = 3
+    """The run stops when this many updates in a row have a non-finite gradient."""
+    worker_timeout_s: Positive = 3600
+    """A rank that gives no answer for this long counts as dead."""
+    max_restarts: Count = 3
+    """How often dead ranks are restarted from the last checkpoint."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
+    """Where metrics also go. Each needs its extra installed."""
+    project: Text = "archspan"
+    """The project or experiment name in a tracker."""
+    profile_steps: list[Size] = []
+    """Steps for which each rank writes a torch profiler trace to `profiles/`."""
+
+
+class CriticConfig(Section):
+    path: Source | None = None
+    """The model that the critic starts from; by default the policy. It must share the policy's vocabulary."""
+    optim: OptimConfig = OptimConfig(lr=1e-5)
+    """As `optim`, with a default rate of 1e-5."""
+    clip: Positive = 0.5
+    """How far an update may move a value."""
+    warmup_steps: Count = 0
+    """The first steps train the critic alone."""
+
+    @field_validator("optim", mode="before")
+    @classmethod
+    def _keep_default_rate(cls, value: Any) -> Any:
+        return {"lr": 1e-5} | value if isinstance(value, dict) else value
+
+
+class ClusterConfig(Section):
+    address: Text | None = None
+    """A Ray cluster to join, as `host:port` or `auto`. By default, ranks run on this machine."""
+    wait_s: Positive = 10
+    """How long to wait at start-up for the cluster to have room."""
+    restart_wait_s: Positive = 600
+    """The same after a rank is lost, which gives a replacement node time to join."""
+
+
+class RunConfig(Section):
+    """What RL and SFT have in common."""
+
+    model: ModelConfig
+    data: DataConfig
+    optim: OptimConfig = OptimConfig()
+    engine: EngineConfig = EngineConfig()
+    parallel: Layout = Layout()
+    cluster: ClusterConfig = ClusterConfig()
+    trainer: TrainerConfig = Field(default_factory=TrainerConfig)
+
+
+class SftDataConfig(DataConfig):
+    prompt_key: Text = "messages"
+    """The column that holds the conversation."""
+    max_prompt_tokens: Size = 4096
+    """The limit on a whole conversation."""
+
+
+class SftConfig(RunConfig):
+    data: SftDataConfig
+
+
+class Config(RunConfig):
+    reward: RewardConfig
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> Self:
+        algorithm = self.algorithm
+        if self.trainer.updates_per_step > self.trainer.prompts_per_step:
+            raise ValueError("trainer.updates_per_step is above trainer.prompts_per_step; lower it")
+        compares = algorithm.advantage in GROUP_ESTIMATORS or algorithm.dynamic_sampling
+        if compares and self.rollout.samples_per_prompt < 2:
+            raise ValueError(
+                f"{'dynamic sampling' if algorithm.dynamic_sampling else algorithm.advantage} compares the "
+                "responses to one prompt; set rollout.samples_per_prompt to 2 or more"
+            )
+        if algorithm.overlong_buffer > self.rollout.max_new_tokens:
+            raise ValueError("algorithm.overlong_buffer is above rollout.max_new_tokens")
+        if algorithm.kl_target and not algorithm.kl_coef:
+            raise ValueError("algorithm.kl_target adapts algorithm.kl_coef, so that must start above 0")
+        return self
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm.advantage == "gae"

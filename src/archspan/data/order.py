@@ -1,0 +1,17 @@
+"""The order in which rows are trained on. Its whole state is one number, so it resumes anywhere."""
+
+from functools import lru_cache
+
+import numpy
+
+
+@lru_cache(maxsize=2)
+def _permutation(size: int, seed: int, epoch: int) -> numpy.ndarray:
+    # RandomState's stream is frozen, so a run resumes in the same order after numpy is upgraded.
+    return numpy.random.RandomState(numpy.random.PCG64([seed, epoch])).permutation(size)
+
+
+def rows_at(position: int, count: int, size: int, seed: int, shuffle: bool) -> list[int]:
+    """The `count` indices that follow the first `position` ones. A batch may span epochs."""
+    places = (divmod(place, size) for place in range(position, position + count))
+    return [int(_permutation(size, seed, epoch)[index]) if shuffle else index for epoch, index in places]

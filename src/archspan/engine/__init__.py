@@ -1,0 +1,1 @@
+"""Engines train a model on packed episodes with a given loss. They know nothing of RL."""

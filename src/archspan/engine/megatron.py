@@ -1,0 +1,165 @@
+"""The Megatron engine: its pipeline schedules, DistributedDataParallel and distributed optimizer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from archspan.bridge import AutoBridge, checkpoint
+from archspan.bridge.exchange import current_values, together
+from archspan.bridge.layout import RECOMPUTE
+from archspan.bridge.shards import Shard
+from archspan.bridge.spelling import Stored
+from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.engine.microbatch import apply_loss
+from archspan.engine.offload import Parking
+from archspan.engine.optimizer import Optimizer
+from archspan.engine.protocol import Head, Loss, Microbatches, Result
+from archspan.megatron import core
+from archspan.megatron.device import current_device
+
+
+class MegatronEngine:
+    """Without `optim` it only runs forward, and holds nothing but the weights."""
+
+    def __init__(
+        self,
+        bridge: AutoBridge,
+        dtype: torch.dtype,
+        config: EngineConfig,
+        optim: OptimConfig | None,
+        is_frozen: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        self.bridge, self.dtype = bridge, dtype
+        self.chunks = bridge.build_model(dtype, **(RECOMPUTE if config.recompute else {}) | config.megatron)
+        bridge.load_weights(self.chunks)
+        for shard in bridge.shards(self.chunks):
+            if optim is None or is_frozen(shard.weight.key):
+                shard.tensor.requires_grad_(False)
+        self.groups = self.chunks[0].pg_collection
+        self.wrapped = list(self.chunks)
+        if optim is not None:
+            self._distribute()
+            self.optimizer = Optimizer(self.wrapped, optim, dtype)
+        self.parking = {
+            kind: Parking(keep_values=kind != "gradients")
+            for kind in config.offload
+            if optim is not None or kind == "parameters"
+        }
+        self._park()
+
+    def _distribute(self) -> None:
+        config = self.chunks[0].config
+        settings = core.DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        with core.constructing():
+            self.wrapped = [core.DistributedDataParallel(config, settings, chunk) for chunk in self.chunks]
+        # The loss is already divided, so Megatron is given no token count to divide by.
+        config.finalize_model_grads_func = lambda chunks, _, **options: core.finalize_model_grads(chunks, **options)
+
+    def _buffers(self) -> list[Any]:
+        return [buffer for chunk in self.wrapped for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+
+    def _park(self) -> None:
+        owners: dict[str, Callable[[], Any]] = {
+            "parameters": lambda: (parameter.data for chunk in self.chunks for parameter in chunk.parameters()),
+            "gradients": lambda: (buffer.grad_data for buffer in self._buffers()),
+            "optimizer": lambda: self.optimizer.tensors(),
+        }
+        for kind, parking in self.parking.items():
+            parking.park(owners[kind]())
+
+    def _restore(self, *kinds: str) -> None:
+        for kind in self.parking.keys() & kinds:
+            self.parking[kind].restore()
+
+    @contextmanager
+    def _using(self, *kinds: str) -> Iterator[None]:
+        self._restore(*kinds)
+        yield
+        self._park()
+
+    @torch.no_grad()
+    def forward(self, microbatches: Microbatches, head: Head) -> Result:
+        with self._using("parameters"):
+            return self._run(microbatches, head, None)
+
+    def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result:
+        self._restore("parameters", "gradients")  # they stay until the step
+        for chunk in self.wrapped:
+            chunk.zero_grad_buffer()
+        return self._run(microbatches, head, loss)
+
+    def _run(self, microbatches: Microbatches, head: Head, loss: Loss | None) -> Result:
+        result = Result()
+        packs = [self.chunks[0].pack(episodes, head.last_token_only) for episodes in microbatches]
+
+        def forward_step(remaining: Iterator[int], model: Any) -> tuple[Any, Any]:
+            index = next(remaining)
+
+            def finish(outputs: dict[str, Tensor]) -> tuple[Tensor, int, None]:
+                return apply_loss(microbatches[index], outputs, head, loss, result), 0, None
+
+            return model(packs[index], head.output, head.temperature), finish
+
+        core.get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(range(len(packs))) for _ in self.wrapped],
+            model=self.wrapped,
+            num_microbatches=len(packs),
+            seq_length=max(len(pack.tokens) for pack in packs),
+            micro_batch_size=1,
+            forward_only=loss is None,
+        )
+        return result if self.groups.tp_cp.rank() == 0 else Result()
+
+    def step(self, lr: float) -> float:
+        with self._using("optimizer"):
+            return self.optimizer.step(lr)
+
+    def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]:
+        with self._using("parameters"):
+            yield from self.bridge.export_weights(self.chunks, self.dtype, like)
+
+    def export_gradients(self, like: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
+        """The gradient that the optimizer would apply, between `forward_backward` and `step`."""
+        for buffer in self._buffers():  # each replica holds the sum for its own range only
+            group = buffer.data_parallel_group
+            for bucket in buffer.buckets:
+                own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                dist.all_gather(list(bucket.grad_data.chunk(group.size())), own, group)
+
+        def gradient(shard: Shard) -> Tensor:
+            whole = getattr(shard.tensor, "main_grad", None)
+            return torch.zeros(shard.box.size, device=current_device()) if whole is None else shard.of(whole)
+
+        return self.bridge.export_weights(self.chunks, like=like, values=gradient)
+
+    def save_pretrained(self, folder: Path) -> None:
+        with self._using("parameters"):
+            self.bridge.save_pretrained(self.chunks, folder, self.dtype)
+
+    def save(self, folder: Path) -> None:
+        """Trained weights are saved once, as the float32 masters, each rank writing the range it owns."""
+        blocks: list[checkpoint.Block] = []
+        with self._using("parameters", "optimizer"):
+            for shard in self.bridge.shards(self.chunks):
+                replicas = self.groups.dp_cp if shard.slot is None else self.groups.expt_dp
+                if shard.first_copy and shard.tensor.requires_grad:
+                    blocks += self.optimizer.blocks(shard)
+                elif shard.first_copy and replicas.rank() == 0:
+                    blocks.append(checkpoint.Block(shard.weight, shard.box, current_values(shard)))
+            together(lambda: folder.mkdir(exist_ok=True))
+            checkpoint.save(blocks, folder, {"optimizer_steps": self.optimizer.steps})
+        self.bridge.save_companions(folder, self.dtype)
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        shards = self.bridge.shards(self.chunks)
+        with self._using("parameters", "optimizer"):
+            checkpoint.load((checkpoint.Block(s.weight, s.box, current_values(s)) for s in shards), folder)
+            common = checkpoint.load((block for s in shards for block in self.optimizer.blocks(s)), folder)
+            self.optimizer.set_steps(common["optimizer_steps"])

@@ -1,0 +1,60 @@
+"""What the workers need from an engine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from archspan.bridge.spelling import Stored
+from archspan.episode import Episode
+
+Microbatches = Sequence[Sequence[Episode]]
+Tensors = dict[str, Tensor]
+
+# Takes the model's outputs and the episodes' `per_token` values, one entry a response token, plus
+# `mask` and `sequence`. Gives this micro-batch's share of the whole loss, and sums to report.
+Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
+
+
+@dataclass(frozen=True)
+class Head:
+    """Which outputs are wanted: `logprobs` with `entropy`, `values`, or `logits`."""
+
+    output: str = "logprobs"
+    temperature: float = 1.0
+    last_token_only: bool = False
+
+
+@dataclass
+class Result:
+    """Only one rank of each data-parallel replica fills in the outputs and sums."""
+
+    outputs: list[Tensors] = field(default_factory=list)  # for each episode
+    sums: dict[str, float] = field(default_factory=dict)
+    grad_norm: float = 0.0
+
+
+class Engine(Protocol):
+    """Every rank makes every call, with its replica's micro-batches. All replicas have equally many."""
+
+    dtype: torch.dtype
+
+    def forward(self, microbatches: Microbatches, head: Head) -> Result: ...
+
+    def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result: ...
+
+    def step(self, lr: float) -> float:
+        """Apply the gradient, unless it is not finite. Gives its norm before clipping."""
+
+    def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]: ...
+
+    def export_gradients(self, like: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]: ...
+
+    def save_pretrained(self, folder: Path) -> None: ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...

@@ -1,0 +1,52 @@
+"""The records that flow through a step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(eq=False)
+class Prompt:
+    """A data row, encoded once. The episodes of a group share one Prompt object."""
+
+    ids: list[int]
+    images: dict[str, Tensor] = field(default_factory=dict)  # what the model's processor made of them
+    row: int = 0
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    task: dict[str, Any] = field(default_factory=dict)  # what the reward function is told about the row
+
+
+@dataclass(eq=False)
+class Episode:
+    """One response to a prompt, and what each phase of the step learned about it."""
+
+    prompt: Prompt
+    response_ids: list[int]
+    response_mask: list[int] = field(default_factory=list)  # 1 where the loss applies; all, if not given
+    # In a recorded chat, the prompt runs on past the last image, over this many tokens of the response.
+    overlap: int = 0
+    version: int = 0  # how many steps had been trained when sampling began
+    group: int = 0
+    sample: int = 0
+    finish_reason: Literal["stop", "length"] = "stop"
+    response: str = ""
+    reward: float | None = None  # None if the reward failed
+    reward_error: str | None = None
+    reward_metrics: dict[str, float] = field(default_factory=dict)
+    # One value per response token: rollout_logprobs, logprobs, advantages, loss_weights and so on.
+    per_token: dict[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.response_mask = self.response_mask or [1] * len(self.response_ids)
+
+
+def by_group(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    groups: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, []).append(episode)
+    return list(groups.values())

@@ -1,0 +1,129 @@
+"""Files and folders that appear whole and durably, or not at all; and users' Python files."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import traceback
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from archspan.errors import UserError, suggest
+
+PARTIAL = ".partial"
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file's content in one step."""
+    draft = path.with_name(f".{path.name}{PARTIAL}")
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already has content. Name a new or empty folder.")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Give a hidden folder to fill, which becomes `folder` only if the block succeeds."""
+    folder = folder.expanduser().resolve()
+    require_empty(folder)
+    draft = _hidden_sibling(folder)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            sync(path)
+        draft.rename(folder)
+        sync(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_folder(folder: Path) -> None:
+    """Rename first, so that a kill cannot leave half a folder under its real name."""
+    shutil.rmtree(folder.rename(_hidden_sibling(folder)))
+
+
+def _hidden_sibling(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a user's Python file once. It may import the files beside it."""
+    path = path.expanduser().resolve()
+    name = f"archspan_user_{zlib.crc32(bytes(path)):08x}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"There is no Python file {path}.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        where = f", line {lines[-1]}," if lines else ""
+        raise UserError(f"{path}{where} failed to load: {type(error).__name__}: {error}") from error
+    return module
+
+
+def find_function(spec: str, builtins: dict[str, Any], what: str, default_name: str) -> Any:
+    """Resolve a built-in's name, `file.py`, `file.py:function` or `package.module:function`."""
+    if spec in builtins:
+        return builtins[spec]
+    path, name = split_function(spec)
+    if path.endswith(".py"):
+        module = import_file(Path(path))
+    elif ":" in spec:
+        path, _, name = spec.partition(":")
+        try:
+            module = importlib.import_module(path)
+        except (ImportError, ValueError, TypeError) as error:
+            raise UserError(f"{what}: {path} is neither a .py file nor a module ({error}).") from error
+    else:
+        raise UserError(
+            f"{what}: there is no built-in named {spec!r}. {suggest(spec, builtins)}\n"
+            "For your own, write file.py:function."
+        )
+    name = name or default_name
+    if not callable(getattr(module, name, None)):
+        defined = [
+            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+        ]
+        raise UserError(f"{what}: {path} has no function {name}. {suggest(name, defined)}")
+    return getattr(module, name)
+
+
+def split_function(spec: str) -> tuple[str, str]:
+    path, separator, name = spec.rpartition(".py:")
+    return (f"{path}.py", name) if separator else (spec, "")

@@ -1,0 +1,1 @@
+"""What we plug into Megatron-Core. Modules that need it import it through `core`."""

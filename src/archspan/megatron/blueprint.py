@@ -1,0 +1,25 @@
+"""All that is needed to build a Megatron model. A family fills it in from a Hugging Face config."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from archspan.megatron.rope import Rope
+from archspan.megatron.vision import Vision
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: dict[str, Any]  # for Megatron's TransformerConfig
+    vocab_size: int
+    tied: bool
+    pad_id: int | None
+    rope: Callable[[], Rope]
+    attention_scale: float
+    windows: list[int | None]  # for each layer
+    sparse: list[bool]  # for each layer: whether it is a mixture of experts
+    biases: set[str]  # among linear_qkv, linear_proj, linear_fc1, linear_fc2 and score
+    labels: int | None = None  # outputs of a classification head, which replaces the language head
+    vision: Vision | None = None
+    attention_options: dict[str, Any] = field(default_factory=dict)
+    router_options: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,52 @@
+"""The one place that imports Megatron-Core: quietly, uncompiled, and adapted if there is no GPU."""
+
+import contextlib
+import logging
+import os
+import warnings
+from typing import Any
+from unittest import mock
+
+import torch
+
+from archspan.megatron import cpu
+
+logging.getLogger("megatron").setLevel(logging.ERROR)
+
+# Megatron wraps small functions in torch.compile as it is imported. Packs differ in length and a
+# machine may have no compiler, so they stay eager. The warnings are about Transformer Engine.
+with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+    from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+    from megatron.core.dist_checkpointing.strategies import torch as torch_dist
+    from megatron.core.distributed import (
+        DistributedDataParallel,
+        DistributedDataParallelConfig,
+        finalize_model_grads,
+    )
+    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.packed_seq_params import PackedSeqParams
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+    from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
+    from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.mlp import MLP, MLPSubmodules
+    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+    from megatron.core.transformer.moe.router import TopKRouter
+    from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+    from megatron.core.transformer.multi_latent_attention import MLASelfAttention, MLASelfAttentionSubmodules
+    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+    from megatron.core.transformer.transformer_layer import (
+        TransformerLayer,
+        TransformerLayerSubmodules,
+        get_transformer_layer_offset,
+    )
+
+if not torch.cuda.is_available():
+    cpu.install()
+
+
+def constructing() -> contextlib.AbstractContextManager[Any]:
+    """The context in which Megatron's models and optimizers are built."""
+    return contextlib.nullcontext() if torch.cuda.is_available() else cpu.TensorMethods()

@@ -1,0 +1,88 @@
+"""Lets Megatron-Core run on a CPU. Only Megatron's own modules see any of this."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+CPU = torch.device("cpu")
+FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
+
+
+class _Overlay(ModuleType):
+    """A module with some names replaced."""
+
+    def __init__(self, base: ModuleType, **replaced: Any) -> None:
+        super().__init__(base.__name__)
+        vars(self).update(replaced, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)
+
+
+class _Immediate:
+    """A stream or an event. CPU work is complete when its call returns, so there is nothing to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _nothing(self, *args: Any) -> "_Immediate":
+        return self
+
+    wait = wait_stream = wait_event = record = record_event = synchronize = _nothing
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = CPU
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def install() -> None:
+    """Give each imported Megatron module a `torch` whose `cuda` means the CPU."""
+    cuda = _Overlay(
+        torch.cuda,
+        current_device=lambda: CPU,
+        synchronize=lambda *args: None,
+        Stream=_Immediate,
+        Event=_Immediate,
+        current_stream=_Immediate,
+        stream=lambda stream: contextlib.nullcontext(),
+        is_current_stream_capturing=lambda: False,
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=torch.get_rng_state,
+    )
+    overlay = _Overlay(torch, cuda=cuda, **{name: _on_cpu(getattr(torch, name)) for name in FACTORIES})
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = overlay
+    vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
+        _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
+        _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state),
+    )
+    vars(sys.modules["megatron.core.transformer.moe.token_dispatcher"])["maybe_move_tensor_to_cpu"] = _to_host
+
+
+class TensorMethods(TorchFunctionMode):
+    """Megatron's constructors call `.cuda()` and compare `.type()` with CUDA names."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.cuda:
+            return args[0]
+        result = func(*args, **(kwargs or {}))
+        if func is torch.Tensor.type and isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.")
+        return result

@@ -1,0 +1,105 @@
+"""Attention over one block of queries and keys, with the log-sum-exp that lets blocks be merged.
+
+Tensors are [batch, heads, tokens, channels]. Keys and values may have fewer heads than queries.
+A mask is added to the scores, and leaves every query at least one key.
+"""
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool = False, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if query.is_cpu:
+        return aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, causal, attn_mask=mask, scale=scale
+        )
+    if _flash_applies(query, mask):
+        return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[:2]
+    return plain_attend(query, key, value, scale, causal, mask)
+
+
+def attend_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    causal: bool,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A block's share of the gradients. `out` and `lse` are those of all blocks merged."""
+    if query.is_cpu:
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad, query, key, value, out, lse, 0.0, causal, attn_mask=mask, scale=scale
+        )
+    if _flash_applies(query, mask):
+        no_seed = torch.zeros(2, dtype=torch.uint64, device=query.device)  # read only for dropout
+        tensors = (grad, query, key, value, out, lse.contiguous())
+        lengths = (None, None, query.shape[2], key.shape[2])
+        return aten._scaled_dot_product_flash_attention_backward(
+            *tensors, *lengths, 0.0, causal, no_seed, no_seed[0], scale=scale
+        )
+    return plain_attend_backward(grad, query, key, value, out, lse, scale, causal, mask)
+
+
+def merge_(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
+    """Fold attention over further keys into `out` and `lse`."""
+    share = torch.sigmoid(other_lse - lse).unsqueeze(-1)
+    out.lerp_(other.to(out.dtype), share.to(out.dtype))
+    torch.logaddexp(lse, other_lse, out=lse)
+
+
+def _flash_applies(query: Tensor, mask: Tensor | None) -> bool:
+    channels = query.shape[-1]
+    return (
+        mask is None
+        and query.dtype == torch.bfloat16
+        and channels % 8 == 0
+        and channels <= 256
+        and torch.cuda.get_device_capability(query.device)[0] >= 8
+    )
+
+
+def _by_key_head(tensor: Tensor, key: Tensor) -> Tensor:
+    return tensor.float().unflatten(1, (key.shape[1], -1))
+
+
+def _scores(query: Tensor, key: Tensor, scale: float, causal: bool, mask: Tensor | None) -> Tensor:
+    scores = _by_key_head(query, key) @ _by_key_head(key, key).mT * scale
+    if causal:
+        scores += torch.full(scores.shape[-2:], -torch.inf, device=scores.device).triu_(1)
+    return scores if mask is None else scores + mask.unsqueeze(-3)
+
+
+def plain_attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool = False, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The same from matrix products, for what CUDA's flash attention does not take."""
+    scores = _scores(query, key, scale, causal, mask)
+    out = scores.softmax(-1) @ _by_key_head(value, key)
+    return out.flatten(1, 2).to(query.dtype), scores.logsumexp(-1).flatten(1, 2)
+
+
+def plain_attend_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    causal: bool,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    probs = (_scores(query, key, scale, causal, mask) - _by_key_head(lse, key).unsqueeze(-1)).exp_()
+    grad = _by_key_head(grad, key)
+    expected = (grad * _by_key_head(out, key)).sum(-1, keepdim=True)
+    grad_scores = probs * (grad @ _by_key_head(value, key).mT - expected) * scale
+    grad_query = (grad_scores @ _by_key_head(key, key)).flatten(1, 2)
+    return grad_query, (grad_scores.mT @ _by_key_head(query, key)).sum(2), (probs.mT @ grad).sum(2)

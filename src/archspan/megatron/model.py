@@ -1,0 +1,149 @@
+"""Megatron's GPTModel, fed with packs. Logits, log-probs and values all come from one forward."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from archspan.episode import Episode
+from archspan.errors import UserError
+from archspan.megatron import core
+from archspan.megatron.attention import PackView
+from archspan.megatron.blueprint import Blueprint
+from archspan.megatron.device import current_device
+from archspan.megatron.head import logprobs_and_entropy
+from archspan.megatron.pack import Pack, pack, text_positions
+from archspan.megatron.spec import block_spec
+
+Output = Literal["logits", "logprobs", "values"]
+mappings = core.tensor_parallel.mappings
+
+
+class PackedModel(core.GPTModel):
+    """One pipeline stage, or one virtual stage, of a model."""
+
+    def __init__(self, blueprint: Blueprint, config: Any, vp_stage: int | None) -> None:
+        state, tp = core.parallel_state, config.tensor_model_parallel_size
+        super().__init__(
+            config,
+            block_spec(blueprint, config, vp_stage),
+            vocab_size=-(-blueprint.vocab_size // tp) * tp,
+            max_sequence_length=0,
+            pre_process=state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+            post_process=state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+            share_embeddings_and_output_weights=blueprint.tied,
+            position_embedding_type="none",  # PackedAttention rotates by each token's own position
+            vp_stage=vp_stage,
+        )
+        self.blueprint, self.rope = blueprint, blueprint.rope()
+        if self.post_process and blueprint.labels:
+            self.output_layer = None
+            self.score = nn.Linear(
+                config.hidden_size, blueprint.labels, "score" in blueprint.biases, dtype=config.params_dtype
+            )
+            _sum_over_tensor_ranks(self.score)
+        if self.pre_process and blueprint.vision:
+            self.vision = blueprint.vision.build_tower(config.params_dtype)
+            _sum_over_tensor_ranks(self.vision)
+            for index in range(blueprint.vision.injected_layers):
+                self.decoder.layers[index].register_forward_hook(partial(_inject, index), with_kwargs=True)
+        self.to(current_device())
+
+    def pack(self, episodes: Sequence[Episode], score_last: bool = False) -> Pack:
+        tp, cp, vision = self.tp_group.size(), self.cp_group.size(), self.blueprint.vision
+        if not vision and any(episode.prompt.images for episode in episodes):
+            raise UserError("Images were given to a text model.")
+        positions_of = vision.positions if vision else text_positions
+        multiple = tp * (2 * cp if cp > 1 else 1)
+        return pack(episodes, multiple, positions_of, self.rope.fixed_up_to, score_last)
+
+    def forward(self, pack: Pack, output: Output = "logits", temperature: float = 1.0) -> Any:
+        """The last stage gives a dict of tensors, with a row for each response token, on all its ranks.
+
+        Earlier stages give the hidden states for the next one.
+        """
+        view = PackView(pack, self.rope, set(self.blueprint.windows), self.cp_group, next(self.parameters()))
+        embeddings, injected = self._embed(pack, view) if self.pre_process else (None, None)
+        return super().forward(
+            input_ids=None,
+            position_ids=None,
+            attention_mask=None,
+            decoder_input=embeddings,
+            packed_seq_params=view,
+            extra_block_kwargs={"context": injected},  # an input of each layer, so recomputation sees it
+            output_processor=partial(self._head, pack, view, output, temperature),
+        )
+
+    def _own_tokens(self, view: PackView) -> Tensor:
+        """The pack indices of the hidden states that this rank holds between layers."""
+        return view.held.chunk(self.tp_group.size())[self.tp_group.rank()]
+
+    def _embed(self, pack: Pack, view: PackView) -> tuple[Tensor, Tensor | None]:
+        tokens, own = pack.tokens.to(view.held.device), self._own_tokens(view)
+        hidden = self.embedding(tokens[view.held].unsqueeze(0), None)
+        if self.blueprint.pad_id is not None:  # transformers gives this id's embedding no gradient
+            hidden = torch.where((tokens[own] == self.blueprint.pad_id)[:, None, None], hidden.detach(), hidden)
+        vision = self.blueprint.vision
+        if vision is None or not pack.images:
+            return hidden, None
+
+        # Only a prompt's placeholders stand for images; in a response that id is a plain token.
+        is_image = torch.zeros_like(tokens, dtype=torch.bool)
+        encoded = []
+        for start, prompt in pack.images:
+            span = slice(start, start + len(prompt.ids))
+            is_image[span] = tokens[span] == vision.placeholder
+            encoded.append(torch.stack(vision.encode(self.vision, prompt, tokens.device)))
+            if encoded[-1].shape[1] != is_image[span].sum():
+                raise UserError(f"Row {prompt.row}: its image tokens do not match its images' features.")
+        feature_of_token = (is_image.cumsum(0) - 1).clamp_(min=0)
+        features = torch.cat(encoded, dim=1)[:, feature_of_token[own], None].to(hidden.dtype)
+        here = is_image[own, None, None]
+        return torch.where(here, features[0], hidden), features[1:] * here if len(features) > 1 else None
+
+    def _head(
+        self, pack: Pack, view: PackView, output: Output, temperature: float, **stage: Any
+    ) -> dict[str, Tensor]:
+        hidden, tp = stage["hidden_states"].squeeze(1), self.tp_group
+        device, vocab_size = hidden.device, self.blueprint.vocab_size
+        held_at = torch.full((len(pack.tokens) + 1,), -1, device=device)  # the last entry is MASKED's
+        held_at[view.held] = torch.arange(len(view.held), device=device)
+        sources = held_at[pack.sources.to(device)]
+        mine = (sources >= 0).nonzero().squeeze(1)
+
+        if output == "values":
+            scores = mappings.gather_from_sequence_parallel_region(self.score(hidden).float(), False, tp)
+            results = {"values": scores[sources[mine]].squeeze(1)}
+        else:
+            hidden = mappings.gather_from_sequence_parallel_region(hidden, True, tp)[sources[mine]]
+            weight = self.output_layer.weight if stage["output_weight"] is None else stage["output_weight"]
+            if output == "logits":
+                shard = functional.linear(hidden, weight).float() / temperature
+                logits = mappings.gather_from_tensor_model_parallel_region(shard, tp)
+                results = {"logits": logits[:, :vocab_size]}
+            else:
+                targets = pack.targets.to(device)[mine]
+                logprobs, entropy = logprobs_and_entropy(hidden, weight, targets, vocab_size, temperature, tp)
+                results = {"logprobs": logprobs, "entropy": entropy}
+
+        # Every context rank gets whole sequences, and so the same loss. Its gradient reaches only the
+        # rank's own tokens, and Megatron sums the ranks' gradients.
+        def whole(part: Tensor) -> Tensor:
+            spread = part.new_zeros(len(sources), *part.shape[1:]).index_copy(0, mine, part)
+            return mappings.reduce_from_tensor_model_parallel_region(spread, self.cp_group)
+
+        return {name: whole(part) for name, part in results.items()}
+
+
+def _sum_over_tensor_ranks(module: nn.Module) -> None:
+    """Each tensor-parallel rank holds the whole module, and uses it for its own tokens only."""
+    for parameter in module.parameters():
+        vars(parameter)["sequence_parallel"] = True
+
+
+def _inject(index: int, layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    hidden, context = output
+    return output if kwargs["context"] is None else (hidden + kwargs["context"][index], context)

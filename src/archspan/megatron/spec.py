@@ -1,0 +1,84 @@
+"""Turns a blueprint into Megatron's config and layer specs."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+from archspan.errors import UserError, suggest
+from archspan.megatron import core
+from archspan.megatron.attention import LatentAttention, PackedAttention
+from archspan.megatron.blueprint import Blueprint
+from archspan.megatron.layers import RMSNorm, column_linear, row_linear
+from archspan.megatron.moe import GroupedExperts, SigmoidRouter
+
+LATENT_NORM_EPS = 1e-6  # transformers ignores rms_norm_eps for the norms inside latent attention
+
+
+def transformer_config(settings: dict[str, Any]) -> Any:
+    kind = core.MLATransformerConfig if settings.get("multi_latent_attention") else core.TransformerConfig
+    known = [field.name for field in dataclasses.fields(kind)]
+    for name in settings.keys() - known:
+        raise UserError(f"Megatron's TransformerConfig has no setting {name}. {suggest(name, known)}")
+    try:
+        return kind(**settings)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise UserError(f"Megatron refuses these settings: {error}") from error
+
+
+def block_spec(blueprint: Blueprint, config: Any, vp_stage: int | None) -> Any:
+    first = core.get_transformer_layer_offset(config, vp_stage)
+    layers = range(first, first + core.get_num_layers_to_build(config, vp_stage))
+    return core.TransformerBlockSubmodules([_layer(blueprint, config, index) for index in layers], RMSNorm)
+
+
+def _layer(blueprint: Blueprint, config: Any, index: int) -> Any:
+    submodules = core.TransformerLayerSubmodules(
+        input_layernorm=RMSNorm,
+        self_attention=_attention(blueprint, config, index),
+        self_attn_bda=core.get_bias_dropout_add,
+        pre_mlp_layernorm=RMSNorm,
+        mlp=_mlp(blueprint, config, index),
+        mlp_bda=core.get_bias_dropout_add,
+    )
+    return core.ModuleSpec(core.TransformerLayer, submodules=submodules)
+
+
+def _attention(blueprint: Blueprint, config: Any, index: int) -> Any:
+    parameters = {"attn_mask_type": core.AttnMaskType.causal, **blueprint.attention_options}
+    common = {
+        "core_attention": partial(PackedAttention, blueprint.windows[index], blueprint.attention_scale),
+        "linear_proj": row_linear("linear_proj" in blueprint.biases),
+    }
+    if not config.multi_latent_attention:
+        norm = RMSNorm if config.qk_layernorm else None
+        qkv = column_linear("linear_qkv" in blueprint.biases)
+        submodules = core.SelfAttentionSubmodules(linear_qkv=qkv, q_layernorm=norm, k_layernorm=norm, **common)
+        return core.ModuleSpec(core.SelfAttention, parameters, submodules)
+
+    def latent_norm(config: Any, hidden_size: int, eps: float) -> RMSNorm:
+        return RMSNorm(config, hidden_size, LATENT_NORM_EPS)
+
+    names = ("q", "q_down", "q_up", "kv_down", "kv_up")
+    submodules = core.MLASelfAttentionSubmodules(
+        q_layernorm=latent_norm if config.q_lora_rank else None,
+        kv_layernorm=latent_norm,
+        **{f"linear_{name}_proj": core.tensor_parallel.ColumnParallelLinear for name in names},
+        **common,
+    )
+    return core.ModuleSpec(LatentAttention, parameters, submodules)
+
+
+def _mlp(blueprint: Blueprint, config: Any, index: int) -> Any:
+    dense = core.MLPSubmodules(
+        linear_fc1=column_linear("linear_fc1" in blueprint.biases),
+        linear_fc2=row_linear("linear_fc2" in blueprint.biases),
+    )
+    if not blueprint.sparse[index]:
+        return partial(core.MLP.as_mlp_submodule, submodules=dense)
+    router = SigmoidRouter if config.moe_router_score_function == "sigmoid" else core.TopKRouter
+    submodules = core.MoESubmodules(
+        experts=GroupedExperts,
+        shared_experts=partial(core.SharedExpertMLP, submodules=dense),
+        router=partial(router, **blueprint.router_options),
+    )
+    return partial(core.MoELayer, submodules=submodules)

@@ -1,0 +1,62 @@
+"""How images enter a language model. The tower is transformers' own, whole on the first pipeline stage."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from archspan.episode import Prompt
+from archspan.megatron.pack import text_positions
+
+
+class Vision:
+    """Image features replace the placeholder tokens' embeddings. Positions are those of text."""
+
+    def __init__(self, skeleton: Any, language_model: str) -> None:
+        self.skeleton = skeleton  # transformers' base model, without storage
+        self.language_model = language_model
+        self.placeholder: int = skeleton.config.image_token_id
+
+    @property
+    def injected_layers(self) -> int:
+        """How many of the first layers have further image features added to their output."""
+        return 0
+
+    def build_tower(self, dtype: torch.dtype) -> nn.Module:
+        """transformers' base model, less its language model."""
+        config = copy.deepcopy(self.skeleton.config)
+        text = config.get_text_config()
+        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+        tower = type(self.skeleton)._from_config(config, dtype=dtype, attn_implementation="sdpa")
+        delattr(tower, self.language_model)
+        return tower.eval()
+
+    def encode(self, tower: Any, prompt: Prompt, device: torch.device) -> list[Tensor]:
+        """[placeholders, hidden] for the embeddings, then one more for each injected layer."""
+        inputs = {name: tensor.to(device) for name, tensor in prompt.images.items()}
+        output = tower.get_image_features(**inputs, return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return [torch.cat([part.reshape(-1, part.shape[-1]) for part in level]) for level in levels]
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        return text_positions(prompt)
+
+
+class GridVision(Vision):
+    """Qwen's models: a token's position is its time, row and column."""
+
+    @property
+    def injected_layers(self) -> int:
+        return len(getattr(self.skeleton.config.vision_config, "deepstack_visual_indexes", ()))
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        if not prompt.images:
+            return text_positions(prompt).expand(3, -1)
+        ids = torch.tensor([prompt.ids])
+        positions, _ = self.skeleton.get_rope_index(
+            ids,
+            mm_token_type_ids=(ids == self.placeholder).int(),
+            image_grid_thw=prompt.images["image_grid_thw"].cpu(),
+        )
+        return positions[:, 0]

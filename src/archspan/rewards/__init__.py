@@ -1,0 +1,1 @@
+"""Built-in rewards, and the processes that run any reward."""

@@ -1,0 +1,96 @@
+"""Runs rewards in processes that can be killed, so that no reward can hang or crash a run."""
+
+import queue
+import sys
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing import Pipe
+from typing import Any, NamedTuple, Self
+
+from archspan.children import Child
+from archspan.config.schema import RewardConfig
+from archspan.errors import UserError
+
+LOAD_TIMEOUT_S = 300
+
+
+class Score(NamedTuple):
+    value: float | None  # None if the reward failed
+    metrics: dict[str, float]
+    error: str | None
+
+
+class _Process:
+    def __init__(self, config: RewardConfig) -> None:
+        self.connection, theirs = Pipe()
+        command = [sys.executable, "-P", "-m", "archspan.rewards.process", str(theirs.fileno())]
+        with theirs:
+            self.child = Child(command, pass_fds=[theirs.fileno()])
+        self.connection.send((config.functions, config.kwargs))
+        self.required: set[str] | None = None
+
+    def load(self) -> set[str]:
+        """Wait until the functions are loaded, and give the arguments that they require."""
+        if self.required is None:
+            answer = self.receive(LOAD_TIMEOUT_S)
+            if isinstance(answer, UserError):
+                raise answer
+            self.required = answer
+        return self.required
+
+    def receive(self, timeout_s: float) -> Any:
+        # The watching shell shares the connection, so a dead process does not close it.
+        for _ in range(max(1, round(timeout_s / 0.05))):
+            if self.connection.poll(0.05):
+                return self.connection.recv()
+            if self.child.poll() is not None and not self.connection.poll():
+                raise ChildProcessError(f"The reward's process died with status {self.child.returncode}.")
+        raise TimeoutError(f"The reward gave no answer within {timeout_s:g} s (reward.timeout_s).")
+
+
+class RewardPool:
+    def __init__(self, config: RewardConfig) -> None:
+        self.config = config
+        self.threads = ThreadPoolExecutor(config.workers)
+        self.processes = {_Process(config) for _ in range(config.workers)}
+        self.idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
+        self.closed = False
+        try:
+            for process in self.processes:
+                self.required = process.load()
+                self.idle.put(process)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise UserError(f"The reward could not be loaded. {error}") from error
+            raise
+
+    def submit(self, arguments: dict[str, Any]) -> Future[Score]:
+        return self.threads.submit(self._score, arguments)
+
+    def _score(self, arguments: dict[str, Any]) -> Score:
+        process = self.idle.get()
+        try:
+            process.load()
+            process.connection.send(arguments)
+            return Score(*process.receive(self.config.timeout_s))
+        except (OSError, EOFError, UserError) as error:
+            process.child.end()
+            if not self.closed:
+                self.processes.remove(process)
+                process = _Process(self.config)
+                self.processes.add(process)
+            return Score(None, {}, str(error) or "The reward's process died.")
+        finally:
+            self.idle.put(process)
+
+    def close(self) -> None:
+        self.closed = True
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        for process in list(self.processes):
+            process.child.end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,86 @@
+"""A process that runs reward functions. It answers its parent over a connection."""
+
+import asyncio
+import contextlib
+import inspect
+import math
+import numbers
+import sys
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from archspan.errors import UserError, some
+from archspan.files import find_function
+from archspan.rewards.builtin import REWARDS
+
+ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+ON_REQUEST = ("finish_reason",)  # given only to a function that names it
+
+
+class Reward:
+    def __init__(self, spec: str, options: dict[str, Any]) -> None:
+        self.function: Callable[..., Any] = find_function(spec, REWARDS, "reward.function", "compute_score")
+        self.name = spec.rpartition(":")[2]
+        parameters = inspect.signature(self.function).parameters.values()
+        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.accepted = {*named, *((*ARGUMENTS, *options) if takes_any else ())}
+        self.required = [name for name, p in named.items() if p.default is p.empty]
+        if unknown := [name for name in self.required if name not in (*ARGUMENTS, *ON_REQUEST, *options)]:
+            raise UserError(
+                f"The reward {spec} needs {some(unknown)}, which nothing supplies. It is called by keyword "
+                f"with any of {some((*ARGUMENTS, *ON_REQUEST))}, and with reward.kwargs."
+            )
+
+    def __call__(self, arguments: dict[str, Any], runner: asyncio.Runner) -> tuple[float, dict[str, float]]:
+        result = self.function(**{name: value for name, value in arguments.items() if name in self.accepted})
+        if inspect.iscoroutine(result):
+            result = runner.run(result)
+        extras = dict(result) if isinstance(result, dict) else {"score": result}
+        score = _finite(extras.pop("score", None))
+        if score is None:
+            raise ValueError(f"{self.name} must give a finite number, or a dict with `score`: {result!r:.200}")
+        return score, {str(name): number for name in extras if (number := _finite(extras[name])) is not None}
+
+
+def _finite(value: Any) -> float | None:
+    is_number = isinstance(value, numbers.Number) or getattr(value, "shape", None) == ()
+    return float(value) if is_number and math.isfinite(value) else None
+
+
+def _users_traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def serve(parent: Connection) -> None:
+    weights, options = parent.recv()
+    try:
+        rewards = [(Reward(spec, options), weight) for spec, weight in weights.items()]
+        if unused := [name for name in options if not any(name in reward.accepted for reward, _ in rewards)]:
+            raise UserError(f"reward.kwargs has {some(unused)}, which the reward function does not take.")
+    except UserError as error:
+        parent.send(error)
+        return
+    parent.send({name for reward, _ in rewards for name in reward.required})
+    with asyncio.Runner() as runner:
+        while True:
+            arguments = parent.recv() | options
+            try:
+                total, metrics = 0.0, {}
+                for reward, weight in rewards:
+                    score, extras = reward(arguments, runner)
+                    total += weight * score
+                    metrics |= extras | ({reward.name: score} if len(rewards) > 1 else {})
+                parent.send((total, metrics, None))
+            except BaseException as error:
+                parent.send((None, {}, _users_traceback(error)))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,95 @@
+"""The sampler's keys and values. A group's prompt is held once, and read once for all its responses."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from archspan.megatron import kernels
+from archspan.megatron.tiles import TilePlan, Tree, tree_attention
+
+UNSEEN = -1e30  # finite, because a window can hide the whole prompt
+
+
+class Cache:
+    """Prompts sit in slots. Live responses fill the first rows, and each is one lane of its prompt's slot.
+
+    Tensors come as [tokens, heads, channels]. Call `prefill` or `decode` before each forward pass.
+    """
+
+    def __init__(self, slots: int, lanes: int, prompt_tokens: int, new_tokens: int, device: torch.device) -> None:
+        self.sizes = ((slots, prompt_tokens), (slots * lanes, new_tokens))
+        self.lanes, self.device = lanes, device
+        self.prompts: dict[int, Tensor] = {}  # by layer: [keys and values, slots, heads, tokens, channels]
+        self.responses: dict[int, Tensor] = {}  # the same, with rows for slots
+        self.prompt_lengths = [1] * slots
+        self.filling: list[int] = []
+
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.prompts.values())
+
+    def prefill(self, slots: list[int], lengths: list[int]) -> None:
+        self.filling, self.plans = slots, dict[int | None, TilePlan]()
+        for slot, length in zip(slots, lengths, strict=True):
+            self.prompt_lengths[slot] = length
+
+    def decode(self, slots: Sequence[int], lanes: Sequence[int], held: Sequence[int]) -> None:
+        """For each row: its slot, its lane, and how many of its tokens are here already."""
+        self.filling, self.masks = [], dict[int | None, tuple[Tensor | None, Tensor | None]]()
+        self.slot, self.lane, self.held = (torch.tensor(values, device=self.device) for values in (slots, lanes, held))
+        self.row = torch.arange(len(slots), device=self.device)
+        self.used_slots, self.own_keys = max(slots) + 1, max(held) + 1
+        self.prompt_keys = max(self.prompt_lengths[slot] for slot in slots)
+
+    def move(self, sources: list[int], targets: list[int], tokens: int) -> None:
+        """Move responses into the rows of finished ones."""
+        for tensor in self.responses.values() if sources and tokens else ():
+            tensor[:, targets, :, :tokens] = tensor[:, sources, :, :tokens]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if layer not in self.prompts:
+            self.prompts[layer], self.responses[layer] = (
+                key.new_zeros(2, count, key.shape[1], tokens, key.shape[2]) for count, tokens in self.sizes
+            )
+        if not self.filling:
+            return self._decode(layer, query, key, value, scale, window)
+        lengths = [self.prompt_lengths[slot] for slot in self.filling]
+        for slot, pair in zip(self.filling, torch.stack([key, value]).split(lengths, dim=1), strict=True):
+            self.prompts[layer][:, slot, :, : pair.shape[1]] = pair.transpose(1, 2)
+        if window not in self.plans:
+            self.plans[window] = TilePlan([Tree(length) for length in lengths], window, self.device)
+        return tree_attention(query, key, value, self.plans[window], scale)
+
+    def _decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        rows, heads, channels = key.shape
+        own_keys, own_values = self.responses[layer]
+        own_keys[self.row, :, self.held], own_values[self.row, :, self.held] = key, value
+        query = query.unflatten(1, (heads, -1))  # the heads that share a key head act as its queries
+        if window not in self.masks:
+            self.masks[window] = self._masks(window, query.shape[2], query.dtype)
+        own_mask, prompt_mask = self.masks[window]
+        own = (slice(rows), slice(None), slice(self.own_keys))
+        out, lse = kernels.attend(query, own_keys[own], own_values[own], scale, mask=own_mask)
+
+        by_slot = query.new_zeros(self.used_slots, heads, self.lanes, query.shape[2], channels)
+        by_slot[self.slot, :, self.lane] = query
+        keys, values = self.prompts[layer][:, : self.used_slots, :, : self.prompt_keys]
+        shared = kernels.attend(by_slot.flatten(2, 3), keys, values, scale, mask=prompt_mask)
+        kernels.merge_(out, lse, *(part.unflatten(2, (self.lanes, -1))[self.slot, :, self.lane] for part in shared))
+        return out.flatten(1, 2)
+
+    def _masks(self, window: int | None, sharing: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+        lengths = torch.tensor(self.prompt_lengths[: self.used_slots], device=self.device)[:, None, None]
+        behind = self.held[:, None, None] - torch.arange(self.own_keys, device=self.device)
+        places = torch.arange(self.prompt_keys, device=self.device)
+        own, prompt = behind >= 0, places < lengths
+        if window:
+            held = self.held.new_zeros(self.used_slots, self.lanes, sharing)
+            held[self.slot, self.lane] = self.held[:, None]
+            own = own & (behind < window)
+            prompt = prompt & (held.view(self.used_slots, -1, 1) + lengths - places < window)
+
+        def additive(seen: Tensor) -> Tensor | None:
+            return None if seen.all() else torch.where(seen, 0, UNSEEN).to(dtype).unsqueeze(1)
+
+        return additive(own), additive(prompt)

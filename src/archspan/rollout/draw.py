@@ -1,0 +1,66 @@
+"""From logits to tokens."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from archspan.errors import RunError
+from archspan.rollout.request import Sampling
+
+BLOCK = 256
+
+
+def draw(
+    logits: Tensor, sampling: Sampling, uniform: Tensor, banned: list[int], too_short: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A token and its log-prob for each row of `logits`, which is overwritten.
+
+    `uniform` holds a number in [0, 1) for each row. Rows marked `too_short` cannot draw a stop token.
+    """
+    logits = logits.float()
+    if sampling.temperature not in (0, 1):
+        logits /= sampling.temperature
+    logits -= logits.amax(1, keepdim=True)
+    weights = logits.exp()
+    totals = weights.sum(1)
+    if not totals.isfinite().all():
+        raise RunError("The model's logits are not finite. Its weights are damaged, or the learning rate is too high.")
+
+    stops = [token for token in sampling.stop_ids if token < logits.shape[1]]
+    if banned or (stops and too_short.any()):
+        weights[:, banned] = 0
+        weights[:, stops] *= ~too_short.unsqueeze(1)
+        if (lost := weights.sum(1) < 1e-20).any():  # every allowed token underflowed
+            allowed = logits[lost].index_fill_(1, torch.tensor(banned, device=logits.device).long(), -torch.inf)
+            allowed[:, stops] = allowed[:, stops].masked_fill(too_short[lost, None], -torch.inf)
+            weights[lost] = allowed.softmax(1)
+
+    if sampling.temperature == 0:
+        tokens = weights.argmax(1)
+    elif sampling.top_k or sampling.top_p < 1:
+        top, order = weights.topk(min(sampling.top_k or weights.shape[1], weights.shape[1]))
+        if sampling.top_p < 1:
+            top *= top.cumsum(1) - top < sampling.top_p * top.sum(1, keepdim=True)
+        tokens = order.gather(1, _invert(top, uniform).unsqueeze(1)).squeeze(1)
+    else:
+        tokens = _invert(weights, uniform)
+    return tokens, logits.gather(1, tokens.unsqueeze(1)).squeeze(1) - totals.log()
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
+    """Inverse-CDF sampling: first a block of the vocabulary, then a token in it, so no long sum is made."""
+    if padding := -weights.shape[1] % BLOCK:
+        weights = functional.pad(weights, (0, padding))
+    blocks = weights.unflatten(1, (-1, BLOCK))
+    block, inside = _search(blocks.sum(2), uniform)
+    offset, _ = _search(blocks[torch.arange(len(block), device=block.device), block], inside)
+    return block * BLOCK + offset
+
+
+def _search(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry that `uniform` falls in, never one of weight 0, and how far into it."""
+    ends = weights.double().cumsum(1)
+    point = uniform.clamp(0, 1 - 1e-12).unsqueeze(1) * ends[:, -1:]
+    index = torch.searchsorted(ends, point, right=True)
+    width = weights.gather(1, index)
+    return index.squeeze(1), (1 - (ends.gather(1, index) - point) / width).squeeze(1)
