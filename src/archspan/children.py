@@ -14,7 +14,12 @@ WATCHED = 'exec 9<&0 </dev/null; { trap "" INT TERM HUP; read _ <&9; kill -KILL 
 
 class Child(subprocess.Popen[bytes]):
     def __init__(self, command: Sequence[str], **options: Any) -> None:
-        super().__init__(["/bin/sh", "-c", WATCHED, "sh", *command], stdin=subprocess.PIPE, start_new_session=True, **options)
+        super().__init__(
+            ["/bin/sh", "-c", WATCHED, "sh", *command],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+            **options,
+        )
 
     def end(self) -> None:
         """Kill it, with everything that it started."""

@@ -19,6 +19,8 @@ class Prompt:
     row: int = 0
     messages: list[dict[str, Any]] = field(default_factory=list)
     task: dict[str, Any] = field(default_factory=dict)  # what the reward function is told about the row
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    pictures: list[Any] = field(default_factory=list)  # the images as decoded, for those who need them so
 
 
 @dataclass(eq=False)
@@ -38,6 +40,8 @@ class Episode:
     reward: float | None = None  # None if the reward failed
     reward_error: str | None = None
     reward_metrics: dict[str, float] = field(default_factory=dict)
+    greedy_reward: float | None = None  # that of the prompt's greedy response, if the estimator needs it
+    turns: int = 1  # how often the model spoke
     # One value per response token: rollout_logprobs, logprobs, advantages, loss_weights and so on.
     per_token: dict[str, Tensor] = field(default_factory=dict)
 

@@ -24,3 +24,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     known = list(known)
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Known: {some(known, 30)}."
+
+
+def printable(text: str) -> str:
+    """Text from a user or a model, with the characters that would steer a terminal spelled out."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)

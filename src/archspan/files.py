@@ -1,6 +1,6 @@
 """Files and folders that appear whole and durably, or not at all; and users' Python files."""
 
-import importlib.util
+import importlib
 import os
 import shutil
 import sys
@@ -74,19 +74,19 @@ def checksum(path: Path) -> int:
     return value
 
 
-def import_file(path: Path) -> ModuleType:
-    """Run a user's Python file once. It may import the files beside it."""
-    path = path.expanduser().resolve()
+def import_file(path: Path, source: bytes | None = None) -> ModuleType:
+    """Run a user's Python file once. It may import the files beside it. `source` stands in for its content."""
+    path = path.expanduser().absolute()
     name = f"archspan_user_{zlib.crc32(bytes(path)):08x}"
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if source is None and not path.is_file():
         raise UserError(f"There is no Python file {path}.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
     sys.path.append(str(path.parent))
     try:
-        spec.loader.exec_module(module)
+        exec(compile(path.read_bytes() if source is None else source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         lines = [

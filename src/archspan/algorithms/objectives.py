@@ -33,13 +33,15 @@ class PolicyObjective:
         loss, clipped = find_function(config.loss, LOSSES, "algorithm.loss", "loss")(tokens, config)
         means = {"clip_fraction": clipped, "ppo_kl": old - logprobs, "entropy": batch["entropy"]}
         if self.importance != "none":
-            weights = importance_weights(tokens, batch["rollout_logprobs"], self.importance, config.importance_cap)
+            weights = importance_weights(
+                tokens, batch["rollout_logprobs"], self.importance, config.importance_cap
+            )
             loss, means["importance_weight"] = loss * weights, weights
         parts = {"pg_loss": loss}
         if config.entropy_coef:
             loss = loss - config.entropy_coef * batch["entropy"]
         if self.kl_coef:
-            parts["kl_loss"] = means["kl"] = kl.estimate(logprobs, batch["ref_logprobs"], config.kl_estimator)
+            parts["kl_loss"] = kl.estimate(logprobs, batch["ref_logprobs"], config.kl_estimator)
             loss = loss + self.kl_coef * parts["kl_loss"]
         return (loss * batch["loss_weights"]).sum(), _report(batch, parts | {"loss": loss}, means)
 

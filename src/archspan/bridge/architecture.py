@@ -10,16 +10,17 @@ import transformers
 
 from archspan.bridge.family import CLASSIFIER, find_family
 from archspan.bridge.folder import architecture_of, read_config
+from archspan.bridge.lora import Lora
 from archspan.bridge.mappings import Shape
 from archspan.bridge.spelling import Part, spell
 from archspan.errors import UserError, some
-from archspan.megatron.blueprint import Blueprint
+from archspan.megatron.blueprint import AdapterPlan, Blueprint
 
 HEAD = "lm_head.weight"
 
 
 class Architecture:
-    def __init__(self, folder: Path, value_head: bool = False) -> None:
+    def __init__(self, folder: Path, value_head: bool = False, lora: Lora | None = None) -> None:
         """With `value_head`, a language model gets one output a token in place of its vocabulary."""
         self.name, has_vision = architecture_of(folder)
         family = find_family(self.name, has_vision)
@@ -45,10 +46,28 @@ class Architecture:
         mapped = {rows.name for weight in self.weights for rows in weight.rows}
         if dropped := [name for name in self.shapes if name not in mapped]:
             raise UserError(f"The {family.__name__} family has no mapping for {some(dropped)}.")
+        self.lora = lora
+        self.adapter_shapes: dict[str, Shape] = {}
         self.blueprint = self._blueprint()
+        if lora:
+            self._add_adapters(lora)
+
+    def _add_adapters(self, lora: Lora) -> None:
+        for weight, names in lora.adapted(self.weights).items():
+            self.weights += lora.factors(weight, names)
+            for name in names:
+                self.adapter_shapes |= lora.shapes(name, self.shapes[name])
+            owners = []
+            for rows in weight.rows:
+                owners += [names.index(rows.name) if rows.name in names else -1] * rows.count
+            self.blueprint.adapters[weight.key] = AdapterPlan(
+                lora.rank, lora.alpha / lora.rank, len(names), owners
+            )
 
     def spell(self, shapes: dict[str, Shape]) -> dict[str, list[Part]]:
-        renames = self.family.renames | ({f"^{re.escape(HEAD)}$": self.embedding} if self.head_is_embedding else {})
+        renames = self.family.renames | (
+            {f"^{re.escape(HEAD)}$": self.embedding} if self.head_is_embedding else {}
+        )
         return spell(shapes, renames, self.text_config.hidden_size)
 
     @property
@@ -58,6 +77,26 @@ class Architecture:
     @property
     def parameters(self) -> int:
         return sum(torch.Size(shape).numel() for shape in self.shapes.values())
+
+    def summary(self) -> dict[str, Any]:
+        blueprint = self.blueprint
+        settings = {
+            name: type(value).__name__ if callable(value) else value
+            for name, value in blueprint.settings.items()
+        }
+        return {
+            "architecture": self.name,
+            "family": type(self.family).__name__,
+            "forward": self.forward_kind,
+            "parameters": self.parameters,
+            "vocab_size": blueprint.vocab_size,
+            "tied_embeddings": blueprint.tied,
+            "rope": self.text_config.rope_parameters,
+            "sliding_windows": sorted(set(filter(None, blueprint.windows))),
+            "expert_layers": sum(blueprint.sparse),
+            "biases": sorted(blueprint.biases),
+            "megatron_config": settings,
+        }
 
     def _blueprint(self) -> Blueprint:
         family, config = self.family, self.text_config
@@ -75,7 +114,9 @@ class Architecture:
             attention_scale=family.language_model.layers[0].self_attn.scaling,
             windows=[family.window(index) for index in layers],
             sparse=sparse,
-            biases={key.split(".")[-2] for key in keys if key.endswith(".bias") and not key.startswith("vision.")},
+            biases={
+                key.split(".")[-2] for key in keys if key.endswith(".bias") and not key.startswith("vision.")
+            },
             labels=labels,
             vision=family.vision(self.skeleton.model, language_model) if family.vision else None,
             attention_options=family.attention_options(),

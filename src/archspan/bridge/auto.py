@@ -19,10 +19,11 @@ from archspan.bridge.architecture import HEAD, Architecture
 from archspan.bridge.exchange import Exchange, Values, current_values, together
 from archspan.bridge.folder import copy_companions
 from archspan.bridge.layout import megatron_settings
+from archspan.bridge.lora import ADAPTER_FOLDER, Adapter, Lora
 from archspan.bridge.mappings import Weight
 from archspan.bridge.shards import Box, Shard, find_shards
 from archspan.bridge.source import COMPANIONS_FOLDER, TENSOR_LIST, Source, check_tensors, is_carried
-from archspan.bridge.spelling import Stored
+from archspan.bridge.spelling import Part, Stored
 from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights
 from archspan.config.layout import Layout
 from archspan.errors import UserError
@@ -40,7 +41,9 @@ class AutoBridge:
         self.stored = dict(source.stored)
         if architecture.new_head:
             self.stored = {name: stored for name, stored in self.stored.items() if name != HEAD}
-            self.stored |= {name: Stored(shape, torch.float32) for name, shape in architecture.new_head.items()}
+            self.stored |= {
+                name: Stored(shape, torch.float32) for name, shape in architecture.new_head.items()
+            }
         self.carried = {name for name in self.stored if self._is_carried(name)}
         self.spelling = architecture.spell(
             {name: stored.shape for name, stored in self.stored.items() if name not in self.carried}
@@ -51,10 +54,10 @@ class AutoBridge:
         self._exchanges: WeakKeyDictionary[Any, Exchange] = WeakKeyDictionary()
 
     @classmethod
-    def from_pretrained(cls, name: str | Path, value_head: bool = False) -> Self:
+    def from_pretrained(cls, name: str | Path, value_head: bool = False, lora: Lora | None = None) -> Self:
         """Open a hub model, a Hugging Face folder or a checkpoint of ours. No weights are loaded yet."""
         source = Source(name)
-        return cls(source, Architecture(source.folder, value_head))
+        return cls(source, Architecture(source.folder, value_head, lora))
 
     def _is_carried(self, name: str) -> bool:
         unused_head = name == HEAD and self.architecture.is_classifier
@@ -62,7 +65,9 @@ class AutoBridge:
         return unused_head or (is_carried(name, self.architecture.text_config) and not in_tower)
 
     def _check_tied_head(self) -> None:
-        copies = [name for name, (part, *_) in self.spelling.items() if part.name == self.architecture.embedding]
+        copies = [
+            name for name, (part, *_) in self.spelling.items() if part.name == self.architecture.embedding
+        ]
         if len(copies) > 1 and not self.source.checkpoint:
             first, second = (self.source.read(name) for name in copies)
             every = max(1, len(first) // 256)
@@ -74,13 +79,17 @@ class AutoBridge:
 
     # Into Megatron
 
-    def megatron_config(self, layout: Layout | None = None, dtype: torch.dtype = torch.float32, **settings: Any) -> Any:
+    def megatron_config(
+        self, layout: Layout | None = None, dtype: torch.dtype = torch.float32, **settings: Any
+    ) -> Any:
         """Megatron's TransformerConfig. `settings` are passed on to it."""
         from archspan.megatron.spec import transformer_config
 
         return transformer_config(megatron_settings(self.blueprint, layout or Layout(), dtype, settings))
 
-    def load_model(self, layout: Layout | None = None, dtype: torch.dtype = torch.float32, **settings: Any) -> Chunks:
+    def load_model(
+        self, layout: Layout | None = None, dtype: torch.dtype = torch.float32, **settings: Any
+    ) -> Chunks:
         """Join the ranks in a layout, build this rank's part of the model, and load its weights."""
         from archspan.megatron import ranks
 
@@ -105,19 +114,27 @@ class AutoBridge:
 
     def _exchange(self, chunks: Chunks) -> Exchange:
         if chunks[0] not in self._exchanges:
-            self._exchanges[chunks[0]] = Exchange(together(partial(find_shards, chunks, self.architecture.weights)))
+            self._exchanges[chunks[0]] = Exchange(
+                together(partial(find_shards, chunks, self.architecture.weights))
+            )
         return self._exchanges[chunks[0]]
 
     @torch.no_grad()
     def load_weights(self, chunks: Chunks) -> None:
         """Each rank reads only its own slices."""
-        shards = [s for s in self.shards(chunks) if s.weight.rows[0].name not in self.architecture.new_head]
+        self.source.refuse_unmerged()
+        in_source = self.location.keys() - self.architecture.new_head.keys()
+        shards = [shard for shard in self.shards(chunks) if shard.weight.rows[0].name in in_source]
         covered: dict[Tensor, int] = {shard.tensor: 0 for shard in self.shards(chunks)}
         for shard in shards:
             covered[shard.tensor] += prod(shard.box.size)
         for tensor, count in covered.items():
-            if count < tensor.numel():  # padding, or a new head
+            if count < tensor.numel():  # padding, a new head or an adapter
                 tensor.zero_()
+        for name, box, part in (piece for shard in self.shards(chunks) for piece in shard.pieces()):
+            if self.architecture.lora and ".lora_A." in name:
+                whole = self.architecture.lora.initial(name, self.architecture.adapter_shapes[name])
+                current_values(part).copy_(box.of(whole))
         if self.source.checkpoint:
             from archspan.bridge import checkpoint
 
@@ -154,9 +171,22 @@ class AutoBridge:
         """The names, shapes and dtypes of an export. Buffers and carried tensors keep their dtypes."""
         buffers = {name for name, _ in self.architecture.skeleton.named_buffers()}
         return {
-            name: stored if dtype is None or name in self.carried or name in buffers else Stored(stored.shape, dtype)
+            name: stored
+            if dtype is None or name in self.carried or name in buffers
+            else Stored(stored.shape, dtype)
             for name, stored in self.stored.items()
         }
+
+    @torch.no_grad()
+    def export_adapter(self, chunks: Chunks, values: Values = current_values) -> Adapter | None:
+        """The adapters, whole, on every rank."""
+        if (lora := self.architecture.lora) is None:
+            return None
+        shapes = self.architecture.adapter_shapes
+        tensors = {name: torch.empty(shape, device=current_device()) for name, shape in shapes.items()}
+        for name, tensor in tensors.items():
+            self._exchange(chunks).assemble([Part(name, shapes[name])], tensor, tensor.dtype, values, to=None)
+        return Adapter(lora.rank, lora.alpha, tensors)
 
     @torch.no_grad()
     def export_weights(
@@ -166,18 +196,21 @@ class AutoBridge:
         like: dict[str, Stored] | None = None,
         values: Values = current_values,
     ) -> Iterator[tuple[str, Tensor]]:
-        """Every Hugging Face tensor, whole, on every rank, one at a time.
+        """Every Hugging Face tensor, whole, on every rank, one at a time, with any adapter merged in.
 
         Names and dtypes are the source's, unless `like` lists those of another form of the same model.
         """
         wanted = like or self.exported(dtype)
         spelling = self.architecture.spell({n: s.shape for n, s in like.items()}) if like else self.spelling
+        adapter = self.export_adapter(chunks) if values is current_values else None
         for name, stored in wanted.items():
             if name in self.carried:
                 yield name, self.source.read(name).to(current_device(), stored.dtype)
                 continue
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device=current_device())
             self._exchange(chunks).assemble(spelling[name], tensor, stored.dtype, values, to=None)
+            if adapter:
+                adapter.merge_(spelling[name], tensor)
             yield name, tensor
 
     @torch.no_grad()
@@ -187,10 +220,9 @@ class AutoBridge:
         folder: str | Path,
         dtype: torch.dtype | None = None,
         bucket_bytes: int = BUCKET_BYTES,
-        values: Values = current_values,
     ) -> None:
         """Write a Hugging Face folder, which must be new or empty and visible to all ranks."""
-        wanted, exchange = self.exported(dtype), self._exchange(chunks)
+        wanted, exchange, adapter = self.exported(dtype), self._exchange(chunks), self.export_adapter(chunks)
 
         def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
             tensors = {}
@@ -199,16 +231,24 @@ class AutoBridge:
                 if dist.get_rank() == writer:
                     tensors[name] = torch.empty(stored.shape, dtype=stored.dtype)
                 if name not in self.carried:
-                    exchange.assemble(self.spelling[name], tensors.get(name), stored.dtype, values, to=writer)
+                    exchange.assemble(
+                        self.spelling[name], tensors.get(name), stored.dtype, current_values, to=writer
+                    )
+                    if adapter and name in tensors:
+                        adapter.merge_(self.spelling[name], tensors[name])
                 elif name in tensors:
                     tensors[name].copy_(self.source.read(name))
             return tensors
 
         with shared_new_folder(Path(folder)) as draft:
             write_weights(draft, wanted, fetch, bucket_bytes)
-            together(lambda: copy_companions(self.source.folder, draft, dtype) if dist.get_rank() == 0 else None)
+            together(
+                lambda: copy_companions(self.source.folder, draft, dtype) if dist.get_rank() == 0 else None
+            )
 
-    def save_companions(self, checkpoint: Path, dtype: torch.dtype | None = None) -> None:
+    def save_companions(
+        self, checkpoint: Path, dtype: torch.dtype | None = None, adapter: Adapter | None = None
+    ) -> None:
         """Add what lets a checkpoint be exported without its source."""
         wanted, folder = self.exported(dtype), checkpoint / COMPANIONS_FOLDER
 
@@ -217,6 +257,8 @@ class AutoBridge:
                 copy_companions(self.source.folder, folder, dtype)
                 listed = {name: [stored.shape, dtype_name(stored.dtype)] for name, stored in wanted.items()}
                 (checkpoint / TENSOR_LIST).write_text(json.dumps(listed))
+                if adapter:
+                    adapter.save(checkpoint / ADAPTER_FOLDER, self.source.name)
 
         def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
             mine = names if dist.get_rank() == writer else []

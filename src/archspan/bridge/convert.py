@@ -1,5 +1,6 @@
 """Between a Hugging Face folder and a Megatron checkpoint, in one process that never holds the model."""
 
+import shutil
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from archspan.bridge import checkpoint, manifest
 from archspan.bridge.auto import AutoBridge
 from archspan.bridge.folder import copy_companions
+from archspan.bridge.lora import Adapter
 from archspan.bridge.shards import Box, Shard
 from archspan.bridge.writer import BUCKET_BYTES, write_weights
 from archspan.errors import UserError
@@ -17,7 +19,9 @@ from archspan.megatron import ranks
 
 def to_checkpoint(bridge: AutoBridge, out: Path) -> None:
     if bridge.source.checkpoint:
-        raise UserError(f"{bridge.source.name} is already a checkpoint. `archspan export` goes the other way.")
+        raise UserError(
+            f"{bridge.source.name} is already a checkpoint. `archspan export` goes the other way."
+        )
     ranks.join()
     with new_folder(out) as draft:
         weights = [(weight, bridge.stored_dtype(weight)) for weight in bridge.architecture.weights]
@@ -26,13 +30,27 @@ def to_checkpoint(bridge: AutoBridge, out: Path) -> None:
         manifest.seal(draft)
 
 
+def _whole_checkpoint(bridge: AutoBridge) -> Path:
+    if bridge.source.checkpoint is None:
+        raise UserError(f"{bridge.source.name} is not a checkpoint: it has no {manifest.MANIFEST}.")
+    bridge.source.check()
+    return bridge.source.checkpoint
+
+
+def to_peft(bridge: AutoBridge, out: Path) -> None:
+    _whole_checkpoint(bridge)
+    if bridge.source.adapter is None:
+        raise UserError(f"{bridge.source.name} has no adapters: its run did not set model.lora.rank.")
+    with new_folder(out) as draft:
+        shutil.copytree(bridge.source.adapter, draft, dirs_exist_ok=True)
+
+
 def to_hugging_face(
     bridge: AutoBridge, out: Path, dtype: torch.dtype | None = None, bucket_bytes: int = BUCKET_BYTES
 ) -> None:
-    source = bridge.source.checkpoint
-    if source is None:
-        raise UserError(f"{bridge.source.name} is not a checkpoint: it has no {manifest.MANIFEST}.")
-    bridge.source.check()
+    """A LoRA run's adapters are merged in."""
+    source = _whole_checkpoint(bridge)
+    adapter = Adapter.read(bridge.source.adapter) if bridge.source.adapter else None
     ranks.join()
     wanted = bridge.exported(dtype)
     weight_of = {rows.name: weight for weight in bridge.architecture.weights for rows in weight.rows}
@@ -52,6 +70,9 @@ def to_hugging_face(
                     if piece_name == part.name
                 ]
         checkpoint.load(blocks, source)
+        if adapter:
+            for name, tensor in tensors.items():
+                adapter.merge_(bridge.spelling.get(name, ()), tensor)
         return tensors
 
     with new_folder(out) as draft:

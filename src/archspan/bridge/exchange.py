@@ -31,7 +31,9 @@ def together[T](action: Callable[[], T]) -> T:
     try:
         result = action()
     except Exception as error:
-        gather_objects(error if isinstance(error, UserError) else RunError(f"{type(error).__name__}: {error}"))
+        gather_objects(
+            error if isinstance(error, UserError) else RunError(f"{type(error).__name__}: {error}")
+        )
         raise
     for failure in gather_objects(None):
         if failure is not None:

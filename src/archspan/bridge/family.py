@@ -48,7 +48,9 @@ class Family:
 
     def configure(self) -> dict[str, Any]:
         """Megatron's settings. Override it for those that must be computed."""
-        return self.settings | {setting: getattr(self.config, field) for setting, field in self.fields.items()}
+        return self.settings | {
+            setting: getattr(self.config, field) for setting, field in self.fields.items()
+        }
 
     def window(self, layer: int) -> int | None:
         """How many tokens a layer's query sees, itself included."""
@@ -76,7 +78,9 @@ class Family:
             yield from head.weights("", "", shapes, self.config)
         for name in shapes if self.vision else ():
             if name.startswith("model.") and not name.startswith(self.prefix) and not name.endswith(".bias"):
-                yield from Same(name.replace("model.", "vision.", 1), name).weights("", "", shapes, self.config)
+                yield from Same(name.replace("model.", "vision.", 1), name).weights(
+                    "", "", shapes, self.config
+                )
 
 
 def find_family(architecture: str, has_vision: bool) -> type[Family]:

@@ -9,6 +9,7 @@ import huggingface_hub
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from archspan.bridge.spelling import Stored
@@ -70,7 +71,9 @@ def read_config(folder: Path) -> Any:
     except Exception as error:  # transformers raises many kinds for a bad value
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
     quantization = getattr(config, "quantization_config", None)
-    if quantization and not (quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")):
+    if quantization and not (
+        quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")
+    ):
         raise UserError(
             f"The model is quantised with {quantization.get('quant_method')}. "
             "Use its full-precision release; block-scaled FP8 is the only quantised form that loads."
@@ -92,6 +95,11 @@ def copy_companions(source: Path, target: Path, dtype: torch.dtype | None = None
                 section.pop("torch_dtype", None)
                 section["dtype"] = dtype_name(dtype)
         (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it owner-only
 
 
 class Safetensors:
@@ -123,7 +131,9 @@ class Safetensors:
             for name in file.offset_keys():
                 view = file.get_slice(name)
                 if view.get_dtype() not in DTYPES:
-                    raise UserError(f"{name} in {path} is {view.get_dtype()}, which is not a weight format we read.")
+                    raise UserError(
+                        f"{name} in {path} is {view.get_dtype()}, which is not a weight format we read."
+                    )
                 if name in self.paths:
                     raise UserError(f"{name} is in both {self.paths[name]} and {path}.")
                 self.paths[name] = path

@@ -38,7 +38,9 @@ class Mapping:
     def arrange(self, whole: list[Rows], config: Any) -> list[Rows]:
         return whole
 
-    def weights(self, key_prefix: str, prefix: str, shapes: dict[str, Shape], config: Any) -> Iterator[Weight]:
+    def weights(
+        self, key_prefix: str, prefix: str, shapes: dict[str, Shape], config: Any
+    ) -> Iterator[Weight]:
         for suffix in (".weight", ".bias") if self.megatron.endswith(".weight") else (".weight",):
             key, *names = (name.replace(".weight", suffix) for name in (self.megatron, *self.hugging_face))
             if all(prefix + name in shapes for name in names):
@@ -70,7 +72,9 @@ class QKV(Mapping):
 class Experts(Mapping):
     """A stack with a matrix for each expert. `{}` in the Hugging Face names stands for its number."""
 
-    def weights(self, key_prefix: str, prefix: str, shapes: dict[str, Shape], config: Any) -> Iterator[Weight]:
+    def weights(
+        self, key_prefix: str, prefix: str, shapes: dict[str, Shape], config: Any
+    ) -> Iterator[Weight]:
         stack: list[Weight] = []
         while True:
             one = Mapping(self.megatron, *(name.format(len(stack)) for name in self.hugging_face))

@@ -25,11 +25,17 @@ class Box:
         return cls((0,) * len(shape), tuple(shape))
 
     def along(self, dim: int, start: int, size: int) -> "Box":
-        return Box((*self.start[:dim], start, *self.start[dim + 1 :]), (*self.size[:dim], size, *self.size[dim + 1 :]))
+        return Box(
+            (*self.start[:dim], start, *self.start[dim + 1 :]),
+            (*self.size[:dim], size, *self.size[dim + 1 :]),
+        )
 
     def __and__(self, other: "Box") -> "Box | None":
         start = tuple(map(max, self.start, other.start))
-        ends = (min(a + m, b + n) for a, m, b, n in zip(self.start, self.size, other.start, other.size, strict=True))
+        ends = (
+            min(a + m, b + n)
+            for a, m, b, n in zip(self.start, self.size, other.start, other.size, strict=True)
+        )
         size = tuple(end - first for end, first in zip(ends, start, strict=True))
         return Box(start, size) if min(size) > 0 else None
 
@@ -74,7 +80,10 @@ class Shard:
         for block, first in flat_boxes(shape, max(start, 0), min(start + len(flat), prod(shape))):
             if common := block & self.local:
                 values = flat[first - start : first - start + prod(block.size)].view(block.size)
-                yield common.moved(self.local, self.box), common.moved(block, Box.whole(block.size)).of(values)
+                yield (
+                    common.moved(self.local, self.box),
+                    common.moved(block, Box.whole(block.size)).of(values),
+                )
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Box, int]]:

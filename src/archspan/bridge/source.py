@@ -11,6 +11,7 @@ from torch import Tensor
 
 from archspan.bridge import manifest
 from archspan.bridge.folder import Safetensors, locate, read_json
+from archspan.bridge.lora import ADAPTER_FOLDER
 from archspan.bridge.mappings import Shape
 from archspan.bridge.spelling import Part, Stored
 from archspan.errors import UserError, some
@@ -43,12 +44,29 @@ class Source:
             self.stored = dict(self.tensors.stored)
             return
         listed = read_json(self.checkpoint / TENSOR_LIST)
-        self.stored = {name: Stored(tuple(shape), getattr(torch, dtype)) for name, (shape, dtype) in listed.items()}
+        self.stored = {
+            name: Stored(tuple(shape), getattr(torch, dtype)) for name, (shape, dtype) in listed.items()
+        }
         if any(self.folder.glob("*.safetensors")):
             self.tensors = Safetensors(self.folder)
 
     def read(self, name: str) -> Tensor:
         return self.tensors.read(name)
+
+    @property
+    def adapter(self) -> Path | None:
+        """Where a checkpoint of a LoRA run keeps its adapters in PEFT's format."""
+        return (
+            self.checkpoint / ADAPTER_FOLDER
+            if self.checkpoint and (self.checkpoint / ADAPTER_FOLDER).is_dir()
+            else None
+        )
+
+    def refuse_unmerged(self) -> None:
+        if self.adapter:
+            raise UserError(
+                f"{self.name} holds LoRA adapters. Merge them with `archspan export`, and use that folder."
+            )
 
     def check(self) -> None:
         """Read a checkpoint through, and refuse it if it is damaged."""
@@ -84,4 +102,6 @@ def check_tensors(where: str, spelling: dict[str, list[Part]], expected: dict[st
         raise UserError(f"{where} lacks tensors that its config calls for: {some(missing)}.")
     for name, (stored, shape) in found.items():
         if shape != expected[name]:
-            raise UserError(f"{stored} in {where} is {list(shape)}, but the config makes it {list(expected[name])}.")
+            raise UserError(
+                f"{stored} in {where} is {list(shape)}, but the config makes it {list(expected[name])}."
+            )

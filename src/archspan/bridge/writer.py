@@ -7,11 +7,10 @@ from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch import Tensor
 
 from archspan.bridge.exchange import gather_objects, together
-from archspan.bridge.folder import INDEX, SINGLE
+from archspan.bridge.folder import INDEX, SINGLE, save_tensors
 from archspan.bridge.spelling import Stored
 from archspan.files import new_folder
 
@@ -64,5 +63,4 @@ def write_weights(
 
 def _save(tensors: dict[str, Tensor], folder: Path, files: list[str]) -> None:
     if tensors:
-        save_file(tensors, folder / files[0], metadata={"format": "pt"})
-        (folder / files[0]).chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it owner-only
+        save_tensors(tensors, folder / files[0])

@@ -32,6 +32,11 @@ class Layout:
     def ranks(self) -> int:
         return self.dp * self.tp * self.pp * self.cp
 
+    @property
+    def microbatch_multiple(self) -> int:
+        """The interleaved schedule takes micro-batches in rounds of one for each stage."""
+        return self.pp if self.vpp > 1 else 1
+
     def dp_index(self, rank: int) -> int:
         """Megatron orders ranks as tp, cp, dp, pp, with the first changing fastest."""
         return rank // (self.tp * self.cp) % self.dp

@@ -40,8 +40,10 @@ _Loader.add_implicit_resolver(
 )
 
 
-def load_config[C: BaseModel](kind: type[C], path: Path, overrides: Iterable[str] = ()) -> C:
-    values = _read(path)
+def load_config[C: BaseModel](
+    kind: type[C], source: Path | dict[str, Any], overrides: Iterable[str] = ()
+) -> C:
+    values = read_sections(source) if isinstance(source, Path) else dict(source)
     for override in overrides:
         _apply(values, override, kind)
     return validate(kind, values)
@@ -70,16 +72,18 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?$"), None)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_sections(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config.")
-    values = _parse(path.read_bytes(), str(path))
+    values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict | None):
         raise UserError(f"{path} must hold sections such as `model:` and `data:`.")
     return values or {}
 
 
-def _parse(text: bytes | str, where: str) -> Any:
+def parse_yaml(text: bytes | str, where: str) -> Any:
     try:
         _check_size(yaml.compose(text, _Loader), where)
         return yaml.load(text, _Loader)
@@ -121,7 +125,7 @@ def _apply(values: dict[str, Any], override: str, kind: type[BaseModel]) -> None
         values[parent] = values = dict(inner)  # a copy, since YAML aliases may share the section
     # A path is text even if it looks like a number or holds a # or a colon.
     is_text = _fields(kind, parents).get(name) is str and text[:1] not in "'\""
-    values[name] = text if is_text else _parse(text, key)
+    values[name] = text if is_text else parse_yaml(text, key)
 
 
 def _fields(kind: Any, location: Iterable[Any]) -> dict[str, Any]:

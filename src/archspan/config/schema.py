@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 from archspan.config.layout import Layout
 from archspan.files import split_function
@@ -28,7 +36,11 @@ def _absolute_if_local(name: str) -> str:
 
 def _absolute_function(spec: str) -> str:
     path, name = split_function(spec)
-    return _absolute(path) + (f":{name}" if name else "") if path.endswith(".py") else spec
+    return _absolute(path) + (f":{name}" if name else "") if path.endswith((".py", ".yaml", ".yml")) else spec
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
 
 
 Number = BeforeValidator(_no_truth_value)
@@ -42,7 +54,7 @@ Text = Annotated[str, Field(min_length=1, max_length=4096)]
 LocalPath = Annotated[Text, AfterValidator(_absolute)]
 Source = Annotated[Text, AfterValidator(_absolute_if_local)]
 Function = Annotated[Text, AfterValidator(_absolute_function)]
-Sources = Annotated[list[Source], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Sources = Annotated[list[Source], BeforeValidator(_listed)]
 
 
 class Section(BaseModel):
@@ -82,7 +94,7 @@ class ModelConfig(Section):
 class DataConfig(Section):
     train: Annotated[Sources, Field(min_length=1)]
     """One or more Parquet, JSON, JSON Lines or CSV files, or a hub data set as `owner/name[:config]:split`."""
-    val: Annotated[Sources, BeforeValidator(lambda value: [] if value is None else value)] = []
+    val: Sources = []
     """The same, for validation."""
     prompt_key: Text = "prompt"
     """The column that holds the prompt: a string or a list of messages."""
@@ -162,6 +174,21 @@ class RolloutConfig(Section):
     """The sampler's key/value cache on each rank. By default 1 on a CPU, and half a GPU's free memory."""
     max_staleness: Count = 0
     """How many steps sampling may run ahead of training."""
+    agent: Function | None = None
+    """`single_turn`, `tools`, or `file.py:function`. By default `tools` if there are any. A row's
+    `agent_name` column can choose between the two built-in ones."""
+    tools: Annotated[list[Function], BeforeValidator(_listed)] = []
+    """Typed functions, as `file.py:function` or `calculator`; or YAML files that list tool classes."""
+    max_turns: Size = 8
+    """How often the model may speak in an episode."""
+    max_calls_per_turn: Size = 8
+    """Further tool calls in one turn are answered with an error."""
+    tool_timeout_s: Positive = 30
+    """A tool call that takes longer is answered with an error."""
+    max_tool_chars: Size = 2000
+    """Longer tool output loses its middle."""
+    agent_timeout_s: Positive = 600
+    """An episode that spends longer outside sampling is left out, as if its reward had failed."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -339,6 +366,12 @@ class SftDataConfig(DataConfig):
 
 class SftConfig(RunConfig):
     data: SftDataConfig
+
+    @model_validator(mode="after")
+    def _check_updates(self) -> Self:
+        if self.trainer.updates_per_step > 1 or self.trainer.epochs_per_step > 1:
+            raise ValueError("an SFT step is one update; leave updates_per_step and epochs_per_step at 1")
+        return self
 
 
 class Config(RunConfig):

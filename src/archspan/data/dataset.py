@@ -6,12 +6,11 @@ import pickle
 import tempfile
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from PIL import Image
+from typing import Any
 
 from archspan.config.schema import DataConfig
 from archspan.data import images, turns
@@ -54,11 +53,11 @@ class Dataset:
         encoder: Encoder,
         whole_chats: bool = False,
         needs_answer: bool = False,
-        template_kwargs: dict[str, object] | None = None,
+        template_kwargs: Callable[[dict[str, Any]], dict[str, Any]] = lambda task: {},
     ) -> None:
         self.encoder, self.whole_chats, self.needs_answer = encoder, whole_chats, needs_answer
         self.config: DataConfig = encoder.config
-        self.template_kwargs = template_kwargs or {}
+        self.template_kwargs = template_kwargs  # further ones, from a row's task
         self.overlong = array("q")  # the numbers of the rows that were skipped
         self.wrapped = 0  # string prompts that became a user's message
         self.longest = 0
@@ -79,10 +78,12 @@ class Dataset:
         for source in sources:
             first, folder = number, Path(source).absolute().parent
             for place, values in read_rows(source, self.config.prompt_key, split):
-                where = f"{source}, {place}" + (f" (row {number - first})" if place.startswith("line") else "")
+                where = f"{source}, {place}" + (
+                    f" (row {number - first})" if place.startswith("line") else ""
+                )
                 with located(where):
                     row = parse_row(values, folder, self.config)
-                    row.template_kwargs |= self.template_kwargs
+                    row.template_kwargs |= self.template_kwargs(row.task)
                     record = Record(number, where, row, self._text(row))
                 row.task["data_source"] = row.task["data_source"] or Path(source).stem
                 yield record
@@ -110,24 +111,32 @@ class Dataset:
     def _add(self, records: Sequence[Record]) -> None:
         limit = self.config.max_prompt_tokens
         most = limit * MAX_CHARACTERS_PER_TOKEN
-        encoded = self.encoder.tokenize([record.text if len(record.text) <= most else "" for record in records])
+        encoded = self.encoder.tokenize(
+            [record.text if len(record.text) <= most else "" for record in records]
+        )
         for record, ids in zip(records, encoded, strict=True):
             with located(record.where):
                 sizes = [images.measure(image, self.config) for image in record.row.images]
                 length = len(ids) + sum(map(self.encoder.image_tokens, sizes))
                 if length > limit or len(record.text) > most:
                     if self.config.overlong == "error":
-                        raise UserError(f"it is longer than data.max_prompt_tokens ({limit}). Raise that, or set data.overlong=skip.")
+                        raise UserError(
+                            f"it is longer than data.max_prompt_tokens ({limit}). Raise that, or set data.overlong=skip."
+                        )
                     self.overlong.append(record.number)
                     continue
                 if not ids:
                     raise UserError("it comes to no tokens.")
                 if self.whole_chats:
-                    record.turns = turns.assistant_turns(self.encoder, record.row.messages, ids, record.row.template_kwargs)
+                    record.turns = turns.assistant_turns(
+                        self.encoder, record.row.messages, ids, record.row.template_kwargs
+                    )
             record.ids, record.text = ids, record.text if sizes else ""
             self.longest = max(self.longest, length)
             self._ends.append(self._ends[-1] + self._spool.write(pickle.dumps(record)))
-            embedded = [zlib.crc32(image) if isinstance(image, bytes) else image.name for image in record.row.images]
+            embedded = [
+                zlib.crc32(image) if isinstance(image, bytes) else image.name for image in record.row.images
+            ]
             content = (record.number, ids, record.row.task["ground_truth"], sizes, embedded)
             self._checksum = zlib.crc32(ascii(content).encode(), self._checksum)
 
@@ -142,16 +151,15 @@ class Dataset:
         start, end = self._ends[index], self._ends[index + 1]
         return pickle.loads(os.pread(self._spool.fileno(), end - start, start))
 
-    def pictures(self, record: Record) -> list[Image.Image]:
-        return [images.decode(image, self.config) for image in record.row.images]
-
     def prompt(self, index: int) -> Prompt:
         """Images are decoded here, once for a whole group."""
         record = self.record(index)
-        prompt = Prompt(record.ids, row=record.number, messages=record.row.messages, task=record.row.task)
-        if record.row.images:
+        row = record.row
+        prompt = Prompt(record.ids, {}, record.number, row.messages, row.task, row.template_kwargs)
+        if row.images:
             with located(record.where):
-                prompt.ids, prompt.images = self.encoder.with_images(record.text, self.pictures(record))
+                prompt.pictures = [images.decode(image, self.config) for image in row.images]
+                prompt.ids, prompt.images = self.encoder.with_images(record.text, prompt.pictures)
         return prompt
 
     def chat(self, index: int) -> Episode:

@@ -39,18 +39,24 @@ class Encoder:
         self.templater.chat_template = self.templater.chat_template or self.tokenizer.chat_template
         self._check_processor_options()
         self.stop_ids = _stop_ids(folder, self.tokenizer)
-        self.special = tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        self.special = tuple(
+            token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special
+        )
         self._image_tokens: dict[tuple[int, int], int] = {}
 
     def _check_processor_options(self) -> None:
         known = self.processor.image_processor.valid_kwargs.__annotations__ if self.processor else {}
         for name in self.config.processor_kwargs.keys() - known.keys():
-            raise UserError(f"data.processor_kwargs: this model's processor has no {name}. {suggest(name, known)}")
+            raise UserError(
+                f"data.processor_kwargs: this model's processor has no {name}. {suggest(name, known)}"
+            )
 
     def is_raw(self, row: Row) -> bool:
         """Whether a string prompt is used as it is, and not as a user's message."""
         return row.text is not None and (
-            self.config.string_prompts == "raw" or not self.templater.chat_template or row.text.startswith(self.special)
+            self.config.string_prompts == "raw"
+            or not self.templater.chat_template
+            or row.text.startswith(self.special)
         )
 
     def render(self, messages: Messages, add_generation_prompt: bool, **options: Any) -> str:
@@ -82,8 +88,16 @@ class Encoder:
         adds_bos = bos and self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
         return bos + row.text if adds_bos and not row.text.startswith(bos) else row.text
 
+    def defused(self, text: str) -> str:
+        """The text with a zero-width space inside each special token, which makes it plain text."""
+        for token in self.special:
+            text = text.replace(token, f"{token[0]}\u200b{token[1:]}")
+        return text
+
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
-        return self.tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        return self.tokenizer(
+            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )["input_ids"]
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not special)
@@ -93,10 +107,14 @@ class Encoder:
         assert self.processor is not None
         options = copy.deepcopy(self.config.processor_kwargs)
         try:
-            output = self.processor(text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt", **options)
+            output = self.processor(
+                text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt", **options
+            )
         except ValueError as error:
             raise UserError(f"the model's processor refuses its images: {error}") from None
-        return output["input_ids"][0].tolist(), {k: v for k, v in output.items() if k not in NOT_FOR_THE_TOWER}
+        return output["input_ids"][0].tolist(), {
+            k: v for k, v in output.items() if k not in NOT_FOR_THE_TOWER
+        }
 
     def image_tokens(self, size: tuple[int, int]) -> int:
         """How many tokens an image of this size adds to its one mark."""
@@ -109,7 +127,9 @@ class Encoder:
     def check_marks(self, text: str, count: int) -> None:
         mark = str(self.processor.image_token) if self.processor else None
         if mark and (text.count(mark) != count or (mark != "<image>" and not count and "<image>" in text)):
-            raise UserError(f"it has {count} images for {max(text.count(mark), text.count('<image>'))} image marks.")
+            raise UserError(
+                f"it has {count} images for {max(text.count(mark), text.count('<image>'))} image marks."
+            )
 
 
 def _stop_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
@@ -119,4 +139,6 @@ def _stop_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
     if (folder / "generation_config.json").exists():
         holders.append(transformers.GenerationConfig.from_pretrained(folder))
     ends = [getattr(holder, "eos_token_id", None) for holder in holders]
-    return frozenset(one for end in ends if end is not None for one in (end if isinstance(end, list) else [end]))
+    return frozenset(
+        one for end in ends if end is not None for one in (end if isinstance(end, list) else [end])
+    )

@@ -36,7 +36,9 @@ def reference(value: Any, folder: Path, config: DataConfig) -> Reference:
         as_seen(value).save(encoded, "PNG")
         return encoded.getvalue()
     if not isinstance(value, str) or not value:
-        raise UserError(f"an image is {value!r:.80}. Give a path, or an object with `bytes`, `path` or `image`.")
+        raise UserError(
+            f"an image is {value!r:.80}. Give a path, or an object with `bytes`, `path` or `image`."
+        )
     if value.startswith(("http://", "https://")):
         return _fetch(value, config)
     if value.startswith("data:"):
@@ -50,14 +52,18 @@ def reference(value: Any, folder: Path, config: DataConfig) -> Reference:
 
 def _fetch(url: str, config: DataConfig) -> bytes:
     if not config.fetch_urls:
-        raise UserError(f"an image is at {url:.200}. Download it, or set data.fetch_urls=true to allow fetching.")
+        raise UserError(
+            f"an image is at {url:.200}. Download it, or set data.fetch_urls=true to allow fetching."
+        )
     content = bytearray()
     try:
         with httpx.stream("GET", url, follow_redirects=True, timeout=30) as response:
             for block in response.raise_for_status().iter_bytes():
                 content += block
                 if len(content) > MAX_DOWNLOAD_BYTES:
-                    raise UserError(f"{url:.200} is over {MAX_DOWNLOAD_BYTES >> 20} MiB, the limit for an image.")
+                    raise UserError(
+                        f"{url:.200} is over {MAX_DOWNLOAD_BYTES >> 20} MiB, the limit for an image."
+                    )
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise UserError(f"{url:.200} could not be fetched: {error}") from None
     return bytes(content)
@@ -75,7 +81,9 @@ def _opened(image: Reference, config: DataConfig) -> Iterator[Image.Image]:
                 )
             yield picture
     except FileNotFoundError:
-        raise UserError(f"there is no image {name}. Relative paths start at the data file's folder.") from None
+        raise UserError(
+            f"there is no image {name}. Relative paths start at the data file's folder."
+        ) from None
     except Image.UnidentifiedImageError:
         raise UserError(f"the image {name} is broken, or is not one of {some(FORMATS, 10)}.") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
@@ -88,7 +96,11 @@ def measure(image: Reference, config: DataConfig) -> tuple[int, int]:
         size = picture.size
         # A PNG's EXIF block may follow its pixels, and asking for it would decode them.
         has_exif = picture.format != "PNG" or "exif" in picture.info
-        sideways = has_exif and picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
+        sideways = (
+            has_exif
+            and picture.format != "TIFF"
+            and picture.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
+        )
     with _opened(image, config) as picture:
         if picture.format == "JPEG":  # has no checksums; reading it at an eighth of its size is cheap
             picture.draft("L", (1, 1))

@@ -71,7 +71,11 @@ def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
         return json.loads(text, object_pairs_hook=_no_repeats)
     except json.JSONDecodeError as error:
         place = f"line {line or error.lineno}, column {error.colno}"
-        hint = " A file with one object on each line should end in .jsonl." if error.msg == "Extra data" and not line else ""
+        hint = (
+            " A file with one object on each line should end in .jsonl."
+            if error.msg == "Extra data" and not line
+            else ""
+        )
         raise UserError(f"{path}, {place}: not valid JSON ({error.msg}).{hint}") from None
     except (ValueError, RecursionError) as error:
         reason = "it nests too deeply" if isinstance(error, RecursionError) else error
@@ -90,7 +94,9 @@ def _json(path: Path, key: str) -> Rows:
         yield from _json_lines(path, key)
         return
     if path.stat().st_size > MAX_JSON_BYTES:
-        raise UserError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB, the limit for one JSON list. Use JSON Lines.")
+        raise UserError(
+            f"{path} is over {MAX_JSON_BYTES >> 20} MiB, the limit for one JSON list. Use JSON Lines."
+        )
     rows = _parse_json(path.read_text(encoding="utf-8-sig"), path)
     yield from _numbered(rows if isinstance(rows, list) else [rows])
 
@@ -108,7 +114,9 @@ def _csv(path: Path, key: str) -> Rows:
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise UserError(f"{path} has more than one column named {some(repeated)}.")
     if header_line and key not in header:
-        raise UserError(f"{path} has no column {key!r} in its first line, which must be the header. {suggest(key, header)}")
+        raise UserError(
+            f"{path} has no column {key!r} in its first line, which must be the header. {suggest(key, header)}"
+        )
     reader = csv.reader(_lines(path, newline=""), delimiter=delimiter, strict=True)
     try:
         records = (cells for cells in reader if any(cell.strip() for cell in cells))
@@ -123,7 +131,10 @@ def _csv(path: Path, key: str) -> Rows:
             if [cell.strip() for cell in cells] == header:
                 raise UserError(f"{path}, line {reader.line_num}: the header appears again. Remove it.")
             pairs = zip(header, cells, strict=False)
-            yield f"line {reader.line_num}", {name: cell.replace("\r\n", "\n") or None for name, cell in pairs if name}
+            yield (
+                f"line {reader.line_num}",
+                {name: cell.replace("\r\n", "\n") or None for name, cell in pairs if name},
+            )
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Check its double quotes.") from None
 
@@ -152,4 +163,11 @@ def _hub(source: str, default_split: str) -> Iterator[dict[str, Any]]:
         yield from batch.to_pylist()
 
 
-READERS = {".parquet": _parquet, ".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _csv, ".tsv": _csv}
+READERS = {
+    ".parquet": _parquet,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".csv": _csv,
+    ".tsv": _csv,
+}

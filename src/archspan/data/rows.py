@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from archspan.config.schema import DataConfig
-from archspan.data import images
+from archspan.data.images import Reference, reference
 from archspan.errors import UserError, some, suggest
 
 MAX_DEPTH = 32
@@ -19,7 +19,7 @@ NO_VIDEO = "it has a video, and video is not supported. Give frames as images."
 class Row:
     messages: list[dict[str, Any]]
     text: str | None = None  # the prompt, if the row gave it as a plain string
-    images: list[images.Reference] = field(default_factory=list)
+    images: list[Reference] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     task: dict[str, Any] = field(default_factory=dict)
 
@@ -40,9 +40,11 @@ def parse_row(row: Any, folder: Path, config: DataConfig) -> Row:
     if not prompt or (isinstance(prompt, str) and not prompt.strip()):
         raise UserError(f"its {config.prompt_key} is empty.")
     given = row.get(config.image_key) or row.get("image") or []
-    column = [images.reference(image, folder, config) for image in (given if isinstance(given, list) else [given])]
+    column = [reference(image, folder, config) for image in (given if isinstance(given, list) else [given])]
     is_text = isinstance(prompt, str)
-    messages, pictures = _messages([{"role": "user", "content": prompt}] if is_text else prompt, column, folder, config)
+    messages, pictures = _messages(
+        [{"role": "user", "content": prompt}] if is_text else prompt, column, folder, config
+    )
 
     template_kwargs = {key: row[key] for key in ("tools", "enable_thinking") if row.get(key) is not None}
     if isinstance(template_kwargs.get("tools"), str):
@@ -75,13 +77,17 @@ def without_nulls(value: Any) -> Any:
 
 
 def _messages(
-    prompt: Any, column: list[images.Reference], folder: Path, config: DataConfig
-) -> tuple[list[dict[str, Any]], list[images.Reference]]:
+    prompt: Any, column: list[Reference], folder: Path, config: DataConfig
+) -> tuple[list[dict[str, Any]], list[Reference]]:
     """Messages whose content is text or text and image parts, and the images in their order."""
-    if not isinstance(prompt, list) or not all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in prompt):
-        raise UserError(f"its {config.prompt_key} must be a string or a list of {{role, content}}: {prompt!r:.60}")
+    if not isinstance(prompt, list) or not all(
+        isinstance(m, dict) and isinstance(m.get("role"), str) for m in prompt
+    ):
+        raise UserError(
+            f"its {config.prompt_key} must be a string or a list of {{role, content}}: {prompt!r:.60}"
+        )
     messages = without_nulls(prompt)
-    slots: list[images.Reference | None] = []  # None takes the next image of the column
+    slots: list[Reference | None] = []  # None takes the next image of the column
     for message in messages:
         content = message.get("content", "" if message.get("tool_calls") else None)
         if not isinstance(content, str | list):
@@ -95,13 +101,19 @@ def _messages(
                     slots += [None] * (index > 0)
             elif kind in ("image", "image_url"):
                 parts.append({"type": "image"})
-                slots.append(images.reference(part, folder, config) if part.keys() - {"type", "text", "index"} else None)
+                slots.append(
+                    reference(part, folder, config) if part.keys() - {"type", "text", "index"} else None
+                )
             else:
-                raise UserError(NO_VIDEO if kind in ("video", "video_url") else f"a content part is {part!r:.60}.")
+                raise UserError(
+                    NO_VIDEO if kind in ("video", "video_url") else f"a content part is {part!r:.60}."
+                )
         is_text = all(part["type"] == "text" for part in parts)
         message["content"] = "".join(part["text"] for part in parts) if is_text else parts
     if slots.count(None) != len(column):
-        raise UserError(f"it has {len(column)} images for {slots.count(None)} {IMAGE_MARK} marks or image parts.")
+        raise UserError(
+            f"it has {len(column)} images for {slots.count(None)} {IMAGE_MARK} marks or image parts."
+        )
     remaining = iter(column)
     return messages, [next(remaining) if slot is None else slot for slot in slots]
 
@@ -113,7 +125,11 @@ def _task(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
         raise UserError(f"its extra_info must be an object, not {extra!r:.60}.")
     known = (config.prompt_key, config.image_key, "image", "data_source", "reward_model", "extra_info")
     others = {key: value for key, value in row.items() if key not in known}
-    return {"data_source": row.get("data_source"), "ground_truth": _answer(row, config), "extra_info": others | extra}
+    return {
+        "data_source": row.get("data_source"),
+        "ground_truth": _answer(row, config),
+        "extra_info": others | extra,
+    }
 
 
 def _answer(row: dict[str, Any], config: DataConfig) -> Any:

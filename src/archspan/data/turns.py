@@ -18,7 +18,9 @@ def _ids(encoder: Encoder, messages: Messages, opened: bool, options: dict[str, 
     return encoder.tokenize([encoder.render(messages, opened, **options)])[0]
 
 
-def assistant_turns(encoder: Encoder, messages: Messages, whole: list[int], options: dict[str, Any]) -> list[tuple[int, int]]:
+def assistant_turns(
+    encoder: Encoder, messages: Messages, whole: list[int], options: dict[str, Any]
+) -> list[tuple[int, int]]:
     """For each assistant turn: which stop token ends it, and its length with that token."""
     stops, turns = _stops(encoder, whole), []
     for index, message in enumerate(messages):
@@ -57,6 +59,8 @@ def reply_ids(encoder: Encoder, replies: Messages, options: dict[str, Any]) -> l
     """What the template puts between an assistant's stop token and its next turn, around these replies."""
     opening = [{"role": "user", "content": "."}, {"role": "assistant", "content": "."}]
     count = len(_stops(encoder, _ids(encoder, opening, False, options)))
+    # A reply that spells out a special token must not be able to end its turn, or to stand for an image.
+    replies = [reply | {"content": encoder.defused(reply["content"])} for reply in replies]
     whole = _ids(encoder, [*opening, *replies], True, options)
     if not count:
         raise UserError("The chat template ends an assistant turn with none of the model's stop tokens.")

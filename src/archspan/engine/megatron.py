@@ -54,18 +54,26 @@ class MegatronEngine:
 
     def _distribute(self) -> None:
         config = self.chunks[0].config
-        settings = core.DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        settings = core.DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True
+        )
         with core.constructing():
             self.wrapped = [core.DistributedDataParallel(config, settings, chunk) for chunk in self.chunks]
         # The loss is already divided, so Megatron is given no token count to divide by.
-        config.finalize_model_grads_func = lambda chunks, _, **options: core.finalize_model_grads(chunks, **options)
+        config.finalize_model_grads_func = lambda chunks, _, **options: core.finalize_model_grads(
+            chunks, **options
+        )
 
     def _buffers(self) -> list[Any]:
-        return [buffer for chunk in self.wrapped for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+        return [
+            buffer for chunk in self.wrapped for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)
+        ]
 
     def _park(self) -> None:
         owners: dict[str, Callable[[], Any]] = {
-            "parameters": lambda: (parameter.data for chunk in self.chunks for parameter in chunk.parameters()),
+            "parameters": lambda: (
+                parameter.data for chunk in self.chunks for parameter in chunk.parameters()
+            ),
             "gradients": lambda: (buffer.grad_data for buffer in self._buffers()),
             "optimizer": lambda: self.optimizer.tensors(),
         }
@@ -95,6 +103,8 @@ class MegatronEngine:
 
     def _run(self, microbatches: Microbatches, head: Head, loss: Loss | None) -> Result:
         result = Result()
+        for chunk in self.chunks:
+            chunk.adapters.on = head.adapters
         packs = [self.chunks[0].pack(episodes, head.last_token_only) for episodes in microbatches]
 
         def forward_step(remaining: Iterator[int], model: Any) -> tuple[Any, Any]:
@@ -136,6 +146,8 @@ class MegatronEngine:
             whole = getattr(shard.tensor, "main_grad", None)
             return torch.zeros(shard.box.size, device=current_device()) if whole is None else shard.of(whole)
 
+        if adapter := self.bridge.export_adapter(self.chunks, gradient):
+            return iter(adapter.tensors.items())
         return self.bridge.export_weights(self.chunks, like=like, values=gradient)
 
     def save_pretrained(self, folder: Path) -> None:
@@ -154,7 +166,7 @@ class MegatronEngine:
                     blocks.append(checkpoint.Block(shard.weight, shard.box, current_values(shard)))
             together(lambda: folder.mkdir(exist_ok=True))
             checkpoint.save(blocks, folder, {"optimizer_steps": self.optimizer.steps})
-        self.bridge.save_companions(folder, self.dtype)
+            self.bridge.save_companions(folder, self.dtype, self.bridge.export_adapter(self.chunks))
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:

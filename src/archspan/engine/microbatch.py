@@ -9,12 +9,15 @@ from archspan.engine.protocol import Head, Loss, Result, Tensors
 from archspan.episode import Episode
 
 
-def apply_loss(episodes: Sequence[Episode], outputs: Tensors, head: Head, loss: Loss | None, result: Result) -> Tensor:
+def apply_loss(
+    episodes: Sequence[Episode], outputs: Tensors, head: Head, loss: Loss | None, result: Result
+) -> Tensor:
     """Record the outputs and the loss's sums in `result`, and give the loss."""
     lengths = [1 if head.last_token_only else len(episode.response_ids) for episode in episodes]
     split = [tensor.detach().cpu().split(lengths) for tensor in outputs.values()]
     result.outputs += [
-        {name: part.clone() for name, part in zip(outputs, parts, strict=True)} for parts in zip(*split, strict=True)
+        {name: part.clone() for name, part in zip(outputs, parts, strict=True)}
+        for parts in zip(*split, strict=True)
     ]
     first = next(iter(outputs.values()))
     if loss is None or not episodes:

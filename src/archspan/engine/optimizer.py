@@ -31,7 +31,9 @@ class Optimizer:
             use_distributed_optimizer=True,
         )
         with core.constructing():
-            self.megatron = core.get_megatron_optimizer(settings, list(wrapped), use_gloo_process_groups=False)
+            self.megatron = core.get_megatron_optimizer(
+                settings, list(wrapped), use_gloo_process_groups=False
+            )
         self.parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         self.steps = 0
         # For each parameter: this rank's flat range of it as master weights and moments, and where it starts.

@@ -22,7 +22,9 @@ def plan(
     up to `fill` tokens, which is the budget unless a smaller size is as fast.
     """
     fill = min(fill or budget, budget)
-    units = [unit for _, group in groupby(episodes, lambda e: id(e.prompt)) for unit in _fit(list(group), budget)]
+    units = [
+        unit for _, group in groupby(episodes, lambda e: id(e.prompt)) for unit in _fit(list(group), budget)
+    ]
     while len(units) < replicas and (divisible := [unit for unit in units if len(unit) > 1]):
         largest = max(divisible, key=tokens)
         units.remove(largest)

@@ -26,6 +26,7 @@ class Head:
     output: str = "logprobs"
     temperature: float = 1.0
     last_token_only: bool = False
+    adapters: bool = True  # without them, a LoRA model is its own reference
 
 
 @dataclass

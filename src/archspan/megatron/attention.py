@@ -17,9 +17,7 @@ mappings = core.tensor_parallel.mappings
 class PackView(core.PackedSeqParams):
     """A pack as one context-parallel rank sees it. Megatron hands it to every layer."""
 
-    def __init__(
-        self, pack: Pack, rope: Rope, windows: Iterable[int | None], cp: Any, like: Tensor
-    ) -> None:
+    def __init__(self, pack: Pack, rope: Rope, windows: Iterable[int | None], cp: Any, like: Tensor) -> None:
         super().__init__()
         device, length = like.device, len(pack.tokens)
         spans = [_spans(length, rank, cp.size()) for rank in range(cp.size())]
@@ -69,6 +67,10 @@ class LatentAttention(core.MLASelfAttention):
         super().__init__(*args, **kwargs)
         self.interleaved = interleaved
         del self.rotary_pos_emb
+
+    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
+        """Build what the spec names. Megatron would fuse a norm into a full-rank query, which has none."""
+        return vars(submodules)
 
     def get_query_key_value_tensors(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         config, group = self.config, self.tp_group

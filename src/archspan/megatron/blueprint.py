@@ -9,6 +9,14 @@ from archspan.megatron.vision import Vision
 
 
 @dataclass(frozen=True)
+class AdapterPlan:
+    rank: int
+    scale: float
+    parts: int  # how many of the projections fused in the layer have adapters
+    owners: list[int]  # for each row of the whole weight: its part, or -1
+
+
+@dataclass(frozen=True)
 class Blueprint:
     settings: dict[str, Any]  # for Megatron's TransformerConfig
     vocab_size: int
@@ -23,3 +31,4 @@ class Blueprint:
     vision: Vision | None = None
     attention_options: dict[str, Any] = field(default_factory=dict)
     router_options: dict[str, Any] = field(default_factory=dict)
+    adapters: dict[str, AdapterPlan] = field(default_factory=dict)  # by the key of the weight

@@ -11,7 +11,8 @@ import torch
 
 from archspan.megatron import cpu
 
-logging.getLogger("megatron").setLevel(logging.ERROR)
+for name in ("megatron", "torch.utils.cpp_extension"):
+    logging.getLogger(name).setLevel(logging.ERROR)
 
 # Megatron wraps small functions in torch.compile as it is imported. Packs differ in length and a
 # machine may have no compiler, so they stay eager. The warnings are about Transformer Engine.
@@ -28,7 +29,13 @@ with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ, TORCH
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.pipeline_parallel import get_forward_backward_func
-    from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer import (
+        MLATransformerConfig,
+        ModuleSpec,
+        TransformerConfig,
+        multi_latent_attention,
+    )
     from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
     from megatron.core.transformer.enums import AttnMaskType
     from megatron.core.transformer.mlp import MLP, MLPSubmodules
@@ -36,12 +43,18 @@ with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ, TORCH
     from megatron.core.transformer.moe.router import TopKRouter
     from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
     from megatron.core.transformer.multi_latent_attention import MLASelfAttention, MLASelfAttentionSubmodules
-    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+    from megatron.core.transformer.transformer_block import (
+        TransformerBlockSubmodules,
+        get_num_layers_to_build,
+    )
     from megatron.core.transformer.transformer_layer import (
         TransformerLayer,
         TransformerLayerSubmodules,
         get_transformer_layer_offset,
     )
+
+# Without Transformer Engine this name is None, and latent attention passes it to isinstance.
+multi_latent_attention.QuantizedTensor = multi_latent_attention.QuantizedTensor or ()
 
 if not torch.cuda.is_available():
     cpu.install()

@@ -51,6 +51,15 @@ def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
+def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any) -> Any:
+    """NCCL gathers parts of different lengths, as experts' tokens are. gloo does not."""
+    if len({part.shape for part in parts}) == 1:
+        return torch.distributed.all_gather(parts, own, group, **options)
+    parts[torch.distributed.get_rank(group)].copy_(own)
+    for rank, part in enumerate(parts):
+        torch.distributed.broadcast(part, group=group, group_src=rank)
+
+
 def install() -> None:
     """Give each imported Megatron module a `torch` whose `cuda` means the CPU."""
     cuda = _Overlay(
@@ -65,7 +74,10 @@ def install() -> None:
         manual_seed=torch.default_generator.manual_seed,
         get_rng_state=torch.get_rng_state,
     )
-    overlay = _Overlay(torch, cuda=cuda, **{name: _on_cpu(getattr(torch, name)) for name in FACTORIES})
+    factories = {name: _on_cpu(getattr(torch, name)) for name in FACTORIES}
+    overlay = _Overlay(
+        torch, cuda=cuda, distributed=_Overlay(torch.distributed, all_gather=_all_gather), **factories
+    )
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = overlay

@@ -23,3 +23,11 @@ def resolve_dtype(name: str) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def has_grouped_product(weight: torch.Tensor) -> bool:
+    """Whether torch can multiply by this stack of experts in one call."""
+    aligned = all(size * weight.element_size() % 16 == 0 for size in weight.shape[1:])
+    return aligned and (
+        weight.is_cpu or (weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] >= 8)
+    )

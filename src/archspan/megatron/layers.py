@@ -14,7 +14,9 @@ class RMSNorm(nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
-        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype, device=current_device()))
+        self.weight = nn.Parameter(
+            torch.ones(hidden_size, dtype=config.params_dtype, device=current_device())
+        )
         # Each tensor-parallel rank sees only its tokens or heads, so Megatron must sum the gradient.
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from archspan.episode import Episode
 from archspan.errors import UserError
-from archspan.megatron import core
+from archspan.megatron import adapters, core
 from archspan.megatron.attention import PackView
 from archspan.megatron.blueprint import Blueprint
 from archspan.megatron.device import current_device
@@ -37,6 +37,7 @@ class PackedModel(core.GPTModel):
             share_embeddings_and_output_weights=blueprint.tied,
             position_embedding_type="none",  # PackedAttention rotates by each token's own position
             vp_stage=vp_stage,
+            pg_collection=core.ProcessGroupCollection.use_mpu_process_groups(),
         )
         self.blueprint, self.rope = blueprint, blueprint.rope()
         if self.post_process and blueprint.labels:
@@ -51,6 +52,11 @@ class PackedModel(core.GPTModel):
             for index in range(blueprint.vision.injected_layers):
                 self.decoder.layers[index].register_forward_hook(partial(_inject, index), with_kwargs=True)
         self.to(current_device())
+        self.adapters = adapters.Switch()
+        for layer in self.decoder.layers:
+            for name, module in layer.named_modules():
+                if plan := blueprint.adapters.get(f"decoder.layers.{layer.layer_number - 1}.{name}.weight"):
+                    adapters.attach(module, plan, self.adapters)
 
     def pack(self, episodes: Sequence[Episode], score_last: bool = False) -> Pack:
         tp, cp, vision = self.tp_group.size(), self.cp_group.size(), self.blueprint.vision
@@ -65,8 +71,10 @@ class PackedModel(core.GPTModel):
 
         Earlier stages give the hidden states for the next one.
         """
-        view = PackView(pack, self.rope, set(self.blueprint.windows), self.cp_group, next(self.parameters()))
+        view = self.view(pack)
         embeddings, injected = self._embed(pack, view) if self.pre_process else (None, None)
+        if embeddings is not None and torch.is_grad_enabled():
+            embeddings.requires_grad_()  # recomputation gives a layer no gradient unless its input takes one
         return super().forward(
             input_ids=None,
             position_ids=None,
@@ -77,15 +85,20 @@ class PackedModel(core.GPTModel):
             output_processor=partial(self._head, pack, view, output, temperature),
         )
 
-    def _own_tokens(self, view: PackView) -> Tensor:
+    def view(self, pack: Pack) -> PackView:
+        return PackView(pack, self.rope, set(self.blueprint.windows), self.cp_group, next(self.parameters()))
+
+    def own_tokens(self, view: PackView) -> Tensor:
         """The pack indices of the hidden states that this rank holds between layers."""
         return view.held.chunk(self.tp_group.size())[self.tp_group.rank()]
 
     def _embed(self, pack: Pack, view: PackView) -> tuple[Tensor, Tensor | None]:
-        tokens, own = pack.tokens.to(view.held.device), self._own_tokens(view)
+        tokens, own = pack.tokens.to(view.held.device), self.own_tokens(view)
         hidden = self.embedding(tokens[view.held].unsqueeze(0), None)
         if self.blueprint.pad_id is not None:  # transformers gives this id's embedding no gradient
-            hidden = torch.where((tokens[own] == self.blueprint.pad_id)[:, None, None], hidden.detach(), hidden)
+            hidden = torch.where(
+                (tokens[own] == self.blueprint.pad_id)[:, None, None], hidden.detach(), hidden
+            )
         vision = self.blueprint.vision
         if vision is None or not pack.images:
             return hidden, None
@@ -116,7 +129,7 @@ class PackedModel(core.GPTModel):
 
         if output == "values":
             scores = mappings.gather_from_sequence_parallel_region(self.score(hidden).float(), False, tp)
-            results = {"values": scores[sources[mine]].squeeze(1)}
+            results = {"values": scores[sources[mine]]}
         else:
             hidden = mappings.gather_from_sequence_parallel_region(hidden, True, tp)[sources[mine]]
             weight = self.output_layer.weight if stage["output_weight"] is None else stage["output_weight"]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archspan.megatron import core
-from archspan.megatron.device import current_device
+from archspan.megatron.device import current_device, has_grouped_product
 
 
 class SigmoidRouter(core.TopKRouter):
@@ -53,18 +53,11 @@ class StackedLinear(nn.Module):
         )
 
     def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
-        if len(tokens) and _has_grouped_product(self.weight):
+        if len(tokens) and has_grouped_product(self.weight):
             ends = counts.to(tokens.device).cumsum(0, dtype=torch.int32)
             return functional.grouped_mm(tokens, self.weight.mT, offs=ends)
         parts = zip(tokens.split(counts.tolist()), self.weight.unbind(), strict=True)
         return torch.cat([functional.linear(part, weight) for part, weight in parts])
-
-
-def _has_grouped_product(weight: Tensor) -> bool:
-    aligned = all(size * weight.element_size() % 16 == 0 for size in weight.shape[1:])
-    return aligned and (
-        weight.is_cpu or (weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] >= 8)
-    )
 
 
 class GroupedExperts(nn.Module):

@@ -68,7 +68,10 @@ def pack(
         for episode in family:
             ids = episode.response_ids
             fed = (ids if score_last or is_long(episode) else ids[:-1])[episode.overlap :]
-            chain = [*range(prompt_end - episode.overlap, prompt_end + 1), *range(len(tokens), len(tokens) + len(fed))]
+            chain = [
+                *range(prompt_end - episode.overlap, prompt_end + 1),
+                *range(len(tokens), len(tokens) + len(fed)),
+            ]
             wanted = zip(chain, episode.response_mask, strict=False)
             sources += chain[-1:] if score_last else [source if kept else MASKED for source, kept in wanted]
             targets += [0] if score_last else ids

@@ -46,13 +46,17 @@ def _layer(blueprint: Blueprint, config: Any, index: int) -> Any:
 def _attention(blueprint: Blueprint, config: Any, index: int) -> Any:
     parameters = {"attn_mask_type": core.AttnMaskType.causal, **blueprint.attention_options}
     common = {
-        "core_attention": partial(PackedAttention, blueprint.windows[index], blueprint.attention_scale),
+        "core_attention": core.ModuleSpec(
+            PackedAttention, {"window": blueprint.windows[index], "scale": blueprint.attention_scale}
+        ),
         "linear_proj": row_linear("linear_proj" in blueprint.biases),
     }
     if not config.multi_latent_attention:
         norm = RMSNorm if config.qk_layernorm else None
         qkv = column_linear("linear_qkv" in blueprint.biases)
-        submodules = core.SelfAttentionSubmodules(linear_qkv=qkv, q_layernorm=norm, k_layernorm=norm, **common)
+        submodules = core.SelfAttentionSubmodules(
+            linear_qkv=qkv, q_layernorm=norm, k_layernorm=norm, **common
+        )
         return core.ModuleSpec(core.SelfAttention, parameters, submodules)
 
     def latent_norm(config: Any, hidden_size: int, eps: float) -> RMSNorm:

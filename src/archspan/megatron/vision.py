@@ -42,6 +42,15 @@ class Vision:
     def positions(self, prompt: Prompt) -> Tensor:
         return text_positions(prompt)
 
+    def example(self, count: int) -> tuple[list[int], dict[str, Tensor]]:
+        """The placeholders and inputs of some random images, for checks that have no processor."""
+        config = self.skeleton.config
+        size, patch = config.vision_config.image_size, config.vision_config.patch_size
+        pixels = torch.randn(1, count, 3, size, size, generator=torch.Generator().manual_seed(count))
+        return [self.placeholder] * count * (size // patch // config.scale_factor) ** 2, {
+            "pixel_values": pixels
+        }
+
 
 class GridVision(Vision):
     """Qwen's models: a token's position is its time, row and column."""
@@ -60,3 +69,19 @@ class GridVision(Vision):
             image_grid_thw=prompt.images["image_grid_thw"].cpu(),
         )
         return positions[:, 0]
+
+    def example(self, count: int) -> tuple[list[int], dict[str, Tensor]]:
+        config, tower = self.skeleton.config, self.skeleton.config.vision_config
+        sizes, ids = [(2 + index, 3 - index % 2) for index in range(count)], []
+        for rows, columns in sizes:
+            ids += [
+                config.vision_start_token_id,
+                *[self.placeholder] * rows * columns,
+                config.vision_end_token_id,
+            ]
+        grid = torch.tensor([[1, *(side * tower.spatial_merge_size for side in size)] for size in sizes])
+        shape = (int(grid.prod(1).sum()), 3 * tower.temporal_patch_size * tower.patch_size**2)
+        return ids, {
+            "pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(count)),
+            "image_grid_thw": grid,
+        }

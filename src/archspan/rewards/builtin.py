@@ -53,7 +53,9 @@ def math(solution_str: str, ground_truth: Any) -> float:
 def format(solution_str: str) -> float:
     """Reasoning in one <think> block, followed by a boxed answer."""
     thought, closed, answer = solution_str.strip().partition("</think>")
-    is_single = thought.startswith("<think>") and solution_str.count("<think>") == 1 and "</think>" not in answer
+    is_single = (
+        thought.startswith("<think>") and solution_str.count("<think>") == 1 and "</think>" not in answer
+    )
     return float(bool(closed) and is_single and "}" in answer.partition("\\boxed{")[2])
 
 

@@ -51,9 +51,10 @@ class RewardPool:
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
         self.threads = ThreadPoolExecutor(config.workers)
-        self.processes = {_Process(config) for _ in range(config.workers)}
+        self.processes = {_Process(config) for _ in range(config.workers if config.functions else 0)}
         self.idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
         self.closed = False
+        self.required: set[str] = set()
         try:
             for process in self.processes:
                 self.required = process.load()
@@ -68,6 +69,8 @@ class RewardPool:
         return self.threads.submit(self._score, arguments)
 
     def _score(self, arguments: dict[str, Any]) -> Score:
+        if not self.config.functions:  # a reward model gives the whole score
+            return Score(0.0, {}, None)
         process = self.idle.get()
         try:
             process.load()

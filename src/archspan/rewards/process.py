@@ -41,7 +41,9 @@ class Reward:
         extras = dict(result) if isinstance(result, dict) else {"score": result}
         score = _finite(extras.pop("score", None))
         if score is None:
-            raise ValueError(f"{self.name} must give a finite number, or a dict with `score`: {result!r:.200}")
+            raise ValueError(
+                f"{self.name} must give a finite number, or a dict with `score`: {result!r:.200}"
+            )
         return score, {str(name): number for name in extras if (number := _finite(extras[name])) is not None}
 
 

@@ -17,7 +17,9 @@ class Cache:
     Tensors come as [tokens, heads, channels]. Call `prefill` or `decode` before each forward pass.
     """
 
-    def __init__(self, slots: int, lanes: int, prompt_tokens: int, new_tokens: int, device: torch.device) -> None:
+    def __init__(
+        self, slots: int, lanes: int, prompt_tokens: int, new_tokens: int, device: torch.device
+    ) -> None:
         self.sizes = ((slots, prompt_tokens), (slots * lanes, new_tokens))
         self.lanes, self.device = lanes, device
         self.prompts: dict[int, Tensor] = {}  # by layer: [keys and values, slots, heads, tokens, channels]
@@ -36,7 +38,9 @@ class Cache:
     def decode(self, slots: Sequence[int], lanes: Sequence[int], held: Sequence[int]) -> None:
         """For each row: its slot, its lane, and how many of its tokens are here already."""
         self.filling, self.masks = [], dict[int | None, tuple[Tensor | None, Tensor | None]]()
-        self.slot, self.lane, self.held = (torch.tensor(values, device=self.device) for values in (slots, lanes, held))
+        self.slot, self.lane, self.held = (
+            torch.tensor(values, device=self.device) for values in (slots, lanes, held)
+        )
         self.row = torch.arange(len(slots), device=self.device)
         self.used_slots, self.own_keys = max(slots) + 1, max(held) + 1
         self.prompt_keys = max(self.prompt_lengths[slot] for slot in slots)
@@ -46,7 +50,9 @@ class Cache:
         for tensor in self.responses.values() if sources and tokens else ():
             tensor[:, targets, :, :tokens] = tensor[:, sources, :, :tokens]
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         if layer not in self.prompts:
             self.prompts[layer], self.responses[layer] = (
                 key.new_zeros(2, count, key.shape[1], tokens, key.shape[2]) for count, tokens in self.sizes
@@ -60,7 +66,9 @@ class Cache:
             self.plans[window] = TilePlan([Tree(length) for length in lengths], window, self.device)
         return tree_attention(query, key, value, self.plans[window], scale)
 
-    def _decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def _decode(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         rows, heads, channels = key.shape
         own_keys, own_values = self.responses[layer]
         own_keys[self.row, :, self.held], own_values[self.row, :, self.held] = key, value
@@ -75,10 +83,14 @@ class Cache:
         by_slot[self.slot, :, self.lane] = query
         keys, values = self.prompts[layer][:, : self.used_slots, :, : self.prompt_keys]
         shared = kernels.attend(by_slot.flatten(2, 3), keys, values, scale, mask=prompt_mask)
-        kernels.merge_(out, lse, *(part.unflatten(2, (self.lanes, -1))[self.slot, :, self.lane] for part in shared))
+        kernels.merge_(
+            out, lse, *(part.unflatten(2, (self.lanes, -1))[self.slot, :, self.lane] for part in shared)
+        )
         return out.flatten(1, 2)
 
-    def _masks(self, window: int | None, sharing: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    def _masks(
+        self, window: int | None, sharing: int, dtype: torch.dtype
+    ) -> tuple[Tensor | None, Tensor | None]:
         lengths = torch.tensor(self.prompt_lengths[: self.used_slots], device=self.device)[:, None, None]
         behind = self.held[:, None, None] - torch.arange(self.own_keys, device=self.device)
         places = torch.arange(self.prompt_keys, device=self.device)

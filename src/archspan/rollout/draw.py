@@ -24,14 +24,18 @@ def draw(
     weights = logits.exp()
     totals = weights.sum(1)
     if not totals.isfinite().all():
-        raise RunError("The model's logits are not finite. Its weights are damaged, or the learning rate is too high.")
+        raise RunError(
+            "The model's logits are not finite. Its weights are damaged, or the learning rate is too high."
+        )
 
     stops = [token for token in sampling.stop_ids if token < logits.shape[1]]
     if banned or (stops and too_short.any()):
         weights[:, banned] = 0
         weights[:, stops] *= ~too_short.unsqueeze(1)
         if (lost := weights.sum(1) < 1e-20).any():  # every allowed token underflowed
-            allowed = logits[lost].index_fill_(1, torch.tensor(banned, device=logits.device).long(), -torch.inf)
+            allowed = logits[lost].index_fill_(
+                1, torch.tensor(banned, device=logits.device).long(), -torch.inf
+            )
             allowed[:, stops] = allowed[:, stops].masked_fill(too_short[lost, None], -torch.inf)
             weights[lost] = allowed.softmax(1)
 

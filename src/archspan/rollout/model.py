@@ -12,15 +12,16 @@ from transformers.initialization import no_init_weights
 from archspan.bridge.spelling import Stored
 from archspan.episode import Prompt
 from archspan.errors import RunError, some
-from archspan.megatron.device import current_device
+from archspan.megatron.device import current_device, has_grouped_product
 from archspan.megatron.pack import text_positions
-from archspan.megatron.rope import Rope
 from archspan.megatron.tiles import equal_channels
 from archspan.megatron.vision import Vision
 from archspan.rollout.cache import Cache
 
 
-def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **options: Any) -> tuple[Tensor, None]:
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **options: Any
+) -> tuple[Tensor, None]:
     window = options.get("sliding_window") or getattr(module, "sliding_window", None)
     tensors = equal_channels(*(tensor[0].transpose(0, 1) for tensor in (query, key, value)))
     out = module.sampler.cache.attend(module.layer_idx, *tensors, scaling, window)
@@ -43,19 +44,18 @@ class SamplingModel:
         decoder.config._attn_implementation = "archspan_sampler"
         for module in decoder.modules():
             vars(module)["sampler"] = self
-        self.rope = Rope(copy.deepcopy(decoder.rotary_emb))
-        if self.rope.fixed_up_to < torch.inf:
-            decoder.rotary_emb.register_forward_hook(self._angles_by_sequence)
+        stacks = [
+            tensor
+            for name, tensor in self.model.named_parameters()
+            if ".experts." in name and tensor.dim() == 3
+        ]
+        if not all(map(has_grouped_product, stacks)):
+            self.model.set_experts_implementation("eager")
         self.tensors: dict[str, Tensor] = {}
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if not any(tensor is other for other in self.tensors.values()):  # a tied head is filled once
                 self.tensors[name] = tensor
         self.cache: Cache | None = None
-        self.sequences: list[int] = []
-
-    def _angles_by_sequence(self, module: Any, args: Any, output: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
-        """transformers would scale every sequence for the longest one in the batch."""
-        return tuple(part[None].to(output[0].dtype) for part in self.rope.angles(self.positions, self.sequences))
 
     def wanted(self) -> dict[str, Stored]:
         return {name: Stored(tuple(tensor.shape), tensor.dtype) for name, tensor in self.tensors.items()}
@@ -72,12 +72,13 @@ class SamplingModel:
     def positions_of(self, prompt: Prompt) -> Tensor:
         return self.vision.positions(prompt) if self.vision else text_positions(prompt)
 
-    def logits(self, tokens: list[int], positions: Tensor, sequences: list[int], images: dict[str, Tensor]) -> Tensor:
+    def logits(
+        self, tokens: list[int], positions: Tensor, sequences: list[int], images: dict[str, Tensor]
+    ) -> Tensor:
         """At the last token of each sequence. `sequences` gives their lengths."""
-        self.positions, self.sequences = positions.to(self.device), sequences
         return self.model(
             input_ids=torch.tensor([tokens], device=self.device),
-            position_ids=self.positions.unsqueeze(-2),
+            position_ids=positions.to(self.device).unsqueeze(-2),
             logits_to_keep=torch.tensor(sequences, device=self.device).cumsum(0) - 1,
             use_cache=False,
             **{name: tensor.to(self.device) for name, tensor in images.items()},

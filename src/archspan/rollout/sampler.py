@@ -50,12 +50,14 @@ class Sampler:
         config = model.model.config
         placeholders = [getattr(config, name, None) for name in ("image_token_id", "video_token_id")]
         vocabulary = config.get_text_config().vocab_size
-        self.banned = [token for token in placeholders if model.vision and token is not None and token < vocabulary]
+        self.banned = [
+            token for token in placeholders if model.vision and token is not None and token < vocabulary
+        ]
         self.token_bytes = 0
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]:
-        """Completions, with their requests' indices, as they end. Neighbours share a Prompt's prefill."""
+        """After each token, what ended, with its request's index. Neighbours share a Prompt's prefill."""
         sequences = [_Sequence(index, request) for index, request in enumerate(requests)]
         try:
             for _, alike in groupby(sequences, lambda sequence: sequence.request.sampling):
@@ -72,9 +74,9 @@ class Sampler:
                 self._decode(cache, live)
             while free and waiting:
                 live += self._prefill(cache, waiting, free)
-            if ended := [sequence for sequence in live if sequence.done]:
-                _compact(cache, live)
-                yield [(s.index, Completion(s.ids, s.logprobs, "stop" if s.stopped else "length")) for s in ended]
+            ended = [sequence for sequence in live if sequence.done]
+            _compact(cache, live)
+            yield [(s.index, Completion(s.ids, s.logprobs, "stop" if s.stopped else "length")) for s in ended]
 
     def _allocate(self, sequences: list[_Sequence]) -> tuple[deque[tuple[_Sequence, ...]], Cache]:
         """As many slots as the budget holds. A group too large for it is sampled in parts."""
@@ -90,7 +92,9 @@ class Sampler:
         else:
             torch.cuda.empty_cache()
             budget = torch.cuda.mem_get_info()[0] // 2 // self.token_bytes
-        groups = [list(group) for _, group in groupby(sequences, lambda sequence: id(sequence.request.prompt))]
+        groups = [
+            list(group) for _, group in groupby(sequences, lambda sequence: id(sequence.request.prompt))
+        ]
         prompt = max(len(sequence.request.prompt.ids) for sequence in sequences)
         new = max(sequence.request.max_new_tokens for sequence in sequences)
         lanes = max(1, min(max(map(len, groups)), (budget - prompt) // new, MAX_SEQUENCES))
@@ -99,7 +103,9 @@ class Sampler:
         self.model.cache = Cache(slots, lanes, prompt, new, device)
         return waiting, self.model.cache
 
-    def _prefill(self, cache: Cache, waiting: deque[tuple[_Sequence, ...]], free: list[int]) -> list[_Sequence]:
+    def _prefill(
+        self, cache: Cache, waiting: deque[tuple[_Sequence, ...]], free: list[int]
+    ) -> list[_Sequence]:
         groups = [waiting.popleft()]
         prompts = [groups[0][0].request.prompt]
         while waiting and len(groups) < len(free):
@@ -124,16 +130,22 @@ class Sampler:
     def _decode(self, cache: Cache, live: list[_Sequence]) -> None:
         held = [len(sequence.ids) - 1 for sequence in live]
         cache.decode([sequence.slot for sequence in live], [sequence.lane for sequence in live], held)
-        positions = torch.tensor([sequence.position + count for sequence, count in zip(live, held, strict=True)])
+        positions = torch.tensor(
+            [sequence.position + count for sequence, count in zip(live, held, strict=True)]
+        )
         axes = self.model.positions_of(Prompt([0])).shape[:-1]
         tokens = [sequence.ids[-1] for sequence in live]
         self._extend(live, self.model.logits(tokens, positions.expand(*axes, -1), [1] * len(live), {}))
 
     def _extend(self, sequences: list[_Sequence], logits: Tensor) -> None:
         uniform = torch.tensor([sequence.uniform() for sequence in sequences], dtype=torch.float64)
-        too_short = torch.tensor([len(sequence.ids) < sequence.request.min_new_tokens for sequence in sequences])
+        too_short = torch.tensor(
+            [len(sequence.ids) < sequence.request.min_new_tokens for sequence in sequences]
+        )
         sampling = sequences[0].request.sampling
-        tokens, logprobs = draw(logits, sampling, uniform.to(logits.device), self.banned, too_short.to(logits.device))
+        tokens, logprobs = draw(
+            logits, sampling, uniform.to(logits.device), self.banned, too_short.to(logits.device)
+        )
         for sequence, token, logprob in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
             sequence.ids.append(token)
             sequence.logprobs.append(logprob)

@@ -7,7 +7,11 @@ from archspan.bridge.mappings import Same
 
 @register("DeepseekV3ForCausalLM")
 class DeepseekV3(SigmoidMoe):
-    settings = SigmoidMoe.settings | {"multi_latent_attention": True, "qk_layernorm": True, "rope_type": "rope"}
+    settings = SigmoidMoe.settings | {
+        "multi_latent_attention": True,
+        "qk_layernorm": True,
+        "rope_type": "rope",
+    }
     fields = SigmoidMoe.fields | {
         "num_query_groups": "num_attention_heads",
         "q_lora_rank": "q_lora_rank",

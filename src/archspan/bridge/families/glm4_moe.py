@@ -10,7 +10,10 @@ from archspan.bridge.mappings import GateUp, Same
 class SigmoidMoe(Llama):
     """Group-limited sigmoid routing with a bias, and shared experts: GLM-4-MoE and DeepSeek-V3."""
 
-    settings = Llama.settings | {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+    settings = Llama.settings | {
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+    }
     fields = Llama.fields | {
         "num_moe_experts": "n_routed_experts",
         "moe_router_topk": "num_experts_per_tok",

@@ -4,7 +4,9 @@ from archspan.bridge.mappings import Experts, Same
 
 EXPERTS = (
     Same("mlp.router.weight", "mlp.gate.weight"),
-    Experts("mlp.experts.linear_fc1.weight", "mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
+    Experts(
+        "mlp.experts.linear_fc1.weight", "mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"
+    ),
     Experts("mlp.experts.linear_fc2.weight", "mlp.experts.{}.down_proj.weight"),
 )
 
@@ -16,5 +18,10 @@ class Mixtral(Mistral):
         "moe_router_topk": "num_experts_per_tok",
         "moe_ffn_hidden_size": "intermediate_size",
     }
-    renames = {r"\.block_sparse_moe\.": ".mlp.", r"\.w1\.": ".gate_proj.", r"\.w3\.": ".up_proj.", r"\.w2\.": ".down_proj."}
+    renames = {
+        r"\.block_sparse_moe\.": ".mlp.",
+        r"\.w1\.": ".gate_proj.",
+        r"\.w3\.": ".up_proj.",
+        r"\.w2\.": ".down_proj.",
+    }
     layer = (*Mistral.layer, *EXPERTS)

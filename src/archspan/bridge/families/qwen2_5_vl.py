@@ -2,7 +2,10 @@ from archspan.bridge.families.qwen2 import Qwen2
 from archspan.bridge.family import register
 from archspan.megatron.vision import GridVision
 
-OLD_PREFIXES = {r"^visual\.": "model.visual.", r"^model\.(?!visual\.|language_model\.)": "model.language_model."}
+OLD_PREFIXES = {
+    r"^visual\.": "model.visual.",
+    r"^model\.(?!visual\.|language_model\.)": "model.language_model.",
+}
 
 
 @register("Qwen2_5_VLForConditionalGeneration")

@@ -15,7 +15,11 @@ EXPERT_FIELDS = {
 @register("Qwen2MoeForCausalLM")
 class Qwen2Moe(Qwen2):
     settings = Qwen2.settings | {"moe_shared_expert_gate": True}
-    fields = Qwen2.fields | EXPERT_FIELDS | {"moe_shared_expert_intermediate_size": "shared_expert_intermediate_size"}
+    fields = (
+        Qwen2.fields
+        | EXPERT_FIELDS
+        | {"moe_shared_expert_intermediate_size": "shared_expert_intermediate_size"}
+    )
     layer = (
         *Qwen2.layer,
         *EXPERTS,

@@ -1,0 +1,46 @@
+"""What the commands do, for Python. A config is a YAML file, a bundled recipe's name, or a dict."""
+
+from pathlib import Path
+from typing import Any
+
+ConfigSource = str | Path | dict[str, Any]
+
+
+def train(config: ConfigSource, *overrides: str) -> Path:
+    """Run or resume RL, and give the folder of the final model."""
+    from archspan.recipes import load_rl
+
+    checked = load_rl(config, overrides)  # before torch is imported, so that a typo is answered at once
+    from archspan.trainer import rl
+
+    return rl.train(checked)
+
+
+def sft(config: ConfigSource, *overrides: str) -> Path:
+    """Run or resume supervised fine-tuning, and give the folder of the final model."""
+    from archspan.recipes import load_sft
+
+    checked = load_sft(config, overrides)
+    from archspan.trainer.sft import fine_tune
+
+    return fine_tune(checked)
+
+
+def evaluate(config: ConfigSource, *overrides: str) -> list[dict[str, Any]]:
+    """Sample and score the validation set. Gives a record for each data source and measure."""
+    from archspan.recipes import load_rl
+
+    checked = load_rl(config, overrides)
+    from archspan.trainer import evaluation
+
+    return evaluation.evaluate(checked)
+
+
+def dry_run(config: ConfigSource, *overrides: str, supervised: bool = False) -> None:
+    """Check the config, data, reward and layout without loading weights, and print what a run would do."""
+    from archspan.recipes import load_rl, load_sft
+
+    checked = (load_sft if supervised else load_rl)(config, overrides)
+    from archspan.trainer import rehearsal
+
+    rehearsal.rehearse(checked)

@@ -1,0 +1,17 @@
+"""Keeps libraries' warnings and usage reports out of a command's way."""
+
+import os
+import warnings
+
+
+def silence_libraries() -> None:
+    """Call this before they are imported. A user's own settings win."""
+    for name, value in {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "DATASETS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }.items():
+        os.environ.setdefault(name, value)
+    warnings.filterwarnings("ignore", module=r"(torch|torchvision|transformers|megatron|ray|datasets)(\.|$)")

@@ -1,0 +1,1 @@
+"""The loops, and the run folder that they write."""

@@ -1,0 +1,213 @@
+"""From scored episodes to updates of the critic and the actor."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from archspan.algorithms import kl
+from archspan.algorithms.advantages import ESTIMATORS, Rollouts, value_targets
+from archspan.algorithms.losses import LOSSES
+from archspan.algorithms.objectives import PolicyObjective, ValueObjective
+from archspan.config.schema import Config
+from archspan.engine.protocol import Head
+from archspan.episode import Episode, by_group
+from archspan.errors import RunError, UserError
+from archspan.files import find_function
+from archspan.trainer.metrics import Metrics, spread
+from archspan.trainer.run import Run
+from archspan.trainer.updates import Updates
+from archspan.workers.group import Workers
+from archspan.workers.roles import ACTOR, CRITIC, REFERENCE
+
+
+class Algorithm:
+    def __init__(self, config: Config, workers: Workers, run: Run) -> None:
+        self.config, self.settings, self.workers, self.run = config, config.algorithm, workers, run
+        self.head = Head(temperature=config.rollout.temperature)
+        self.estimator = find_function(
+            self.settings.advantage, ESTIMATORS, "algorithm.advantage", "advantage"
+        )
+        self.importance = self.settings.importance
+        if self.importance == "auto":
+            self.importance = "token" if config.rollout.max_staleness else "none"
+
+    @property
+    def kl_coef(self) -> float:
+        return self.settings.kl_coef * (self.run.progress.kl_scale if self.settings.kl_target else 1)
+
+    def prepare(self, episodes: Sequence[Episode]) -> Metrics:
+        """Give each scored episode its advantages, and all else that the losses read."""
+        scored, settings, metrics = _scored(episodes), self.settings, Metrics()
+        rewards = [torch.zeros(len(e.response_ids), dtype=torch.float64) for e in scored]
+        for episode, own in zip(scored, rewards, strict=True):
+            own[-1] = episode.reward or 0.0
+        if settings.kl_coef:
+            role, head = (
+                (ACTOR, replace(self.head, adapters=False))
+                if self.config.model.lora.rank
+                else (REFERENCE, self.head)
+            )
+            self._annotate(scored, "ref_logprobs", "reference", role, head)
+        if settings.kl_coef and settings.kl_in == "reward":
+            self._annotate(scored, "old_logprobs", "old_logprobs", ACTOR, self.head)
+            penalties = [self._kl(episode, "old_logprobs") for episode in scored]
+            rewards = [own - self.kl_coef * penalty for own, penalty in zip(rewards, penalties, strict=True)]
+            metrics |= spread("reward_with_kl", [own.sum().item() for own in rewards])
+        if self.config.has_critic:
+            self._annotate(scored, "old_values", "values", CRITIC, Head("values"))
+
+        batch = _padded(scored, rewards)
+        advantages = self.estimator(batch, settings)
+        if not isinstance(advantages, Tensor) or advantages.shape != batch.mask.shape:
+            raise UserError(
+                f"{settings.advantage} must give a tensor of [episodes, tokens]. See `batch.per_token`."
+            )
+        _unpad(scored, "advantages", advantages * batch.mask)
+        if self.config.has_critic:
+            _unpad(scored, "value_targets", value_targets(batch, settings))
+
+        if "old_logprobs" not in scored[0].per_token:
+            self._annotate(self._scored_ahead(scored), "old_logprobs", "old_logprobs", ACTOR, self.head)
+        return metrics | spread("advantage", advantages[batch.mask > 0].numpy())
+
+    def _scored_ahead(self, scored: list[Episode]) -> list[Episode]:
+        """The episodes whose old log-probs need a pass of their own. The first update gives those of the rest."""
+        first = set(next(self._minibatches(scored, 0)))
+        active = list(filter(self._has_gradient, scored))
+        if not active or self._is_warming_up(self.run.progress.step + 1):  # the sampler is still checked
+            return [min(scored, key=lambda episode: len(episode.prompt.ids) + len(episode.response_ids))]
+        return [episode for episode in active if episode not in first]
+
+    def _is_warming_up(self, step: int) -> bool:
+        return self.config.has_critic and step <= self.config.critic.warmup_steps
+
+    def _annotate(self, episodes: list[Episode], name: str, phase: str, role: str, head: Head) -> None:
+        if episodes:
+            with self.run.timer(phase):
+                for episode, output in zip(episodes, self.workers.forward(role, episodes, head), strict=True):
+                    episode.per_token[name] = output[head.output].flatten()
+
+    def _kl(self, episode: Episode, name: str) -> Tensor:
+        own = episode.per_token
+        return kl.estimate(own[name], own["ref_logprobs"], self.settings.kl_estimator) * _mask(episode)
+
+    def _has_gradient(self, episode: Episode) -> bool:
+        """A user's loss may have terms of its own, so under it every episode counts."""
+        settings = self.settings
+        beyond_advantage = (
+            settings.entropy_coef
+            or (settings.kl_coef and settings.kl_in == "loss")
+            or settings.loss not in LOSSES
+        )
+        return bool(
+            beyond_advantage
+            or self.config.engine.megatron.get("moe_aux_loss_coeff")
+            or episode.per_token["advantages"].any()
+        )
+
+    def update(self, episodes: Sequence[Episode], step: int) -> Metrics:
+        config, scored, metrics = self.config, _scored(episodes), Metrics()
+        limit = config.rollout.max_new_tokens
+        if config.has_critic:
+            critic = Updates(
+                CRITIC, config.critic.optim, self.workers, self.run, step, self.settings.aggregation, limit
+            )
+            for batch in self._minibatches(scored, step):
+                critic.apply(batch, batch, Head("values"), ValueObjective(config.critic.clip))
+            metrics |= critic.metrics()
+
+        if not self._is_warming_up(step):
+            objective = PolicyObjective(
+                self.settings, self.kl_coef * (self.settings.kl_in == "loss"), self.importance
+            )
+            actor = Updates(
+                ACTOR, config.optim, self.workers, self.run, step, self.settings.aggregation, limit
+            )
+            for batch in self._minibatches(scored, step):
+                active = list(filter(self._has_gradient, batch))
+                for episode, output in zip(
+                    active, actor.apply(batch, active, self.head, objective), strict=True
+                ):
+                    episode.per_token.setdefault("old_logprobs", output["logprobs"])
+            metrics |= actor.metrics()
+        return metrics | self._check_gap(scored, step) | self._adapt_kl(scored)
+
+    def _minibatches(self, scored: list[Episode], step: int) -> Iterator[list[Episode]]:
+        """Whole groups. Passes after the first take them in a new order."""
+        groups, trainer = by_group(scored), self.config.trainer
+        for epoch in range(trainer.epochs_per_step):
+            order = numpy.arange(len(groups))
+            if epoch:
+                numpy.random.RandomState([trainer.seed, step, epoch]).shuffle(order)
+            for part in numpy.array_split(order, min(trainer.updates_per_step, len(groups))):
+                yield [episode for index in part for episode in groups[index]]
+
+    def _check_gap(self, scored: list[Episode], step: int) -> Metrics:
+        """Compare the sampler with the trainer, on the weights that the step started from."""
+        compared = [episode for episode in scored if "old_logprobs" in episode.per_token]
+        gaps = [
+            ((e.per_token["old_logprobs"] - e.per_token["rollout_logprobs"]).abs())[_mask(e) > 0]
+            for e in compared
+        ]
+        fresh = [gap for gap, episode in zip(gaps, compared, strict=True) if episode.version == step - 1]
+        if fresh and (gap := torch.cat(fresh).mean().item()) > self.config.trainer.max_logprob_gap:
+            raise RunError(
+                f"At step {step} the sampler's and the trainer's log-probs differ by {gap:.2f} a token on the same "
+                f"weights (trainer.max_logprob_gap is {self.config.trainer.max_logprob_gap:g}), so the gradient would "
+                "be wrong. This step was not saved.\nEither they compute different models, which `archspan verify` "
+                "will show for this model and layout, or the sampler missed a weight update or changes the logits."
+            )
+        return {"rollout/logprob_gap": torch.cat(gaps).mean().item()}
+
+    def _adapt_kl(self, scored: list[Episode]) -> Metrics:
+        settings, compared = (
+            self.settings,
+            [episode for episode in scored if "old_logprobs" in episode.per_token],
+        )
+        if not settings.kl_coef:
+            return {}
+        measured = sum(self._kl(e, "old_logprobs").sum().item() for e in compared) / sum(
+            sum(e.response_mask) for e in compared
+        )
+        metrics = {"actor/kl": measured, "actor/kl_coef": self.kl_coef}
+        if settings.kl_target:
+            progress = self.run.progress
+            progress.kl_scale = kl.adapt(
+                progress.kl_scale, measured, settings.kl_target, len(scored), settings.kl_horizon
+            )
+        return metrics
+
+
+def _scored(episodes: Sequence[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if episode.reward is not None]
+
+
+def _mask(episode: Episode) -> Tensor:
+    return torch.tensor(episode.response_mask)
+
+
+def _padded(episodes: list[Episode], rewards: list[Tensor]) -> Rollouts:
+    def stack(rows: list[Tensor]) -> Tensor:
+        return pad_sequence(rows, batch_first=True).double()
+
+    first = episodes[0]
+    return Rollouts(
+        rewards=stack(rewards),
+        mask=stack([_mask(episode) for episode in episodes]),
+        groups=torch.tensor([episode.group for episode in episodes]).unique(return_inverse=True)[1],
+        values=stack([e.per_token["old_values"] for e in episodes])
+        if "old_values" in first.per_token
+        else None,
+        greedy_scores=None
+        if first.greedy_reward is None
+        else torch.tensor([e.greedy_reward for e in episodes], dtype=torch.float64),
+    )
+
+
+def _unpad(episodes: list[Episode], name: str, padded: Tensor) -> None:
+    for episode, row in zip(episodes, padded, strict=True):
+        episode.per_token[name] = row[: len(episode.response_ids)].to(torch.float32, copy=True)

@@ -1,0 +1,67 @@
+"""Scores a model on the validation set, with mean@k and pass@k for each data source."""
+
+import math
+from collections.abc import Iterator
+from statistics import NormalDist, fmean, stdev
+from typing import Any
+
+from archspan.config.schema import Config
+from archspan.errors import UserError
+from archspan.trainer import console
+from archspan.trainer.collector import Collector
+from archspan.trainer.job import RlJob
+from archspan.trainer.metrics import Scores
+from archspan.workers.group import Workers
+
+Z = NormalDist().inv_cdf(0.975)
+PASS_MARK = 1.0
+
+
+def evaluate(config: Config) -> list[dict[str, Any]]:
+    if not config.data.val:
+        raise UserError("There is nothing to evaluate. Set data.val.")
+    scores = Scores()
+    with (
+        RlJob(config, training=False) as job,
+        Workers(config, job.roles, job.bridges) as workers,
+        Collector(job, workers) as collector,
+    ):
+        for episodes in collector.validation():
+            scores.add(episodes)
+    if scores.failed:
+        console.note(f"The reward failed for {scores.failed} samples, which are left out.")
+    return [
+        {"data_source": source} | record
+        for source, named in scores.rows.items()
+        for record in _measures(named, config.rollout.val_samples)
+    ]
+
+
+def _measures(named: dict[str, list[list[float]]], samples: int) -> Iterator[dict[str, Any]]:
+    for name, rows in named.items():
+        yield {"measure": f"{name} mean@{samples}"} | estimate([fmean(row) for row in rows])
+    judged = named.get("acc") or named["reward"]
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        if chances := [
+            pass_at(k, len(row), sum(v >= PASS_MARK for v in row)) for row in judged if len(row) >= k
+        ]:
+            yield {"measure": f"pass@{k}"} | estimate(chances)
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples include one that passed (Chen et al. 2021)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def estimate(values: list[float]) -> dict[str, Any]:
+    """The mean over rows with a 95% interval: Wilson's for zeros and ones, and else the normal one."""
+    count, mean = len(values), fmean(values)
+    if set(values) <= {0, 1}:
+        shrink = 1 + Z**2 / count
+        middle = (mean + Z**2 / (2 * count)) / shrink
+        half = Z * math.sqrt(mean * (1 - mean) / count + Z**2 / (4 * count**2)) / shrink
+    elif count > 1:
+        middle, half = mean, Z * stdev(values) / math.sqrt(count)
+    else:
+        return {"value": mean, "low": None, "high": None, "rows": count}
+    return {"value": mean, "low": middle - half, "high": middle + half, "rows": count}

@@ -1,0 +1,147 @@
+"""All that can be loaded and checked before any worker starts: the reward, the models' files, the data."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from archspan.algorithms.advantages import ESTIMATORS
+from archspan.algorithms.losses import LOSSES
+from archspan.bridge.layout import megatron_settings
+from archspan.config.schema import Config, RunConfig, SftConfig
+from archspan.data.dataset import Dataset
+from archspan.data.encoder import Encoder
+from archspan.data.order import rows_at
+from archspan.errors import UserError, some
+from archspan.files import find_function, import_file
+from archspan.rewards.pool import RewardPool
+from archspan.rollout.agents import Agents
+from archspan.trainer import console
+from archspan.trainer.reward_model import RewardModel
+from archspan.workers.roles import ACTOR, CRITIC, REWARD_MODEL, roles_of
+
+
+class Job:
+    def __init__(self, config: RunConfig, training: bool = True, **dataset_options: Any) -> None:
+        self.config = config
+        for path in config.model.families:
+            import_file(Path(path))
+        self.roles = roles_of(config, training)
+        self.bridges = {name: role.open() for name, role in self.roles.items()}
+        for name, bridge in self.bridges.items():
+            self._check_role(name)
+            bridge.source.refuse_unmerged()
+            bridge.source.check()
+        actor = self.bridges[ACTOR]
+        self.encoder = Encoder(actor.source.folder, config.data, actor.blueprint.vision is not None)
+        options = {"whole_chats": isinstance(config, SftConfig)} | dataset_options
+        self.train = Dataset(config.data.train if training else [], "train", self.encoder, **options)
+        self.val = Dataset(config.data.val, "test", self.encoder, **options)
+        trainer = config.trainer
+        self.steps = (
+            -(-trainer.epochs * len(self.train) // trainer.prompts_per_step)
+            if trainer.epochs
+            else trainer.steps
+        )
+        self._report_data()
+
+    def _check_role(self, name: str) -> None:
+        bridge, config = self.bridges[name], self.config
+        megatron_settings(bridge.blueprint, config.parallel, torch.float32, config.engine.megatron)
+        architecture, labels = bridge.architecture.name, bridge.blueprint.labels
+        if name == ACTOR and labels:
+            raise UserError(
+                f"model.path is a classifier ({architecture}). The policy must be a language model."
+            )
+        if name == REWARD_MODEL and not architecture.endswith("Classification"):
+            raise UserError(f"reward.model is a {architecture}. It must be a sequence classifier.")
+        if name in (CRITIC, REWARD_MODEL) and labels != 1:
+            raise UserError(f"The {name} has {labels} labels. It must give one number.")
+
+    def _report_data(self) -> None:
+        for name, data in (("training", self.train), ("validation", self.val)):
+            if data.overlong:
+                console.note(
+                    f"Skipping {len(data.overlong):,} of {len(data) + len(data.overlong):,} {name} rows that are "
+                    f"longer than data.max_prompt_tokens ({self.config.data.max_prompt_tokens}): {some(data.overlong)}."
+                )
+        if self.train.wrapped:
+            console.note(
+                "String prompts become a user's message. data.string_prompts=raw uses them as they are."
+            )
+        if 0 < len(self.train) < self.config.trainer.prompts_per_step:
+            console.note(f"There are only {len(self.train)} training rows, so each step repeats some.")
+
+    def rows_at(self, position: int) -> list[int]:
+        """The batch that follows the first `position` rows of the run."""
+        trainer = self.config.trainer
+        return rows_at(
+            position, trainer.prompts_per_step, len(self.train), trainer.seed, self.config.data.shuffle
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """What must not change in the course of a run, by the name that a user knows it under."""
+        config = self.config
+        return {
+            "command": "sft" if isinstance(config, SftConfig) else "train",
+            "model.path": self.bridges[ACTOR].source.fingerprint(),
+            "critic": self.bridges[CRITIC].source.fingerprint() if CRITIC in self.bridges else None,
+            "model.lora": config.model.lora.model_dump(mode="json") if config.model.lora.rank else None,
+            "model.freeze_router": config.model.freeze_router,
+            "model.freeze_vision": config.model.freeze_vision,
+            "data.train": self.train.fingerprint(),
+            "data.shuffle": config.data.shuffle,
+            "trainer.seed": config.trainer.seed,
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+class RlJob(Job):
+    config: Config
+
+    def __init__(self, config: Config, training: bool = True) -> None:
+        find_function(config.algorithm.advantage, ESTIMATORS, "algorithm.advantage", "advantage")
+        find_function(config.algorithm.loss, LOSSES, "algorithm.loss", "loss")
+        self.rewards = RewardPool(config.reward)
+        try:
+            self.agents = Agents(config.rollout)
+            needs_answer = "ground_truth" in self.rewards.required
+            super().__init__(
+                config, training, needs_answer=needs_answer, template_kwargs=self.agents.template_kwargs
+            )
+            self._check_models()
+        except BaseException:
+            self.rewards.close()
+            raise
+
+    def _check_models(self) -> None:
+        bridges, encoder = self.bridges, self.encoder
+        self.reward_model = (
+            RewardModel(bridges[REWARD_MODEL], self.config) if REWARD_MODEL in bridges else None
+        )
+        if self.config.critic.path and CRITIC in bridges:
+            own = Encoder(bridges[CRITIC].source.folder, self.config.data, encoder.processor is not None)
+            if own.tokenizer.get_vocab() != encoder.tokenizer.get_vocab():
+                raise UserError(
+                    "critic.path has another vocabulary than model.path. The critic reads the policy's ids."
+                )
+        longest = max(self.train.longest, self.val.longest) + self.config.rollout.max_new_tokens
+        if longest > (fixed := bridges[ACTOR].blueprint.rope().fixed_up_to):
+            raise UserError(
+                f"Past {fixed} tokens this model's RoPE scaling changes the positions of earlier tokens, so a sampler "
+                f"and a trainer would disagree. Episodes here can reach {longest}; lower rollout.max_new_tokens."
+            )
+        greeting = [{"role": "user", "content": "."}]
+        tools = self.agents.toolbox.schemas
+        if tools and encoder.render(greeting, True, tools=tools) == encoder.render(greeting, True):
+            console.note(
+                "This chat template does not show tools to the model. Describe them in your prompts."
+            )
+
+    def __exit__(self, *_: object) -> None:
+        self.rewards.close()

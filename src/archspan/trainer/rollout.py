@@ -1,0 +1,109 @@
+"""Gives each step its episodes. Sampling runs `max_staleness` batches ahead; with none, it is synchronous."""
+
+from collections import deque
+
+from archspan.episode import Episode, by_group
+from archspan.errors import UserError, suggest
+from archspan.trainer import console
+from archspan.trainer.collector import TRAINING, Collector, Pending
+from archspan.trainer.job import RlJob
+from archspan.trainer.metrics import Metrics, Scores, episode_metrics
+from archspan.trainer.run import Run
+from archspan.workers.group import Workers
+
+
+class Rollout(Collector):
+    def __init__(self, job: RlJob, workers: Workers, run: Run) -> None:
+        super().__init__(job, workers, run.progress.step)
+        self.run = run
+        # Only batches that were trained on count as consumed, so a resumed run samples the others again.
+        self.in_flight: deque[Pending] = deque()
+        self.reported_failure = False
+
+    def collect(self, step: int) -> tuple[list[Episode], Metrics]:
+        algorithm, wanted = self.config.algorithm, self.config.trainer.prompts_per_step
+        groups, sampled = [], []
+        for _ in range(algorithm.max_sampling_rounds if algorithm.dynamic_sampling else 1):
+            sampled.append(self._next_batch(step))
+            groups += filter(self._is_kept, by_group(sampled[-1]))
+            if len(groups) >= wanted:
+                break
+        self.backend.make_room()
+        episodes = [episode for group in groups[:wanted] for episode in group] or sampled[-1]
+        metrics = episode_metrics([episode for batch in sampled for episode in batch])
+        metrics["rollout/staleness"] = max(self.version - episode.version for episode in episodes)
+        if algorithm.dynamic_sampling:
+            metrics |= {"rollout/rounds": len(sampled), "rollout/kept_groups": min(len(groups), wanted)}
+        return episodes, metrics
+
+    def _next_batch(self, step: int) -> list[Episode]:
+        run, rollout, count = self.run, self.config.rollout, self.config.trainer.prompts_per_step
+        needs_greedy = self.config.algorithm.advantage == "remax"
+        temperatures = [rollout.temperature] * rollout.samples_per_prompt + [0.0] * needs_greedy
+        with run.timer("data"):
+            while len(self.in_flight) <= min(rollout.max_staleness, self.job.steps - step):
+                first = run.progress.position + count * len(self.in_flight)
+                prompts = {
+                    first + n: self.job.train.prompt(index) for n, index in enumerate(self.job.rows_at(first))
+                }
+                self.in_flight.append(self.submit(prompts, TRAINING, temperatures))
+        episodes = self.wait(self.in_flight.popleft(), run.timer, run.signals.raise_if_received)
+        run.progress.position += count
+        self._report_first_failure(episodes)
+        for episode in episodes:
+            self._penalise_length(episode)
+        return _with_greedy_baselines(episodes) if needs_greedy else episodes
+
+    def _report_first_failure(self, episodes: list[Episode]) -> None:
+        failed = next((episode for episode in episodes if episode.reward is None), None)
+        if failed and not self.reported_failure:
+            self.reported_failure = True
+            console.note(
+                f"The reward failed for row {failed.prompt.row}. Such episodes are left out, and counted in "
+                f"reward/failed.\n{failed.reward_error}"
+            )
+
+    def _penalise_length(self, episode: Episode) -> None:
+        """DAPO's soft limit (Yu et al. 2025)."""
+        algorithm = self.config.algorithm
+        if algorithm.overlong_buffer and episode.reward is not None:
+            excess = len(episode.response_ids) - (
+                self.config.rollout.max_new_tokens - algorithm.overlong_buffer
+            )
+            penalty = algorithm.overlong_penalty * max(0, excess) / algorithm.overlong_buffer
+            episode.reward_metrics.setdefault("score", episode.reward)
+            episode.reward -= penalty
+
+    def _is_kept(self, group: list[Episode]) -> bool:
+        key = self.config.algorithm.dynamic_sampling
+        if key is None:
+            return True
+        values = [{"score": e.reward} | e.reward_metrics for e in group if e.reward is not None]
+        if lacking := [own for own in values if key not in own]:
+            raise UserError(
+                f"algorithm.dynamic_sampling: the reward gives no {key}. {suggest(key, lacking[0])}"
+            )
+        return len({own[key] for own in values}) > 1
+
+    def load_weights(self, version: int) -> None:
+        with self.run.timer("sync"):
+            self.backend.load_weights()
+        self.version = version
+
+    def validate(self, step: int) -> Metrics:
+        scores = Scores()
+        with self.run.folder.episode_file("validation", step) as write:
+            for episodes in self.validation():
+                scores.add(episodes)
+                write(episodes)
+        return scores.metrics()
+
+
+def _with_greedy_baselines(episodes: list[Episode]) -> list[Episode]:
+    """Each group's last episode is its greedy one, which is not trained on."""
+    for *sampled, greedy in by_group(episodes):
+        for episode in sampled:
+            episode.greedy_reward = greedy.reward
+            if greedy.reward is None:
+                episode.reward, episode.reward_error = None, greedy.reward_error
+    return [episode for group in by_group(episodes) for episode in group[:-1]]

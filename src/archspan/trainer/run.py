@@ -1,0 +1,198 @@
+"""What surrounds either loop: resuming, recording, validating, saving, stopping and restarting."""
+
+import copy
+import math
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from archspan.bridge.lora import ADAPTER_FOLDER
+from archspan.config.load import dump_config
+from archspan.config.schema import Config
+from archspan.episode import Episode
+from archspan.errors import RunError, UserError
+from archspan.files import new_folder, remove_folder, write_text
+from archspan.trainer import console
+from archspan.trainer.checkpoints import Checkpoints, Progress
+from archspan.trainer.collector import RewardsFailed
+from archspan.trainer.episode_records import whole_groups
+from archspan.trainer.job import Job
+from archspan.trainer.metrics import Metrics
+from archspan.trainer.run_folder import RUN_FILE, RunFolder, step_name
+from archspan.trainer.signals import Interrupted, Signals
+from archspan.trainer.timer import Timer
+from archspan.trainer.trackers import Trackers
+from archspan.workers.executor import RankLost
+from archspan.workers.group import Workers
+from archspan.workers.roles import ACTOR
+
+MetricNames = Callable[[Metrics], Metrics]  # gives further metrics to log, from a step's own
+
+
+class Run:
+    def __init__(self, job: Job, more_metrics: MetricNames | None = None) -> None:
+        self.job, self.config, self.more_metrics = job, job.config.trainer, more_metrics
+        self.signals, self.timer = Signals(), Timer()
+        with ExitStack() as stack:
+            self.folder = RunFolder(Path(self.config.output_dir), job.encoder)
+            stack.callback(self.folder.close)
+            self.folder.claim(job.identity())
+            self.checkpoints = Checkpoints(self.folder, self.config)
+            self._go_back_to(self.checkpoints.newest())
+            if self.progress.step > job.steps:
+                raise UserError(
+                    f"{self.folder.path} is at step {self.progress.step}, past trainer.steps ({job.steps})."
+                )
+            write_text(self.folder.path / "config.yaml", dump_config(job.config))
+            self.trackers = Trackers(job.config, self.folder.state["id"], self._first_unsaved, stack)
+            self.stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stack.close()
+
+    def _go_back_to(self, progress: Progress) -> None:
+        self.progress, self.recorded, self.saved_step = progress, copy.deepcopy(progress), progress.step
+
+    @property
+    def _first_unsaved(self) -> int:
+        return self.saved_step + 1 if self.saved_step else 0
+
+    def supervise(self, loop: Callable[[Workers], None]) -> Path:
+        """Run the loop to its end, with new ranks from the last checkpoint whenever one is lost."""
+        model, restarts = self.folder.path / "model", 0
+        while not (self.saved_step == self.job.steps == self.folder.state["model_step"] and model.exists()):
+            try:
+                self._attempt(loop, restarts > 0)
+            except RankLost as error:
+                if (restarts := restarts + 1) > self.config.max_restarts:
+                    raise RunError(
+                        f"{error}\nThat used up trainer.max_restarts. The same command resumes the run."
+                    ) from None
+                self.signals.raise_if_received()
+                console.note(f"{error}\nRestarting the ranks ({restarts} of {self.config.max_restarts}).")
+                self._go_back_to(self.checkpoints.newest())
+        kind = "ImageTextToText" if self.job.encoder.processor else "CausalLM"
+        console.note(
+            f"All {self.job.steps} steps are done. To load the model:\n"
+            f"  transformers.AutoModelFor{kind}.from_pretrained({str(model)!r})"
+        )
+        return model
+
+    def _attempt(self, loop: Callable[[Workers], None], restarting: bool) -> None:
+        job = self.job
+        with Workers(
+            job.config, job.roles, job.bridges, self.folder.path / RUN_FILE, restarting
+        ) as self.workers:
+            hardware, size = self.workers.hardware[0], job.bridges[ACTOR].architecture.parameters
+            console.note(
+                f"{job.config.model.path} ({size / 1e6:,.1f}M parameters) on {hardware.device} in {hardware.dtype}, "
+                f"{job.config.parallel}; {len(job.train):,} training and {len(job.val):,} validation rows; "
+                f"writing to {self.folder.path}"
+            )
+            if self.saved_step:
+                console.note(f"Resuming from {self.checkpoints.path(self.saved_step)}.")
+                self.workers.everywhere("load", self.checkpoints.path(self.saved_step))
+            self.folder.rewind(self._first_unsaved)
+            with ExitStack() as self._training:
+                self._show_progress = self._training.enter_context(
+                    console.progress_bar(self.saved_step, job.steps)
+                )
+                try:
+                    loop(self.workers)
+                except (Interrupted, RewardsFailed):  # both come between updates, so the weights are a step's
+                    self._save()
+                    console.note(f"Stopped after step {self.saved_step}. The same command resumes the run.")
+                    raise
+            self._export()
+
+    def remaining_steps(self, validate: Callable[[int], Metrics]) -> Iterator[int]:
+        self._validate = validate
+        if self.progress.step == 0 and self._validates(0):
+            self.timer = Timer()
+            self._log({"step": 0} | self._validation(0))
+        self._training.enter_context(self.signals.deferred())  # until now there was nothing to lose
+        for step in range(self.progress.step + 1, self.job.steps + 1):
+            self.signals.raise_if_received()
+            self.timer, self.workers.flops = Timer(), 0.0
+            if step in self.config.profile_steps:
+                self.workers.everywhere("start_profile")
+            yield step
+
+    def _validates(self, step: int) -> bool:
+        every = self.config.val_every
+        return bool(len(self.job.val) and every) and (step % every == 0 or step == self.job.steps)
+
+    def _validation(self, step: int) -> Metrics:
+        with self.timer("validate"):
+            metrics = self._validate(step)
+        score = metrics["val/reward/mean"] if "val/reward/mean" in metrics else -metrics["val/loss"]
+        best = self.progress.best_score
+        if step and math.isfinite(score) and (best is None or score > best):
+            self.progress.best_step, self.progress.best_score = step, score
+        return metrics | {"timing_s/validate": self.timer.phases["validate"]}
+
+    def record(self, step: int, episodes: Sequence[Episode], metrics: Metrics) -> None:
+        """Records are durable before the checkpoint that follows them, so a resumed run lacks none."""
+        config = self.config
+        if config.saved_episodes and isinstance(self.job.config, Config):
+            with self.timer("log"), self.folder.episode_file("rollouts", step) as write:
+                write(whole_groups(episodes, config.saved_episodes))
+        metrics = {"step": step} | metrics | self._performance(episodes)
+        if step in config.profile_steps:
+            self.workers.everywhere("stop_profile", self.folder.path / "profiles" / step_name(step))
+        try:
+            metrics |= self._validation(step) if self._validates(step) else {}
+        except RewardsFailed:  # the step itself is whole, and is saved on the way out
+            self._finish(step, metrics)
+            raise
+        self._finish(step, metrics)
+        is_best = config.keep_best and self.progress.best_step == step
+        if is_best or step == self.job.steps or (config.save_every and step % config.save_every == 0):
+            self._save()
+
+    def _finish(self, step: int, metrics: Metrics) -> None:
+        self._log(metrics)
+        self.progress.step = step
+        self.recorded = copy.deepcopy(self.progress)
+
+    def _performance(self, episodes: Sequence[Episode]) -> Metrics:
+        workers, seconds = self.workers, self.timer.elapsed()
+        prompts = {episode.prompt for episode in episodes}
+        tokens = sum(len(p.ids) for p in prompts) + sum(len(e.response_ids) - e.overlap for e in episodes)
+        return {
+            "perf/tokens_per_s": tokens / seconds,
+            "perf/tflop": workers.flops / 1e12,
+            "perf/utilization": workers.flops / seconds / sum(rank.matrix_rate for rank in workers.hardware),
+            "perf/peak_memory_gib": max(workers.everywhere("peak_memory")) / 2**30,
+            "timing_s/step": seconds,
+            **{f"timing_s/{phase}": spent for phase, spent in self.timer.phases.items()},
+        }
+
+    def _log(self, metrics: Metrics) -> None:
+        metrics |= self.more_metrics(metrics) if self.more_metrics else {}
+        self.folder.add_metrics(metrics)
+        self.trackers.log(metrics)
+        console.note(console.step_line(metrics, self.job.steps))
+        self._show_progress(int(metrics["step"]))
+
+    def _save(self) -> None:
+        if self.recorded.step > self.saved_step:
+            self.checkpoints.save(self.recorded, self.workers)
+            self.saved_step = self.recorded.step
+
+    def _export(self) -> None:
+        """The last checkpoint is complete by now, so a kill in here loses nothing."""
+        self.folder.remember(model_step=None)
+        for stale in (self.folder.path / name for name in ("model", ADAPTER_FOLDER)):
+            if stale.exists():
+                remove_folder(stale)
+        self.workers.save_pretrained(self.folder.path / "model")
+        if (adapter := self.checkpoints.path(self.saved_step) / ACTOR / ADAPTER_FOLDER).exists():
+            with new_folder(self.folder.path / ADAPTER_FOLDER) as draft:
+                shutil.copytree(adapter, draft, dirs_exist_ok=True)
+        self.folder.remember(model_step=self.saved_step)

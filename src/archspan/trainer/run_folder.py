@@ -1,0 +1,122 @@
+"""A run's folder: who may write to it, which run it holds, and its records."""
+
+import fcntl
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from archspan.bridge.folder import read_json
+from archspan.data.encoder import Encoder
+from archspan.episode import Episode
+from archspan.errors import UserError, some
+from archspan.files import PARTIAL, sync, write_text
+from archspan.trainer.episode_records import as_records
+
+FORMAT = 1
+RUN_FILE = "run.json"
+METRICS = "metrics.jsonl"
+EPISODE_FOLDERS = ("rollouts", "validation")
+OURS = ("config.yaml", METRICS, "checkpoints", "model", "adapter", "images", *EPISODE_FOLDERS)
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:06d}"
+
+
+def step_of(path: Path) -> int | None:
+    digits = path.name.removesuffix(".jsonl").removeprefix("step_")
+    return int(digits) if path.name.startswith("step_") and digits.isdecimal() else None
+
+
+class RunFolder:
+    def __init__(self, path: Path, encoder: Encoder) -> None:
+        self.path, self.encoder = path, encoder
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self.lock = (path / ".lock").open("a")
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it however we end
+        except BlockingIOError:
+            raise UserError(
+                f"Another run is writing to {path}. Stop it, or choose another trainer.output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"trainer.output_dir: {path} cannot be written: {error.strerror}.") from None
+
+    def claim(self, identity: dict[str, Any]) -> None:
+        """Refuse a folder that holds another run, or somebody else's files under our names."""
+        path = self.path
+        if not (path / RUN_FILE).exists():
+            if foreign := [name for name in OURS if (path / name).exists()]:
+                raise UserError(
+                    f"{path} is not a run folder, and a run would overwrite its {some(foreign)}. Choose another trainer.output_dir."
+                )
+            self.state: dict[str, Any] = {
+                "format": FORMAT,
+                "id": uuid.uuid4().hex,
+                "damaged": [],
+                "model_step": None,
+            }
+        else:
+            self.state = read_json(path / RUN_FILE)
+            if self.state.get("format", math.inf) > FORMAT:
+                raise UserError(f"{path} was written by a later release. Upgrade Archspan.")
+            changed = [key for key, value in identity.items() if self.state["identity"].get(key) != value]
+            has_trained = any(path.glob("checkpoints/step_*")) or any(
+                step for step, _ in self._metric_lines()
+            )
+            if changed and has_trained:
+                raise UserError(
+                    f"{path} holds a run with another {some(changed)}, and the two cannot be mixed. Choose another "
+                    "trainer.output_dir; model.path can name one of its checkpoints to go on from."
+                )
+        self.remember(identity=identity)
+        for leftover in (*path.glob(f".*{PARTIAL}"), *path.glob(f"*/.*{PARTIAL}")):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+
+    def remember(self, **values: Any) -> None:
+        self.state |= values
+        write_text(self.path / RUN_FILE, json.dumps(self.state, indent=1) + "\n")
+
+    def _metric_lines(self) -> Iterator[tuple[int, str]]:
+        path = self.path / METRICS
+        for line in path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else ():
+            try:
+                yield int(json.loads(line)["step"]), line.rstrip() + "\n"
+            except (ValueError, KeyError, TypeError):  # a kill can leave half a line
+                continue
+
+    def rewind(self, first: int) -> None:
+        """Drop the records of the steps that will be trained again."""
+        write_text(self.path / METRICS, "".join(line for step, line in self._metric_lines() if step < first))
+        for name in EPISODE_FOLDERS:
+            for path in (self.path / name).glob("step_*.jsonl"):
+                if (step := step_of(path)) is not None and step >= first:
+                    path.unlink()
+
+    def add_metrics(self, metrics: Mapping[str, float]) -> None:
+        values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with (self.path / METRICS).open("a") as file:
+            file.write(json.dumps(values) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    @contextmanager
+    def episode_file(self, kind: str, step: int) -> Iterator[Callable[[Sequence[Episode]], None]]:
+        path = self.path / kind / f"{step_name(step)}.jsonl"
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_name(f".{path.name}{PARTIAL}")
+        with draft.open("w") as file:
+            yield lambda episodes: file.writelines(
+                json.dumps(r) + "\n" for r in as_records(episodes, self.encoder, self.path)
+            )
+        sync(draft)
+        draft.replace(path)
+
+    def close(self) -> None:
+        self.lock.close()

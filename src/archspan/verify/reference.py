@@ -1,0 +1,61 @@
+"""What transformers computes, one whole sequence at a time, with none of our code in the way."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from archspan.bridge.architecture import Architecture
+from archspan.episode import Episode
+from archspan.megatron.device import current_device
+
+
+class Reference:
+    def __init__(self, folder: Path, architecture: Architecture) -> None:
+        options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+        if getattr(architecture.config, "quantization_config", None):
+            from transformers import FineGrainedFP8Config
+
+            options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
+        self.model = type(architecture.skeleton).from_pretrained(folder, use_safetensors=True, **options)
+        self.model.to(current_device()).eval()
+        self.is_classifier = architecture.is_classifier
+        self.layers = self.model.get_submodule(architecture.family.prefix.rstrip(".")).layers
+
+    def outputs(self, episode: Episode) -> Tensor:
+        """Logits or a classifier's scores, from each position that predicts a response token."""
+        ids = torch.tensor([episode.prompt.ids + episode.response_ids], device=current_device())
+        inputs: dict[str, Any] = {
+            name: tensor.to(ids.device) for name, tensor in episode.prompt.images.items()
+        }
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
+        self.model.base_model.rope_deltas = None  # it would carry the last image's offset over to plain text
+        if self.is_classifier:
+            everywhere = self.model.score(self.model.base_model(ids, use_cache=False).last_hidden_state)
+        else:
+            everywhere = self.model(ids, use_cache=False, **inputs).logits
+        return everywhere[0, len(episode.prompt.ids) - 1 : -1]
+
+    def logprobs(self, episode: Episode, temperature: float) -> Tensor:
+        logprobs = (self.outputs(episode) / temperature).log_softmax(-1)
+        return logprobs[range(len(logprobs)), episode.response_ids]
+
+    def activations(self, episode: Episode) -> dict[tuple[int, str], Tensor]:
+        """The output of each layer's attention and MLP."""
+        seen, hooks = {}, []
+        for index, layer in enumerate(self.layers):
+            for part, name in (("attention", "self_attn"), ("MLP", "mlp")):
+
+                def keep(
+                    module: Any, inputs: Any, output: Any, place: tuple[int, str] = (index, part)
+                ) -> None:
+                    seen[place] = (output[0] if isinstance(output, tuple) else output)[0].cpu()
+
+                hooks.append(getattr(layer, name).register_forward_hook(keep))
+        with torch.no_grad():
+            self.outputs(episode)
+        for hook in hooks:
+            hook.remove()
+        return seen

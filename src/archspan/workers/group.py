@@ -1,0 +1,131 @@
+"""The controller's handle on all ranks. It divides the work among them and puts the results together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+from archspan.bridge import AutoBridge
+from archspan.config.schema import Config, RunConfig
+from archspan.engine.planning import plan
+from archspan.engine.protocol import Head, Loss, Result, Tensors
+from archspan.episode import Episode, Prompt
+from archspan.errors import UserError
+from archspan.files import split_function
+from archspan.rollout.request import Completion, Request
+from archspan.workers.executor import start_ranks
+from archspan.workers.flops import FlopCounter
+from archspan.workers.hardware import Hardware
+from archspan.workers.roles import ACTOR, Role
+
+CPU_FILL = 1024  # larger micro-batches are no faster on a CPU, and take more memory
+
+
+def _build_worker(*arguments: Any) -> object:
+    from archspan.workers.worker import Worker  # it imports Megatron, which only the ranks need
+
+    return Worker(*arguments)
+
+
+class Workers:
+    def __init__(
+        self,
+        config: RunConfig,
+        roles: dict[str, Role],
+        bridges: dict[str, AutoBridge],
+        shared: Path | None = None,
+        restarting: bool = False,
+    ) -> None:
+        """Every rank must see the file `shared`."""
+        self.config, self.layout = config, config.parallel
+        self.counters = {role: FlopCounter(bridge.architecture) for role, bridge in bridges.items()}
+        self.flops = 0.0
+        timeout_s = config.trainer.worker_timeout_s
+        self.executor = start_ranks(self.layout.ranks, self.layout.tp, config.cluster, timeout_s, restarting)
+        try:
+            if shared and config.cluster.address:
+                self._require_shared(shared)
+            self.executor.build(partial(_build_worker, config, roles, _user_sources(config)))
+            self.hardware: list[Hardware] = self.everywhere("describe")
+        except BaseException:
+            self.executor.close()
+            raise
+
+    def _require_shared(self, path: Path) -> None:
+        self.executor.build(partial(Path, path))
+        if blind := [rank for rank, found in enumerate(self.everywhere("exists")) if not found]:
+            raise UserError(
+                f"Rank {blind[0]} cannot see {path.parent}. Every rank writes its part of each checkpoint, "
+                "so put trainer.output_dir on a file system that all nodes share."
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.executor.close()
+
+    def everywhere(self, method: str, *arguments: Any) -> list[Any]:
+        return self.executor.call(method, [arguments] * self.executor.size)
+
+    def forward(self, role: str, episodes: Sequence[Episode], head: Head) -> list[Tensors]:
+        return self._spread("forward", role, episodes, head).outputs
+
+    def update(self, role: str, episodes: Sequence[Episode], head: Head, loss: Loss, lr: float) -> Result:
+        return self._spread("update", role, episodes, head, loss, lr)
+
+    def _spread(self, method: str, role: str, episodes: Sequence[Episode], *arguments: Any) -> Result:
+        """The outputs come in the order of `episodes`."""
+        layout, sent = self.layout, _essentials(episodes)
+        budget = self.config.engine.max_tokens_per_microbatch
+        fill = CPU_FILL * layout.tp * layout.cp if self.hardware[0].device == "cpu" else None
+        shares = plan(sent, layout.dp, budget, layout.microbatch_multiple, fill)
+        own = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
+        results: list[Result] = self.executor.call(method, [(role, share, *arguments) for share in own])
+
+        total, outputs = Result(grad_norm=results[0].grad_norm), {}
+        for share, result in zip(own, results, strict=True):
+            if result.outputs:
+                outputs |= dict(zip((e for batch in share for e in batch), result.outputs, strict=True))
+            for name, value in result.sums.items():
+                total.sums[name] = total.sums.get(name, 0.0) + value
+        total.outputs = [outputs[episode] for episode in sent]
+        passes = 1 if method == "forward" else 2 if role == ACTOR and self.config.model.lora.rank else 3
+        self.flops += passes * sum(self.counters[role](batch) for share in shares for batch in share)
+        return total
+
+    def refresh_sampler(self) -> None:
+        self.everywhere("refresh_sampler")
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.everywhere("save_pretrained", folder)
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]:
+        """Groups are dealt to the ranks in turn. Completions come with their requests' indices."""
+        shares: list[list[int]] = [[] for _ in range(self.executor.size)]
+        for _, group in groupby(range(len(requests)), lambda index: requests[index].prompt):
+            min(shares, key=len).extend(group)
+        sent = _essentials(requests)
+        self.executor.call("start_sampling", [([sent[index] for index in share],) for share in shares])
+        done = {}
+        for rank, completions in self.executor.drain("sample"):
+            ended = [(shares[rank][place], completion) for place, completion in completions]
+            done |= {index: Episode(requests[index].prompt, completion.ids) for index, completion in ended}
+            yield ended
+        self.flops += self.counters[ACTOR]([done[index] for index in sorted(done)])
+
+
+def _essentials[T: (Episode, Request)](items: Sequence[T]) -> list[T]:
+    """Copies whose prompts hold only what a model reads."""
+    prompts = {item.prompt: Prompt(item.prompt.ids, item.prompt.images, item.prompt.row) for item in items}
+    return [replace(item, prompt=prompts[item.prompt]) for item in items]
+
+
+def _user_sources(config: RunConfig) -> dict[str, bytes]:
+    paths = [
+        *config.model.families,
+        *([split_function(config.algorithm.loss)[0]] if isinstance(config, Config) else []),
+    ]
+    return {path: Path(path).read_bytes() for path in paths if path.endswith(".py")}

@@ -1,0 +1,46 @@
+"""What a rank's device can do, and how much of it is in use."""
+
+import ctypes
+import platform
+import resource
+import time
+from dataclasses import dataclass
+
+import torch
+
+from archspan.megatron.device import current_device
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    dtype: str
+    matrix_rate: float  # FLOP/s
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, which then zeroes them again for every activation."""
+    if current_device().type == "cpu" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def matrix_rate(dtype: torch.dtype) -> float:
+    """The best of a few large matrix products: the yardstick for utilisation."""
+    device = current_device()
+    size = 8192 if device.type == "cuda" else 1536
+    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
+    while len(seconds) < 6 and sum(seconds[1:]) < 0.2:
+        started = time.perf_counter()
+        torch.nn.functional.linear(matrix, matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def peak_memory() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)

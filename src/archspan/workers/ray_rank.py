@@ -1,0 +1,112 @@
+"""What runs inside each Ray actor."""
+
+import os
+import socket
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from archspan.errors import RunError, UserError
+from archspan.quiet import silence_libraries
+from archspan.workers.executor import explaining_memory
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: UserError | RunError
+    lost_peer: bool = False  # this rank only noticed that another is gone
+
+
+def send_tensors_as_arrays() -> None:
+    """Ray passes arrays without copying. Pickled tensors are slow, and make their reader import Megatron."""
+    import ray
+
+    ray.util.register_serializer(
+        torch.Tensor,
+        serializer=lambda tensor: (
+            tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy(),
+            tensor.dtype,
+            tuple(tensor.shape),
+        ),
+        deserializer=lambda sent: (
+            torch.tensor(sent[0]).view(sent[1]).reshape(sent[2])
+            if len(sent[0])
+            else torch.empty(sent[2], dtype=sent[1])
+        ),
+    )
+
+
+class Rank:
+    def __init__(self) -> None:
+        silence_libraries()
+        send_tensors_as_arrays()
+        self.store: Any = None
+
+    def place(self) -> tuple[str, str, list[str]]:
+        """This rank's node, its address, and the GPUs that Ray gave it."""
+        import ray
+
+        context = ray.get_runtime_context()
+        return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids()["GPU"]
+
+    def host_store(self, address: str) -> int:
+        """Open the rendezvous on this node's own address. Left to itself, torch listens on all."""
+        listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
+        port = listener.getsockname()[1]
+        self.store = dist.TCPStore(
+            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return port
+
+    def join(
+        self,
+        host: tuple[str, int],
+        rank: int,
+        ranks: int,
+        neighbours: list[list[str]],
+        local: int,
+        timeout_s: float,
+    ) -> None:
+        """`neighbours` holds the GPUs of each rank on this node. NCCL must see them all to use their links."""
+        _, address, gpus = self.place()
+        os.environ["LOCAL_RANK"] = str(local)
+        if gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own[0] for own in neighbours)
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(own.address == address for own in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+        torch.set_num_threads(max(1, len(psutil.Process().cpu_affinity()) // len(neighbours)))
+
+        from archspan.megatron.ranks import join
+
+        store = self.store or dist.TCPStore(*host, timeout=timedelta(seconds=timeout_s))
+        join(store, rank, ranks, timeout_s)
+
+    def build(self, factory: Callable[[], object]) -> Failure | None:
+        def build() -> None:
+            self.worker = factory()
+
+        return _guarded("start-up", build)
+
+    def run(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        return _guarded(method, lambda: getattr(self.worker, method)(*arguments))
+
+
+def _guarded(method: str, action: Callable[[], Any]) -> Any:
+    try:
+        with explaining_memory(method):
+            return action()
+    except UserError as error:
+        return Failure(UserError(str(error)))
+    except RunError as error:
+        return Failure(RunError(f"Rank {dist.get_rank()}: {error}"))
+    except Exception as error:
+        lost_peer = isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+        return Failure(RunError(f"Rank {dist.get_rank()} failed.\n{traceback.format_exc()}"), lost_peer)

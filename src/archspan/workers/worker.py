@@ -1,0 +1,98 @@
+"""One rank: its share of every model, and a sampler. The controller calls these methods."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from archspan.bridge.exchange import gather_objects
+from archspan.config.schema import Config, RunConfig
+from archspan.engine.megatron import MegatronEngine
+from archspan.engine.protocol import Engine, Head, Loss, Microbatches, Result
+from archspan.files import import_file
+from archspan.megatron import ranks
+from archspan.megatron.device import current_device, dtype_name, resolve_dtype
+from archspan.rollout.model import SamplingModel
+from archspan.rollout.request import Completion, Request
+from archspan.rollout.sampler import Sampler
+from archspan.workers import hardware
+from archspan.workers.roles import ACTOR, Role
+
+REPORT_S = 0.2  # how often a sampling rank hands over what has ended
+
+
+class Worker:
+    def __init__(self, config: RunConfig, roles: dict[str, Role], sources: dict[str, bytes]) -> None:
+        """`sources` holds the user's Python files, which a node may not have."""
+        hardware.keep_freed_memory()
+        for path, source in sources.items():
+            import_file(Path(path), source)
+        ranks.initialize(config.parallel, config.trainer.worker_timeout_s)
+        self.dtype = min(gather_objects(resolve_dtype(config.model.dtype)), key=lambda dtype: -dtype.itemsize)
+        self.bridges = {name: role.open() for name, role in roles.items()}
+        self.engines: dict[str, Engine] = {
+            name: MegatronEngine(self.bridges[name], self.dtype, config.engine, role.optim, role.is_frozen)
+            for name, role in roles.items()
+        }
+        self.trained = [name for name, role in roles.items() if role.optim]
+        if isinstance(config, Config) and config.rollout.backend == "builtin":
+            architecture = self.bridges[ACTOR].architecture
+            model = SamplingModel(architecture.skeleton, architecture.blueprint.vision, self.dtype)
+            self.sampler = Sampler(model, config.rollout.cache_gib)
+        self.sampling: Iterator[list[tuple[int, Completion]]] = iter(())
+
+    def describe(self) -> hardware.Hardware:
+        return hardware.Hardware(
+            current_device().type, dtype_name(self.dtype), hardware.matrix_rate(self.dtype)
+        )
+
+    def peak_memory(self) -> int:
+        return hardware.peak_memory()
+
+    def forward(self, role: str, microbatches: Microbatches, head: Head) -> Result:
+        return self.engines[role].forward(microbatches, head)
+
+    def update(self, role: str, microbatches: Microbatches, head: Head, loss: Loss, lr: float) -> Result:
+        result = self.engines[role].forward_backward(microbatches, head, loss)
+        result.grad_norm = self.engines[role].step(lr)
+        return result
+
+    def refresh_sampler(self) -> None:
+        model = self.sampler.model
+        model.load_weights(self.engines[ACTOR].export_weights(model.wanted()))
+
+    def start_sampling(self, requests: list[Request]) -> None:
+        self.sampling = self.sampler.generate(requests)
+
+    def sample(self) -> list[tuple[int, Completion]] | None:
+        """Sample for a moment, and give what ended; or None when all has been given."""
+        ended, until = [], time.monotonic() + REPORT_S
+        for completions in self.sampling:
+            ended += completions
+            if time.monotonic() > until:
+                return ended
+        return ended or None
+
+    def save(self, folder: Path) -> None:
+        for role in self.trained:
+            self.engines[role].save(folder / role)
+
+    def load(self, folder: Path) -> None:
+        for role in self.trained:
+            self.engines[role].load(folder / role)
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.engines[ACTOR].save_pretrained(folder)
+
+    def start_profile(self) -> None:
+        self.profiler: Any = torch.profiler.profile(activities=torch.profiler.supported_activities())
+        self.profiler.start()
+
+    def stop_profile(self, stem: Path) -> None:
+        self.profiler.stop()
+        stem.parent.mkdir(exist_ok=True)
+        self.profiler.export_chrome_trace(f"{stem}_rank_{dist.get_rank()}.json.gz")
+        self.profiler = None
