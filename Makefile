@@ -23,7 +23,7 @@ lint: install
 
 bench: install
 	$(INSTALL) --group bench
-	$(BIN)/python benchmarks/reference_step.py $(ARGS)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing .venv

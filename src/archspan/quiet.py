@@ -1,6 +1,7 @@
 """Keeps libraries' warnings and usage reports out of a command's way."""
 
 import os
+import sys
 import warnings
 
 
@@ -11,6 +12,8 @@ def silence_libraries() -> None:
         "DATASETS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",
         "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "0" if sys.stderr.isatty() else "1",
+        "KINETO_LOG_LEVEL": "6",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }.items():
         os.environ.setdefault(name, value)

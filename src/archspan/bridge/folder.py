@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,15 @@ def locate(name: str | Path, weights: bool = True) -> Path:
         raise UserError(f"There is no model folder {path}. Give a folder with a config.json, or a hub name.")
     patterns = [*COMPANIONS, *(["model*.safetensors"] if weights else [])]
     try:
-        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns))
+        return _download(str(name), tuple(patterns))
     except (OSError, ValueError, huggingface_hub.errors.HfHubHTTPError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"{name} is not a folder here, and the hub did not give it: {reason}") from error
+
+
+@cache  # so that every role of a run gets the same revision
+def _download(name: str, patterns: tuple[str, ...]) -> Path:
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,14 +2,17 @@
 
 import contextlib
 import json
+import shlex
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from archspan import api
 from archspan.cli.output import print_table
+from archspan.errors import printable
 
 app = typer.Typer()
 
@@ -62,3 +65,46 @@ def evaluate(config: ConfigName, overrides: Overrides = None, as_json: AsJson = 
             (record["data_source"], record["measure"], f"{record['value']:.3f}", interval, record["rows"])
         )
     print_table(rows)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def verl(
+    context: typer.Context,
+    print_config: Annotated[
+        bool, typer.Option("--print-config", help="Print the equal YAML, and stop.")
+    ] = False,
+) -> None:
+    """Train with the overrides of `python -m verl.trainer.main_ppo`."""
+    from archspan.config.load import dump_config
+    from archspan.verl.metrics import verl_metrics
+    from archspan.verl.translate import translate
+
+    config, hints = translate(context.args)
+    if hints:
+        print(printable(f"These have no effect here: {', '.join(hints)}"), file=sys.stderr)
+    if print_config:
+        print(dump_config(config), end="")
+        return
+    from archspan.trainer import rl
+
+    with _status_of_signal():
+        rl.train(config, lambda metrics: verl_metrics(config, metrics))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders to overlay.")],
+) -> None:
+    """Write report.html into the first run's folder."""
+    from archspan.report import write_report
+
+    print(printable(f"Wrote {write_report(runs)}"))
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
+    """Write a small config, data file and reward to start from."""
+    from archspan.recipes import write_starter
+
+    write_starter(folder)
+    print(printable(f"Next:\n  cd {shlex.quote(str(folder))}\n  archspan train config.yaml --dry-run"))

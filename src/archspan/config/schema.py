@@ -151,9 +151,31 @@ class RewardConfig(Section):
         return {self.function: 1.0} if isinstance(self.function, str) else self.function or {}
 
 
+class ServersConfig(Section):
+    urls: Annotated[list[Text], BeforeValidator(_listed)] = []
+    """Running servers to attach to. Without any, Archspan launches and supervises its own."""
+    python: LocalPath | None = None
+    """The Python of the environment that has the server installed; by default our own."""
+    placement: Literal["shared", "separate"] = "shared"
+    """`shared` replicas use the trainer's GPUs, and sleep while it trains. `separate` ones have their own."""
+    replicas: Size | None = None
+    """By default as many as fill the trainer's GPUs if they are shared, and else 1."""
+    tp: Size = 1
+    """GPUs for each replica."""
+    memory_fraction: Annotated[Fraction, Field(gt=0)] = 0.5
+    """The share of a GPU's memory that a replica may take."""
+    args: list[str] = []
+    """Further command-line arguments for the server."""
+    start_timeout_s: Positive = 900
+    """How long a replica may take to start."""
+    request_timeout_s: Positive = 1800
+    """A replica that takes longer over a request counts as dead."""
+
+
 class RolloutConfig(Section):
-    backend: Literal["builtin"] = "builtin"
+    backend: Literal["builtin", "vllm", "sglang"] = "builtin"
     """What samples the responses."""
+    servers: ServersConfig = ServersConfig()
     samples_per_prompt: Size = 8
     """The size of a group."""
     max_new_tokens: Size = 256
@@ -170,6 +192,10 @@ class RolloutConfig(Section):
     """Responses for each validation row."""
     val_temperature: Amount = 0.0
     """The temperature of validation; 0 is greedy."""
+    val_top_k: Count = 0
+    """`top_k` for validation."""
+    val_top_p: Annotated[Fraction, Field(gt=0)] = 1.0
+    """`top_p` for validation."""
     cache_gib: Positive | None = None
     """The sampler's key/value cache on each rank. By default 1 on a CPU, and half a GPU's free memory."""
     max_staleness: Count = 0
@@ -258,8 +284,8 @@ class OptimConfig(Section):
     """Applies to matrices, not to biases or norms."""
     clip_grad: Amount = 1.0
     """The limit on the gradient's norm; 0 for none."""
-    warmup_steps: Count = 0
-    """Steps over which the rate rises linearly. All updates of a step share one rate."""
+    warmup_steps: Amount = 0
+    """Steps over which the rate rises linearly; below 1, a share of all steps. A step's updates share a rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls from the end of warm-up to the last step."""
     min_lr_ratio: Fraction = 0.0
@@ -267,8 +293,8 @@ class OptimConfig(Section):
 
 
 class EngineConfig(Section):
-    backend: Literal["megatron"] = "megatron"
-    """What trains the model."""
+    backend: Literal["megatron", "fsdp"] = "megatron"
+    """What trains the model. `fsdp` needs no family in the bridge, and has only `parallel.dp`."""
     max_tokens_per_microbatch: Size = 4096
     """Bounds activation memory and changes no result. A longer sequence gets a micro-batch to itself."""
     recompute: bool = False
@@ -299,7 +325,9 @@ class TrainerConfig(Section):
     keep_best: bool = False
     """Also save and keep the checkpoint with the best validation reward."""
     val_every: Count = 20
-    """Steps between validations. Step 0 and the last step are validated too; 0 turns validation off."""
+    """Steps between validations. The last step is validated too; 0 turns validation off."""
+    val_at_start: bool = True
+    """Validate before the first step, as step 0."""
     output_dir: LocalPath = "runs/my-run"
     """The run folder."""
     saved_episodes: Count = 256

@@ -21,6 +21,7 @@ from archspan.engine.optimizer import Optimizer
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.megatron import core
 from archspan.megatron.device import current_device
+from archspan.megatron.pipeline import KnownShapes
 
 
 class MegatronEngine:
@@ -106,6 +107,7 @@ class MegatronEngine:
         for chunk in self.chunks:
             chunk.adapters.on = head.adapters
         packs = [self.chunks[0].pack(episodes, head.last_token_only) for episodes in microbatches]
+        lengths = [len(pack.tokens) for pack in packs]
 
         def forward_step(remaining: Iterator[int], model: Any) -> tuple[Any, Any]:
             index = next(remaining)
@@ -120,9 +122,11 @@ class MegatronEngine:
             data_iterator=[iter(range(len(packs))) for _ in self.wrapped],
             model=self.wrapped,
             num_microbatches=len(packs),
-            seq_length=max(len(pack.tokens) for pack in packs),
+            seq_length=max(lengths),
             micro_batch_size=1,
             forward_only=loss is None,
+            p2p_communicator=KnownShapes(self.groups.pp, self.chunks[0].config, lengths),
+            pg_collection=self.groups,
         )
         return result if self.groups.tp_cp.rank() == 0 else Result()
 

@@ -29,6 +29,8 @@ with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ, TORCH
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.pipeline_parallel import get_forward_backward_func
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+    from megatron.core.pipeline_parallel.schedules import get_schedule_table
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import (
         MLATransformerConfig,

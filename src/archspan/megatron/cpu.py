@@ -60,6 +60,21 @@ def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None,
         torch.distributed.broadcast(part, group=group, group_src=rank)
 
 
+def _embedding(ids: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """A gradient that is only added to Megatron's own sum need not be as large as the vocabulary."""
+    return torch.nn.functional.embedding(ids, weight, sparse=hasattr(weight, "main_grad"))
+
+
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Even for one rank, gloo copies the whole buffer, on a thread whose own workers then slow ours."""
+
+    def call(output: torch.Tensor, given: torch.Tensor, *, group: Any, **options: Any) -> Any:
+        is_in_place = group.size() == 1 and output.data_ptr() == given.data_ptr()
+        return None if is_in_place else collective(output, given, group=group, **options)
+
+    return call
+
+
 def install() -> None:
     """Give each imported Megatron module a `torch` whose `cuda` means the CPU."""
     cuda = _Overlay(
@@ -81,6 +96,13 @@ def install() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = overlay
+    vars(sys.modules["megatron.core.tensor_parallel.layers"])["F"] = _Overlay(
+        torch.nn.functional, embedding=_embedding
+    )
+    buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
+    buffers.update(
+        {name: _unless_alone(buffers[name]) for name in ("dist_all_gather_func", "dist_reduce_scatter_func")}
+    )
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
         _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
         _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state),

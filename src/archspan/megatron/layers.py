@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from archspan import native
 from archspan.megatron import core
 from archspan.megatron.device import current_device
+from archspan.native import operators, products
 
 
 class RMSNorm(nn.Module):
@@ -21,37 +23,54 @@ class RMSNorm(nn.Module):
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if hidden.is_cpu:
-            return _RMSNorm.apply(hidden, self.weight, self.eps)
+        if native.applies(hidden):
+            return operators.RMSNorm.apply(hidden, self.weight, self.eps)
         return functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
 
 
-class _RMSNorm(torch.autograd.Function):
-    """torch has no fused CPU kernel for this, and its composite saves three tensors instead of one."""
+class MLP(core.MLP):
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        gate_up, bias = self.linear_fc1(hidden)
+        return self.linear_fc2(
+            gated(gate_up if bias is None else gate_up + bias, self.config.activation_func)
+        )
 
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = norm.square_().div_(hidden.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).to(hidden.dtype).mul_(weight)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
-        hidden, weight, scale = ctx.saved_tensors
-        normed, grad = hidden * scale, grads[0].float()
-        product = grad * normed
-        along = (product @ weight.float()).unsqueeze(-1).div_(-hidden.shape[-1])
-        grad_hidden = normed.mul_(along).addcmul_(grad, weight).mul_(scale)
-        return grad_hidden.to(hidden.dtype), product.flatten(0, -2).sum(0).to(weight.dtype), None
+def gated(gate_up: Tensor, activation: Any) -> Tensor:
+    if native.applies(gate_up) and type(activation).__name__.startswith("SiLU"):
+        return operators.SwiGLU.apply(gate_up)
+    gate, up = gate_up.chunk(2, dim=-1)
+    return activation(gate) * up
+
+
+class _FastProducts:
+    """Megatron's parallel linear layers, with our matrix products where those are faster."""
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        if not products.is_fast(weight):
+            return super()._forward_impl(input, weight, bias, **options)  # type: ignore[misc]
+        if options["sequence_parallel"]:
+            input = core.tensor_parallel.gather_from_sequence_parallel_region(
+                input, True, options["tp_group"]
+            )
+        output = products.Linear.apply(input, weight)
+        return output if bias is None else output + bias
+
+
+class ColumnLinear(_FastProducts, core.tensor_parallel.ColumnParallelLinear):
+    pass
+
+
+class RowLinear(_FastProducts, core.tensor_parallel.RowParallelLinear):
+    pass
 
 
 def column_linear(has_bias: bool) -> Any:
-    return _with_bias(core.tensor_parallel.ColumnParallelLinear, has_bias)
+    return _with_bias(ColumnLinear, has_bias)
 
 
 def row_linear(has_bias: bool) -> Any:
-    return _with_bias(core.tensor_parallel.RowParallelLinear, has_bias)
+    return _with_bias(RowLinear, has_bias)
 
 
 def _with_bias(linear: Any, has_bias: bool) -> Any:

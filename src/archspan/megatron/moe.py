@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from archspan.megatron import core
 from archspan.megatron.device import current_device, has_grouped_product
+from archspan.megatron.layers import gated
 
 
 class SigmoidRouter(core.TopKRouter):
@@ -71,6 +72,7 @@ class GroupedExperts(nn.Module):
         self.linear_fc2 = StackedLinear((experts, config.hidden_size, width), 2, 1, config)
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        gate, up = self.linear_fc1(tokens, counts).chunk(2, dim=-1)
-        weighted = (self.activation(gate) * up * weights.unsqueeze(-1)).to(tokens.dtype)
+        weighted = (gated(self.linear_fc1(tokens, counts), self.activation) * weights.unsqueeze(-1)).to(
+            tokens.dtype
+        )
         return self.linear_fc2(weighted, counts), None

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from archspan import native
+
 
 class Rope:
     """Wraps a family's rotary module. It is not a submodule, so no cast can round its frequencies."""
@@ -42,8 +44,12 @@ def rotate(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def _rotated(tensor: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     half = cos.shape[-1]
-    first, second = tensor[..., :half], tensor[..., half : 2 * half]
     result = tensor.new_empty(tensor.shape)
+    if native.applies(tensor) and tensor.stride(2) == 1 and cos.dtype == tensor.dtype:
+        angles = (cos.contiguous(), sin.contiguous())
+        native.run("rotate", tensor, *tensor.stride()[:2], *angles, result, *tensor.shape, half, float(sign))
+        return result
+    first, second = tensor[..., :half], tensor[..., half : 2 * half]
     torch.mul(first, cos, out=result[..., :half]).addcmul_(second, sin, value=-sign)
     torch.mul(second, cos, out=result[..., half : 2 * half]).addcmul_(first, sin, value=sign)
     if 2 * half < tensor.shape[-1]:

@@ -8,7 +8,7 @@ from archspan.errors import UserError, suggest
 from archspan.megatron import core
 from archspan.megatron.attention import LatentAttention, PackedAttention
 from archspan.megatron.blueprint import Blueprint
-from archspan.megatron.layers import RMSNorm, column_linear, row_linear
+from archspan.megatron.layers import MLP, RMSNorm, column_linear, row_linear
 from archspan.megatron.moe import GroupedExperts, SigmoidRouter
 
 LATENT_NORM_EPS = 1e-6  # transformers ignores rms_norm_eps for the norms inside latent attention
@@ -78,7 +78,7 @@ def _mlp(blueprint: Blueprint, config: Any, index: int) -> Any:
         linear_fc2=row_linear("linear_fc2" in blueprint.biases),
     )
     if not blueprint.sparse[index]:
-        return partial(core.MLP.as_mlp_submodule, submodules=dense)
+        return partial(MLP.as_mlp_submodule, submodules=dense)
     router = SigmoidRouter if config.moe_router_score_function == "sigmoid" else core.TopKRouter
     submodules = core.MoESubmodules(
         experts=GroupedExperts,

@@ -6,13 +6,16 @@ itself. The first tile that covers a query is `own`; the later ones are merged i
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from archspan import native
 from archspan.megatron import kernels
+from archspan.native import operators
 
 MAX_ROWS = 2048  # bounds the scores that the plain kernel holds
 MASKED_ROWS = 256  # bounds a window's mask
@@ -48,7 +51,8 @@ class TilePlan:
     def __init__(
         self, trees: Sequence[Tree], window: int | None, device: torch.device, spans: Sequence[range] = ()
     ) -> None:
-        self.window = window
+        self.trees, self.window = trees, window
+        self.spans = spans or [range(sum(map(len, trees)))]
         depths, branches = [], []
         for tree in trees:
             for index, length in enumerate((tree.prompt, *tree.responses)):
@@ -57,11 +61,29 @@ class TilePlan:
         self.depths, self.branches = torch.cat(depths).to(device), torch.cat(branches).to(device)
         self.tiles: list[tuple[slice, Tile]] = []  # with the queries' rows among those held here
         held = 0
-        for span in spans or [range(len(self.depths))]:
+        for span in self.spans:
             for tile in _cover(trees, span, window):
                 first = held + tile.queries.start - span.start
                 self.tiles.append((slice(first, first + len(tile.queries)), tile))
             held += len(span)
+
+    @cached_property
+    def ranges(self) -> Tensor:
+        """The same as two ranges of keys for each query: the start and end in its prompt, and in its own run."""
+        places, depths = torch.arange(len(self.depths)), self.depths.cpu()
+        sizes = torch.tensor([len(tree) for tree in self.trees])
+        tree_start = (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
+        shared = torch.tensor([tree.prompt for tree in self.trees]).repeat_interleave(sizes) * (
+            self.branches.cpu() > 0
+        )
+        hidden = (depths + 1 - self.window).clamp(min=0) if self.window else torch.zeros_like(depths)
+        bounds = (
+            tree_start + hidden,
+            tree_start + shared,
+            places - depths + hidden.maximum(shared),
+            places + 1,
+        )
+        return torch.cat([torch.stack(bounds, dim=1)[_slice(span)] for span in self.spans]).int()
 
     def mask(self, tile: Tile, dtype: torch.dtype) -> Tensor | None:
         if not tile.masked:
@@ -133,12 +155,16 @@ def _windowed(prompt: range, responses: list[range], span: range, window: int) -
             yield Tile(queries, prompt[-reach:], own=False, masked=True)
 
 
-def tree_attention(query: Tensor, key: Tensor, value: Tensor, plan: TilePlan, scale: float) -> Tensor:
-    """Tensors are [tokens, heads, channels]."""
-    channels = value.shape[-1]
-    if channels == key.shape[-1]:
-        return _TreeAttention.apply(query, key, value, plan, scale)
-    return _TreeAttention.apply(*equal_channels(query, key, value), plan, scale)[..., :channels]
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, plan: TilePlan, scale: float, cap: float | None = None
+) -> Tensor:
+    """Tensors are [tokens, heads, channels]. With `cap`, a score is cap * tanh(score / cap)."""
+    tensors = equal_channels(query, key, value)
+    if native.applies(query) and not cap:
+        out = operators.Attention.apply(*tensors, plan.ranges, scale)
+    else:
+        out = _TreeAttention.apply(*tensors, plan, kernels.Scoring(scale, cap))
+    return out if out.shape[-1] == value.shape[-1] else out[..., : value.shape[-1]]
 
 
 def equal_channels(*tensors: Tensor) -> list[Tensor]:
@@ -153,14 +179,16 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
 
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: TilePlan, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: TilePlan, scoring: kernels.Scoring
+    ) -> Tensor:
         result = query.new_empty(query.shape, dtype=torch.float32)
         sums = query.new_empty(query.shape[:2], dtype=torch.float32)
         q, k, v, out, lse = _heads_first(query, key, value, result, sums)
         for rows, tile in plan.tiles:
             keys = _slice(tile.keys)
             part, part_lse = kernels.attend(
-                q[:, :, rows], k[:, :, keys], v[:, :, keys], scale, tile.causal, plan.mask(tile, q.dtype)
+                q[:, :, rows], k[:, :, keys], v[:, :, keys], scoring, tile.causal, plan.mask(tile, q.dtype)
             )
             if tile.own:
                 out[:, :, rows], lse[:, :, rows] = part, part_lse
@@ -168,7 +196,7 @@ class _TreeAttention(torch.autograd.Function):
                 kernels.merge_(out[:, :, rows], lse[:, :, rows], part, part_lse)
         result = result.to(query.dtype)
         ctx.save_for_backward(query, key, value, result, sums)
-        ctx.plan, ctx.scale = plan, scale
+        ctx.plan, ctx.scoring = plan, scoring
         return result
 
     @staticmethod
@@ -186,7 +214,7 @@ class _TreeAttention(torch.autograd.Function):
                 v[:, :, keys],
                 out[:, :, rows],
                 lse[:, :, rows],
-                ctx.scale,
+                ctx.scoring,
                 tile.causal,
                 ctx.plan.mask(tile, q.dtype),
             )

@@ -1,12 +1,17 @@
 """The bundled configs, which a command takes by name."""
 
+import json
+import random
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from archspan.config.load import load_config
 from archspan.config.schema import Config, SftConfig
+from archspan.data.tasks import sums
 from archspan.errors import UserError, suggest
+from archspan.files import new_folder
 
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
@@ -29,3 +34,13 @@ def load_rl(config: str | Path | dict[str, Any], overrides: Iterable[str] = ()) 
 
 def load_sft(config: str | Path | dict[str, Any], overrides: Iterable[str] = ()) -> SftConfig:
     return load_config(SftConfig, _locate(config), overrides)
+
+
+def write_starter(folder: Path) -> None:
+    """A config, a reward and some data to start from."""
+    with new_folder(folder) as draft:
+        for name in ("config.yaml", "reward.py"):
+            shutil.copyfile(Path(__file__).parent / "starter" / name, draft / name)
+        for split, count in (("train", 200), ("val", 40)):
+            rows = random.Random(0).sample(list(sums(split)), count)
+            (draft / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -10,11 +10,12 @@ reward:
 rollout:
   samples_per_prompt: 8
   max_new_tokens: 16
+  val_temperature: 1.0 # held-out accuracy is that of sampled answers, as in training
 optim:
   lr: 1.0e-5
 trainer:
   steps: 30
   prompts_per_step: 8
-  val_every: 10
+  val_every: 15
   keep_last: 1
   output_dir: runs/quickstart

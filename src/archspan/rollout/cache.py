@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from archspan import native
 from archspan.megatron import kernels
 from archspan.megatron.tiles import TilePlan, Tree, tree_attention
 
@@ -41,6 +42,7 @@ class Cache:
         self.slot, self.lane, self.held = (
             torch.tensor(values, device=self.device) for values in (slots, lanes, held)
         )
+        self.places = torch.tensor([(s, self.prompt_lengths[s], n) for s, n in zip(slots, held, strict=True)])
         self.row = torch.arange(len(slots), device=self.device)
         self.used_slots, self.own_keys = max(slots) + 1, max(held) + 1
         self.prompt_keys = max(self.prompt_lengths[slot] for slot in slots)
@@ -51,23 +53,47 @@ class Cache:
             tensor[:, targets, :, :tokens] = tensor[:, sources, :, :tokens]
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: kernels.Scoring,
+        window: int | None,
     ) -> Tensor:
         if layer not in self.prompts:
             self.prompts[layer], self.responses[layer] = (
                 key.new_zeros(2, count, key.shape[1], tokens, key.shape[2]) for count, tokens in self.sizes
             )
+        if not self.filling and native.applies(key) and not scoring.cap:
+            return self._decode_fused(layer, query, key, value, scoring.scale, window)
         if not self.filling:
-            return self._decode(layer, query, key, value, scale, window)
+            return self._decode(layer, query, key, value, scoring, window)
         lengths = [self.prompt_lengths[slot] for slot in self.filling]
         for slot, pair in zip(self.filling, torch.stack([key, value]).split(lengths, dim=1), strict=True):
             self.prompts[layer][:, slot, :, : pair.shape[1]] = pair.transpose(1, 2)
         if window not in self.plans:
             self.plans[window] = TilePlan([Tree(length) for length in lengths], window, self.device)
-        return tree_attention(query, key, value, self.plans[window], scale)
+        return tree_attention(query, key, value, self.plans[window], *scoring)
+
+    def _decode_fused(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        query, key, value = (tensor.to(key.dtype).contiguous() for tensor in (query, key, value))
+        out, (rows, heads, channels) = torch.empty_like(query), key.shape
+        tensors = (query, key, value, self.prompts[layer], self.responses[layer], self.places, out)
+        sizes = (rows, heads, query.shape[1] // heads, channels, *self.sizes[0], *self.sizes[1])
+        native.run("decode", *tensors, *sizes, window or 0, float(scale))
+        return out
 
     def _decode(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: kernels.Scoring,
+        window: int | None,
     ) -> Tensor:
         rows, heads, channels = key.shape
         own_keys, own_values = self.responses[layer]
@@ -77,12 +103,12 @@ class Cache:
             self.masks[window] = self._masks(window, query.shape[2], query.dtype)
         own_mask, prompt_mask = self.masks[window]
         own = (slice(rows), slice(None), slice(self.own_keys))
-        out, lse = kernels.attend(query, own_keys[own], own_values[own], scale, mask=own_mask)
+        out, lse = kernels.attend(query, own_keys[own], own_values[own], scoring, mask=own_mask)
 
         by_slot = query.new_zeros(self.used_slots, heads, self.lanes, query.shape[2], channels)
         by_slot[self.slot, :, self.lane] = query
         keys, values = self.prompts[layer][:, : self.used_slots, :, : self.prompt_keys]
-        shared = kernels.attend(by_slot.flatten(2, 3), keys, values, scale, mask=prompt_mask)
+        shared = kernels.attend(by_slot.flatten(2, 3), keys, values, scoring, mask=prompt_mask)
         kernels.merge_(
             out, lse, *(part.unflatten(2, (self.lanes, -1))[self.slot, :, self.lane] for part in shared)
         )

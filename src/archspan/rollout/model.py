@@ -13,10 +13,12 @@ from archspan.bridge.spelling import Stored
 from archspan.episode import Prompt
 from archspan.errors import RunError, some
 from archspan.megatron.device import current_device, has_grouped_product
+from archspan.megatron.kernels import Scoring
 from archspan.megatron.pack import text_positions
 from archspan.megatron.tiles import equal_channels
 from archspan.megatron.vision import Vision
 from archspan.rollout.cache import Cache
+from archspan.rollout.fusions import fuse_layers, pack_linears
 
 
 def _attention(
@@ -24,7 +26,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     window = options.get("sliding_window") or getattr(module, "sliding_window", None)
     tensors = equal_channels(*(tensor[0].transpose(0, 1) for tensor in (query, key, value)))
-    out = module.sampler.cache.attend(module.layer_idx, *tensors, scaling, window)
+    out = module.sampler.cache.attend(
+        module.layer_idx, *tensors, Scoring(scaling, options.get("softcap")), window
+    )
     return out[None, ..., : value.shape[-1]], None
 
 
@@ -55,6 +59,8 @@ class SamplingModel:
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if not any(tensor is other for other in self.tensors.values()):  # a tied head is filled once
                 self.tensors[name] = tensor
+        fuse_layers(self.model)
+        self.packed = pack_linears(self.model)
         self.cache: Cache | None = None
 
     def wanted(self) -> dict[str, Stored]:
@@ -64,7 +70,11 @@ class SamplingModel:
     def load_weights(self, stream: Iterable[tuple[str, Tensor]]) -> None:
         missing = set(self.tensors)
         for name, tensor in stream:
-            self.tensors[name].copy_(tensor)
+            own = self.tensors[name]
+            if own in self.packed:
+                self.packed[own].load(tensor.to(own.dtype))
+            if own.is_contiguous():  # else only its packed form is kept
+                own.copy_(tensor)
             missing.discard(name)
         if missing:
             raise RunError(f"The sampler was sent no weights for {some(sorted(missing))}.")

@@ -9,7 +9,8 @@ from archspan.config.schema import TrainerConfig
 from archspan.errors import UserError
 from archspan.files import new_folder, remove_folder
 from archspan.trainer import console
-from archspan.trainer.run_folder import RunFolder, step_name, step_of
+from archspan.trainer.run_files import step_name, step_of
+from archspan.trainer.run_folder import RunFolder
 from archspan.workers.group import Workers
 
 

@@ -49,9 +49,12 @@ class Collector:
     def submit(self, prompts: dict[int, Prompt], purpose: int, temperatures: Sequence[float]) -> Pending:
         """A group for each prompt, under its number, with one sample at each temperature."""
         rollout, seed, stop_ids = self.config.rollout, self.config.trainer.seed, self.job.encoder.stop_ids
+        truncation = (
+            (rollout.top_k, rollout.top_p) if purpose == TRAINING else (rollout.val_top_k, rollout.val_top_p)
+        )
         requests = {}
         for temperature in dict.fromkeys(temperatures):  # the sampler batches neighbours that are alike
-            sampling = Sampling(temperature, rollout.top_k, rollout.top_p, stop_ids)
+            sampling = Sampling(temperature, *truncation, stop_ids)
             for group, prompt in prompts.items():
                 for sample in (n for n, own in enumerate(temperatures) if own == temperature):
                     seeds = (seed, purpose, group, prompt.row, sample)

@@ -20,7 +20,8 @@ from archspan.trainer.collector import RewardsFailed
 from archspan.trainer.episode_records import whole_groups
 from archspan.trainer.job import Job
 from archspan.trainer.metrics import Metrics
-from archspan.trainer.run_folder import RUN_FILE, RunFolder, step_name
+from archspan.trainer.run_files import RUN_FILE, step_name
+from archspan.trainer.run_folder import RunFolder
 from archspan.trainer.signals import Interrupted, Signals
 from archspan.trainer.timer import Timer
 from archspan.trainer.trackers import Trackers
@@ -112,7 +113,7 @@ class Run:
 
     def remaining_steps(self, validate: Callable[[int], Metrics]) -> Iterator[int]:
         self._validate = validate
-        if self.progress.step == 0 and self._validates(0):
+        if self.progress.step == 0 and self.config.val_at_start and self._validates(0):
             self.timer = Timer()
             self._log({"step": 0} | self._validation(0))
         self._training.enter_context(self.signals.deferred())  # until now there was nothing to lose

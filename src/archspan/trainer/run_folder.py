@@ -17,21 +17,11 @@ from archspan.episode import Episode
 from archspan.errors import UserError, some
 from archspan.files import PARTIAL, sync, write_text
 from archspan.trainer.episode_records import as_records
+from archspan.trainer.run_files import METRICS, RUN_FILE, TOKENIZER, read_metrics, step_name, step_of
 
 FORMAT = 1
-RUN_FILE = "run.json"
-METRICS = "metrics.jsonl"
 EPISODE_FOLDERS = ("rollouts", "validation")
-OURS = ("config.yaml", METRICS, "checkpoints", "model", "adapter", "images", *EPISODE_FOLDERS)
-
-
-def step_name(step: int) -> str:
-    return f"step_{step:06d}"
-
-
-def step_of(path: Path) -> int | None:
-    digits = path.name.removesuffix(".jsonl").removeprefix("step_")
-    return int(digits) if path.name.startswith("step_") and digits.isdecimal() else None
+OURS = ("config.yaml", METRICS, TOKENIZER, "checkpoints", "model", "adapter", "images", *EPISODE_FOLDERS)
 
 
 class RunFolder:
@@ -68,7 +58,7 @@ class RunFolder:
                 raise UserError(f"{path} was written by a later release. Upgrade Archspan.")
             changed = [key for key, value in identity.items() if self.state["identity"].get(key) != value]
             has_trained = any(path.glob("checkpoints/step_*")) or any(
-                step for step, _ in self._metric_lines()
+                row["step"] for row in read_metrics(path)
             )
             if changed and has_trained:
                 raise UserError(
@@ -76,6 +66,8 @@ class RunFolder:
                     "trainer.output_dir; model.path can name one of its checkpoints to go on from."
                 )
         self.remember(identity=identity)
+        if self.encoder.tokenizer.is_fast:  # so that a report can show tokens wherever the model is
+            write_text(path / TOKENIZER, self.encoder.tokenizer.backend_tokenizer.to_str())
         for leftover in (*path.glob(f".*{PARTIAL}"), *path.glob(f"*/.*{PARTIAL}")):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
@@ -83,17 +75,12 @@ class RunFolder:
         self.state |= values
         write_text(self.path / RUN_FILE, json.dumps(self.state, indent=1) + "\n")
 
-    def _metric_lines(self) -> Iterator[tuple[int, str]]:
-        path = self.path / METRICS
-        for line in path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else ():
-            try:
-                yield int(json.loads(line)["step"]), line.rstrip() + "\n"
-            except (ValueError, KeyError, TypeError):  # a kill can leave half a line
-                continue
-
     def rewind(self, first: int) -> None:
         """Drop the records of the steps that will be trained again."""
-        write_text(self.path / METRICS, "".join(line for step, line in self._metric_lines() if step < first))
+        write_text(
+            self.path / METRICS,
+            "".join(json.dumps(row) + "\n" for row in read_metrics(self.path) if row["step"] < first),
+        )
         for name in EPISODE_FOLDERS:
             for path in (self.path / name).glob("step_*.jsonl"):
                 if (step := step_of(path)) is not None and step >= first:

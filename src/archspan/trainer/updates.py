@@ -20,9 +20,10 @@ from archspan.workers.roles import ACTOR
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     """A function of the step alone, which counts from 1. No step has a rate of 0 by accident."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    warmup = int(config.warmup_steps * (steps if config.warmup_steps < 1 else 1))
+    if step <= warmup:
+        return config.lr * step / warmup
+    done = (step - 1 - warmup) / (steps - warmup)
     left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
         config.schedule
     ]

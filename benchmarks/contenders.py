@@ -1,0 +1,208 @@
+"""One contender on one workload, in a process of its own. Writes each step's figures to result.json.
+
+Usage: contenders.py CONTENDER WORKLOAD MODEL FOLDER STEPS
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import workloads
+
+
+def fast_dtype():
+    from archspan.megatron.device import resolve_dtype
+
+    return resolve_dtype("auto")
+
+
+def archspan(workload, model, folder, steps, *overrides):
+    import archspan
+
+    config = {
+        "model": {"path": model},
+        "data": {"train": str(folder / "rows.jsonl"), "shuffle": False, "max_prompt_tokens": 8192},
+        "optim": {"lr": workloads.LEARNING_RATE},
+        "trainer": {"steps": steps, "prompts_per_step": workload.prompts, "output_dir": str(folder / "run")},
+    }
+    if workload.images:
+        config["data"]["processor_kwargs"] = {"do_image_splitting": False}
+    if workload.kind == "sft":
+        archspan.sft(config, *overrides)
+    else:
+        config["reward"] = {"function": workloads.__file__, "workers": 1}
+        config["rollout"] = {
+            "samples_per_prompt": workload.samples,
+            "max_new_tokens": workload.new_tokens,
+            "min_new_tokens": workload.new_tokens * workload.exact,
+        }
+        archspan.train(config, *overrides)
+    records = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    return [
+        {
+            "seconds": record["timing_s/step"],
+            "tflop": record["perf/tflop"],
+            "utilization": record["perf/utilization"],
+        }
+        | {
+            key: value
+            for key, value in record.items()
+            if key.startswith("timing_s/") and key != "timing_s/step"
+        }
+        for record in records
+    ]
+
+
+def trl(workload, model, folder, steps):
+    import torch
+    import transformers
+    import trl
+    from datasets import Dataset, Image, List
+
+    results = []
+
+    class StepTimer(transformers.TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            self.started = time.perf_counter()
+
+        def on_step_end(self, *args, **kwargs):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            results.append({"seconds": time.perf_counter() - self.started})
+
+    data = Dataset.from_list(workloads.read_rows(folder))
+    options = {"train_dataset": data, "callbacks": [StepTimer()]}
+    settings = {
+        "output_dir": str(folder / "trl"),
+        "use_cpu": not torch.cuda.is_available(),
+        "model_init_kwargs": {"dtype": fast_dtype()},
+        "bf16": fast_dtype() == torch.bfloat16,
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": workload.peer_batch,
+        "gradient_accumulation_steps": workload.prompts * workload.samples // workload.peer_batch,
+        "learning_rate": workloads.LEARNING_RATE,
+        "max_steps": steps,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    if workload.kind == "sft":  # as prompt and completion, so that its loss is on the assistant's turn too
+        options["train_dataset"] = data.map(
+            lambda row: {"prompt": row["messages"][:1], "completion": row["messages"][1:]},
+            remove_columns="messages",
+        )
+        trl.SFTTrainer(
+            model, trl.SFTConfig(**settings, max_length=None, train_sampling_strategy="sequential"), **options
+        ).train()
+        return results
+    if workload.images:
+        options["train_dataset"] = data.cast_column("images", List(Image())).map(
+            lambda row: {"prompt": [{"role": "user", "content": row["prompt"][0]["content"][1]["text"]}]},
+            features=None,
+        )
+        options["processing_class"] = transformers.AutoProcessor.from_pretrained(
+            model, do_image_splitting=False, padding_side="left"
+        )
+    config = trl.GRPOConfig(
+        **settings,
+        num_generations=workload.samples,
+        max_completion_length=workload.new_tokens,
+        generation_kwargs={"min_new_tokens": workload.new_tokens * workload.exact},
+        shuffle_dataset=False,
+        beta=0.0,
+    )
+
+    def reward(completions, **_):
+        return [workloads.compute_score(str(completion[0]["content"])) for completion in completions]
+
+    trl.GRPOTrainer(model, reward, config, **options).train()
+    return results
+
+
+def timed_batches(workload, model, folder, sample):
+    """`sample` takes a batch of prompts as ids, and gives how many tokens it drew."""
+    import transformers
+
+    tokenizer, results = transformers.AutoTokenizer.from_pretrained(model), []
+    chats = [row["prompt"] for row in workloads.read_rows(folder)]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    for first in range(0, len(prompts), workload.prompts):
+        started = time.perf_counter()
+        drawn = sample(prompts[first : first + workload.prompts])
+        results.append({"seconds": time.perf_counter() - started})
+        assert drawn == workload.prompts * workload.samples * workload.new_tokens
+    return results
+
+
+def sampler(workload, model, folder, steps):
+    import transformers
+
+    from archspan.episode import Prompt
+    from archspan.rollout.model import SamplingModel
+    from archspan.rollout.request import Request, Sampling
+    from archspan.rollout.sampler import Sampler
+    from archspan.workers.hardware import keep_freed_memory
+
+    keep_freed_memory()
+    source = transformers.AutoModelForCausalLM.from_pretrained(model)
+    loaded = SamplingModel(source, None, fast_dtype())
+    loaded.load_weights((name, source.state_dict()[name]) for name in loaded.wanted())
+    engine, sampling = Sampler(loaded), Sampling(stop_ids=frozenset([source.config.eos_token_id]))
+
+    def sample(batch):
+        tokens, prompts = workload.new_tokens, map(Prompt, batch)
+        requests = [
+            Request(p, sampling, tokens, tokens, (n,)) for p in prompts for n in range(workload.samples)
+        ]
+        return sum(len(completion.ids) for ended in engine.generate(requests) for _, completion in ended)
+
+    return timed_batches(workload, model, folder, sample)
+
+
+def generate(workload, model, folder, steps):
+    import torch
+    import transformers
+
+    from archspan.megatron.device import current_device
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=fast_dtype()).to(current_device())
+    lengths = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens}
+
+    def sample(batch):
+        ids = torch.tensor(batch, device=loaded.device)
+        options = {"do_sample": True, "top_k": 0, "num_return_sequences": workload.samples}
+        return loaded.generate(ids, attention_mask=torch.ones_like(ids), **options, **lengths)[
+            :, ids.shape[1] :
+        ].numel()
+
+    return timed_batches(workload, model, folder, sample)
+
+
+def vllm(workload, model, folder, steps):
+    """Runs in vLLM's own environment."""
+    import vllm
+
+    engine = vllm.LLM(
+        model,
+        enforce_eager=True,
+        max_model_len=1024,
+        kv_cache_memory_bytes=1 << 30,
+        distributed_executor_backend="uni",
+    )
+    tokens = workload.new_tokens
+    options = vllm.SamplingParams(
+        n=workload.samples, max_tokens=tokens, min_tokens=tokens, logprobs=0, detokenize=False
+    )
+
+    def sample(batch):
+        outputs = engine.generate([{"prompt_token_ids": ids} for ids in batch], options)
+        return sum(len(one.token_ids) for output in outputs for one in output.outputs)
+
+    return timed_batches(workload, model, folder, sample)
+
+
+if __name__ == "__main__":
+    contender, name, model, folder, steps, *overrides = sys.argv[1:]
+    run = {function.__name__: function for function in (archspan, trl, sampler, generate, vllm)}[contender]
+    results = run(workloads.EVERY[name], model, Path(folder), int(steps), *overrides)
+    (Path(folder) / "result.json").write_text(json.dumps(results))

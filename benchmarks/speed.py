@@ -1,0 +1,92 @@
+"""Archspan beside its peers, one after the other. Prints a table, and writes the figures as JSON."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import workloads
+
+HERE = Path(__file__).parent
+VLLM_PYTHON = HERE.parent / ".engines/vllm/bin/python"  # `make test-engines` installs it
+OFFLINE = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+
+
+def measure(contender, name, model, folder, steps, device):
+    """Medians over the steps after the first, which warms up; and the process's peak memory."""
+    python = VLLM_PYTHON if contender == "vllm" else sys.executable
+    command = [python, HERE / "contenders.py", contender, name, model, folder, str(1 + steps)]
+    environment = os.environ | OFFLINE | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    with (folder / "log").open("w+") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"{contender} failed on {name}:\n{(folder / 'log').read_text()[-3000:]}")
+    timed = json.loads((folder / "result.json").read_text())[1:]
+    medians = {key: median(step.get(key, 0) for step in timed) for key in timed[0]}
+    return medians | {"steps": [step["seconds"] for step in timed], "peak_gib": usage.ru_maxrss / 2**20}
+
+
+def contenders(name, workload):
+    if name in workloads.GROWTH:
+        return ["archspan"]
+    if workload.kind == "sample":
+        return ["sampler", "generate", *(["vllm"] if VLLM_PYTHON.exists() else [])]
+    return ["archspan", "trl"]
+
+
+def show(name, results):
+    ours = next(iter(results.values()))
+    for contender, own in results.items():
+        line = f"{name:<12} {contender:<9} {own['seconds']:8.2f} s {own['peak_gib']:6.2f} GiB"
+        if own is not ours:
+            own["ratio"] = own["seconds"] / ours["seconds"]
+            line += f"   Archspan is {own['ratio']:.1f} times as fast"
+        elif "utilization" in own:
+            phases = (
+                f"{key.removeprefix('timing_s/')} {value:.2f}" for key, value in own.items() if "/" in key
+            )
+            line += f"   {own['utilization']:.0%} of the matrix rate; {', '.join(phases)}"
+        print(line, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", choices=workloads.EVERY, help="by default, all for the device")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of Archspan")
+    parser.add_argument("--peer-steps", type=int, default=1, help="timed steps of each peer; 0 for no peers")
+    parser.add_argument("--json", type=Path, default=Path("runs/bench.json"))
+    args = parser.parse_args()
+    default = workloads.WORKLOADS | workloads.GROWTH if args.device == "cpu" else workloads.GPU_WORKLOADS
+    report = {}
+    args.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in args.names or default:
+        workload = workloads.EVERY[name]
+        ours, *peers = contenders(name, workload)
+        report[name] = {}
+        for contender, steps in [
+            (ours, args.steps),
+            *((peer, args.peer_steps) for peer in peers if args.peer_steps),
+        ]:
+            with tempfile.TemporaryDirectory() as scratch:
+                model = workloads.prepare(workload, 1 + steps, Path(scratch))
+                report[name][contender] = measure(contender, name, model, Path(scratch), steps, args.device)
+        show(name, report[name])
+        args.json.write_text(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""What Archspan and its peers are asked to do."""
+
+import json
+import random
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 1e-6
+WORDS = ("river", "stone", "light", "north", "paper", "green", "table", "music", "horse", "water")
+
+# Random weights of these shapes, with SmolLM2's tokenizer.
+SHAPES = {
+    "small-moe": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 49152,
+        "hidden_size": 512,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "num_experts": 16,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 384,
+        "tie_word_embeddings": True,
+    },
+    "qwen3-1.7b": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: str = "rl"  # or "sft", or "sample"
+    model: str = SMOLLM
+    prompts: int = 8
+    samples: int = 8
+    prompt_tokens: int = 194
+    new_tokens: int = 64
+    exact: bool = True  # every response has `new_tokens`; otherwise it ends when the model does
+    images: bool = False
+    peer_batch: int = 8  # TRL's micro-batch
+
+
+SMALL = Workload(prompts=2, samples=4, prompt_tokens=96, new_tokens=32)
+WORKLOADS = {
+    "reference": Workload(),
+    "long-prompt": Workload(prompts=1, prompt_tokens=1024, new_tokens=8, peer_batch=2),
+    "uneven": Workload(prompts=2, prompt_tokens=40, new_tokens=192, exact=False, peer_batch=4),
+    "moe": Workload(model="small-moe", prompts=4, prompt_tokens=128, new_tokens=32),
+    "vlm": Workload(
+        model="HuggingFaceTB/SmolVLM-256M-Instruct",
+        prompts=1,
+        samples=4,
+        new_tokens=16,
+        images=True,
+        peer_batch=4,
+    ),
+    "sft": Workload("sft", prompts=16, samples=1, prompt_tokens=128, new_tokens=128, peer_batch=4),
+    "sampler": Workload("sample"),
+}
+GROWTH = {
+    "small": SMALL,
+    "10x-batch": replace(SMALL, prompts=20),
+    "10x-length": replace(SMALL, prompt_tokens=960, new_tokens=320),
+}
+GPU_WORKLOADS = {
+    "gpu-step": Workload(model="qwen3-1.7b", prompt_tokens=512, new_tokens=512),
+    "gpu-update": Workload("sft", "qwen3-1.7b", 32, 1, prompt_tokens=64, new_tokens=4032, peer_batch=1),
+}
+EVERY = WORKLOADS | GROWTH | GPU_WORKLOADS
+
+
+def compute_score(solution_str, **_):
+    """Differs between responses, so no episode has a zero advantage and none is skipped."""
+    return zlib.crc32(solution_str.encode()) / 2**32
+
+
+def write_random_model(shape, folder):
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    config = transformers.AutoConfig.for_model(**shape, eos_token_id=tokenizer.eos_token_id)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def prepare(workload, steps, folder: Path):
+    """Write rows.jsonl, and give the model's name or folder."""
+    import transformers
+
+    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(SMOLLM), random.Random(0)
+
+    def words(count):
+        return "".join(f" {word}" for word in rng.choices(WORDS, k=count))
+
+    opening = "Write a story with these words:" if workload.exact else "Say something about"
+    chat = [{"role": "user", "content": opening}]
+    fixed = len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+    with (folder / "rows.jsonl").open("w") as file:
+        for number in range(workload.prompts * steps):
+            row = {"prompt": [{"role": "user", "content": opening + words(workload.prompt_tokens - fixed)}]}
+            if workload.kind == "sft":
+                length = (
+                    workload.new_tokens if workload.model != SMOLLM else rng.randint(8, workload.new_tokens)
+                )
+                row = {
+                    "messages": [*row["prompt"], {"role": "assistant", "content": words(length - 1).strip()}]
+                }
+            if workload.images:
+                from PIL import Image
+
+                Image.frombytes("RGB", (256, 256), rng.randbytes(3 * 256**2)).save(folder / f"{number}.png")
+                parts = [{"type": "image"}, {"type": "text", "text": "Describe this picture."}]
+                row = {
+                    "prompt": [{"role": "user", "content": parts}],
+                    "images": [str(folder / f"{number}.png")],
+                }
+            file.write(json.dumps(row) + "\n")
+    if workload.model in SHAPES:
+        write_random_model(SHAPES[workload.model], folder / "model")
+        return str(folder / "model")
+    return workload.model
+
+
+def read_rows(folder):
+    return [json.loads(line) for line in (Path(folder) / "rows.jsonl").read_text().splitlines()]

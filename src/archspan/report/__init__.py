@@ -1,0 +1,79 @@
+"""Run folders as one HTML page that needs no network."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from plotly.offline import get_plotlyjs
+
+from archspan.errors import UserError
+from archspan.files import write_text
+from archspan.report.episodes import sample_episodes
+from archspan.report.findings import findings
+from archspan.trainer.run_files import METRICS, read_metrics
+
+HERE = Path(__file__).parent
+EPISODE_BYTES = 9_000_000  # for all runs together
+PHASES = (
+    "sample",
+    "reward",
+    "reward_model",
+    "reference",
+    "values",
+    "old_logprobs",
+    "update_critic",
+    "update",
+    "sync",
+)
+CURVES = {
+    "reward/mean": "Reward",
+    "val/reward/mean": "Validation reward",
+    "actor/loss": "Loss",
+    "val/loss": "Validation loss",
+    "response/length/mean": "Response length, in tokens",
+    "rollout/entropy": "Entropy of the samples",
+    "actor/kl": "KL from the reference",
+    "actor/grad_norm": "Gradient norm",
+    "rollout/logprob_gap": "Sampler-trainer log-prob gap",
+    "critic/loss": "Critic's loss",
+}
+
+
+def write_report(folders: Sequence[Path]) -> Path:
+    """The page goes into the first folder."""
+    folders = [folder.expanduser().resolve() for folder in folders]
+    for folder in folders:
+        if not (folder / METRICS).is_file():
+            raise UserError(f"{folder} is not a run folder: it has no {METRICS}.")
+    names = [folder.name for folder in folders]
+    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    runs = [
+        _run(folder, name, EPISODE_BYTES // len(folders)) for folder, name in zip(folders, names, strict=True)
+    ]
+    data = json.dumps({"titles": CURVES, "runs": runs}, separators=(",", ":")).replace("<", "\\u003c")
+    scripts = [get_plotlyjs(), (HERE / "page.js").read_text()]
+    hashes = " ".join(
+        f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts
+    )
+    page = (HERE / "page.html").read_text().replace("SCRIPT_HASHES", hashes)
+    page += f'<script id="data" type="application/json">{data}</script>\n'
+    write_text(
+        folders[0] / "report.html", page + "".join(f"<script>{script}</script>\n" for script in scripts)
+    )
+    return folders[0] / "report.html"
+
+
+def _run(folder: Path, name: str, budget: int) -> dict[str, Any]:
+    metrics = list(read_metrics(folder))
+    curves = {}
+    for key in (*CURVES, *(f"timing_s/{phase}" for phase in PHASES)):
+        points = [(row["step"], row[key]) for row in metrics if isinstance(row.get(key), int | float)]
+        if points:
+            curves[key] = {
+                "x": [step for step, _ in points],
+                "y": [float(f"{value:.4g}") for _, value in points],
+            }
+    return {"name": name, "curves": curves, "findings": findings(metrics), **sample_episodes(folder, budget)}

@@ -1,0 +1,79 @@
+"""As many of a run's episodes as fit in a page: all of a short run, and an even sample of a long one."""
+
+import base64
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from archspan.trainer.run_files import TOKENIZER, read_records, step_of
+
+MIN_STEPS = 60  # a step gets at most this share of the budget, but always one group
+IMAGE_NAME = re.compile(r"images/[0-9a-f]+\.jpg")
+REPEATS = re.compile(r"(<[^<>]{1,30}>)\1{3,}")  # an image's placeholders
+
+
+def sample_episodes(folder: Path, budget: int) -> dict[str, Any]:
+    files = {step: path for path in folder.glob("rollouts/step_*.jsonl") if (step := step_of(path))}
+    tokenizer = Tokenizer.from_file(str(folder / TOKENIZER)) if (folder / TOKENIZER).exists() else None
+    allowance = budget // max(1, min(len(files), MIN_STEPS))
+    steps: dict[int, list[Any]] = {}
+    images: dict[str, str] = {}
+    for step in _coarse_to_fine(sorted(files)):
+        spent = 0
+        for _, records in groupby(read_records(files[step]), lambda record: record.get("group")):
+            group = _group(list(records), tokenizer)
+            new = {name: _data_url(folder / name) for name in group["images"] if name not in images}
+            text = json.dumps([group, new], separators=(",", ":"))
+            size = len(text) + 5 * text.count("<")  # as it is escaped in the page
+            if size > budget - spent or (spent and spent + size > allowance):
+                break
+            steps.setdefault(step, []).append(group)
+            images |= new
+            spent += size
+        budget -= spent
+        if budget < allowance // 4:
+            break
+    return {"steps": steps, "images": images}
+
+
+def _coarse_to_fine(steps: list[int]) -> Iterator[int]:
+    """The ends, then the middle, then the quarters: wherever the budget runs out, the sample is even."""
+    yield from dict.fromkeys(steps[-1:] + steps[:1])
+    for index in sorted(range(1, len(steps) - 1), key=lambda index: -(index & -index)):
+        yield steps[index]
+
+
+def _data_url(path: Path) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(path.read_bytes()).decode()}" if path.is_file() else ""
+
+
+def _group(records: list[dict[str, Any]], tokenizer: Any) -> dict[str, Any]:
+    first = records[0]
+    return {
+        "row": first.get("row"),
+        "prompt": REPEATS.sub(r"\1…", str(first.get("prompt", ""))),
+        "images": [name for name in first.get("images", ()) if IMAGE_NAME.fullmatch(name)],
+        "responses": [_response(record, tokenizer) for record in records],
+    }
+
+
+def _response(record: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    shown = {key: record.get(key) for key in ("reward", "advantage", "finish_reason", "reward_error")}
+    if tokenizer is None:
+        return shown | {"tokens": [str(record.get("response"))], "logprobs": [0], "gaps": None}
+    stream = DecodeStream(skip_special_tokens=False)
+    sampled, trained, mask = record["rollout_logprobs"], record.get("logprobs"), record["response_mask"]
+    return shown | {
+        "tokens": [stream.step(tokenizer, token) or "" for token in record["response_ids"]],
+        "logprobs": [
+            round(value or 0, 2) if kept else None for value, kept in zip(sampled, mask, strict=True)
+        ],
+        "gaps": trained
+        and [round(abs((a or 0) - (b or 0)), 3) for a, b in zip(sampled, trained, strict=True)],
+    }

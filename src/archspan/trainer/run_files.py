@@ -1,0 +1,37 @@
+"""The names in a run folder, and how its records are read. A run in progress can be read too."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+RUN_FILE = "run.json"
+METRICS = "metrics.jsonl"
+TOKENIZER = "tokenizer.json"
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:06d}"
+
+
+def step_of(path: Path) -> int | None:
+    digits = path.name.removesuffix(".jsonl").removeprefix("step_")
+    return int(digits) if path.name.startswith("step_") and digits.isdecimal() else None
+
+
+def read_records(path: Path) -> Iterator[dict[str, Any]]:
+    """A line that is not a whole object is passed over: a kill, or a write in progress, leaves one."""
+    if not path.exists():
+        return
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(record, dict):
+                yield record
+
+
+def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    return (record for record in read_records(folder / METRICS) if isinstance(record.get("step"), int))

@@ -1,0 +1,1 @@
+"""verl's command line and metric names, translated to ours. No other package knows them."""

@@ -1,0 +1,82 @@
+"""Hydra's override syntax, as far as launch scripts use it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from archspan.config.load import parse_yaml, read_sections
+from archspan.errors import UserError
+from archspan.verl.keys import find
+
+STOCK_CONFIGS = {"ppo_trainer": {}, "ppo_megatron_trainer": {"model_engine": "megatron"}}
+REFERENCE = re.compile(r"\$\{([^}]*)\}")
+
+
+def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    """Each dotted key that was given, with its value. A later one wins."""
+    options, overrides, remaining = (
+        {"--config-path": ".", "--config-name": "ppo_trainer"},
+        {},
+        iter(arguments),
+    )
+    for argument in remaining:
+        key, separator, text = argument.partition("=")
+        key = {"-cp": "--config-path", "-cn": "--config-name"}.get(key, key)
+        if key in options:
+            options[key] = (text if separator else next(remaining, "")).strip("'\"")
+        elif not separator or key.startswith(("~", "-")):
+            raise UserError(f"{argument!r} is not an override that can be translated. Write key=value.")
+        else:
+            key = key.lstrip("+")
+            overrides |= dict(_flatten(key, _value(text, key)))
+    values = _config_file(Path(options["--config-path"]), options["--config-name"]) | overrides
+    return {key: _resolved(key, value, values) for key, value in values.items()}
+
+
+def _value(text: str, key: str) -> Any:
+    if text.startswith("{"):
+        text = re.sub(r"([{,]\s*\w+):(?=\S)", r"\1: ", text)  # Hydra needs no space after the colon
+    is_plain = not text.startswith(("[", "{", "'", '"')) and not re.fullmatch(r"[\w.+-]*", text)
+    return text if is_plain else None if text == "None" else parse_yaml(text, key)
+
+
+def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flatten(f"{key}.{name}" if key else str(name), inner)
+    else:
+        yield key, value
+
+
+def _config_file(folder: Path, name: str) -> dict[str, Any]:
+    """One of verl's own, or a user's file that builds on one."""
+    name = name.removesuffix(".yaml")
+    if name in STOCK_CONFIGS:
+        return dict(STOCK_CONFIGS[name])
+    path = folder.expanduser() / f"{name}.yaml"
+    sections, values = read_sections(path), {}
+    sections.pop("hydra", None)
+    for base in sections.pop("defaults", ()):
+        if base == {"override model_engine": "megatron"}:
+            values["model_engine"] = "megatron"
+        elif isinstance(base, str) and base in STOCK_CONFIGS:
+            values |= STOCK_CONFIGS[base]
+        elif base != "_self_":
+            raise UserError(f"{path} builds on {base}. Only {' and '.join(STOCK_CONFIGS)} can be translated.")
+    return values | dict(_flatten("", sections))
+
+
+def _resolved(key: str, value: Any, values: dict[str, Any]) -> Any:
+    def look_up(found: re.Match[str]) -> Any:
+        target = values.get(found[1], getattr(find(found[1]), "default", None))
+        if target is None or "${" in str(target):
+            raise UserError(
+                f"{key} refers to {found[0]}, which has no plain value here. Write the value out."
+            )
+        return target
+
+    if not isinstance(value, str):
+        return value
+    whole = REFERENCE.fullmatch(value)
+    return look_up(whole) if whole else REFERENCE.sub(lambda found: str(look_up(found)), value)

@@ -1,0 +1,327 @@
+"""verl's overrides become a config of ours, with verl's defaults and meanings."""
+
+import ast
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from archspan.config.load import validate
+from archspan.config.schema import Config
+from archspan.errors import UserError, suggest
+from archspan.verl import keys
+from archspan.verl.command_line import parse
+
+Native = dict[str, Any]  # by dotted key
+
+ESTIMATORS = {name: name for name in ("gae", "grpo", "grpo_passk", "rloo", "remax", "opo", "gpg")} | {
+    "grpo_vectorized": "grpo",
+    "rloo_vectorized": "rloo",
+    "reinforce_plus_plus": "reinforce_pp",
+    "reinforce_plus_plus_baseline": "reinforce_pp_baseline",
+}
+LOSSES = {"vanilla": "ppo", "gpg": "pg"} | {name: name for name in ("gspo", "cispo", "sapo", "geo_mean")}
+KL_ESTIMATORS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"} | {
+    name: name for name in ("k1", "abs", "k2", "k3")
+}
+FUSED = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
+NO_LIMIT = 1_000_000_000
+
+
+class Given:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    def __getitem__(self, pattern: str) -> Any:
+        """The value under any of the pattern's spellings, or verl's default."""
+        names = keys.spellings(pattern)
+        given = [self.values[name] for name in names if name in self.values]
+        return given[-1] if given else getattr(keys.find(names[0]), "default", None)
+
+    def number(self, pattern: str) -> Any:
+        if not isinstance(value := self[pattern], int | float | None) or isinstance(value, bool):
+            raise UserError(f"{keys.spellings(pattern)[0]} is {value!r}. It must be a number.")
+        return value or 0
+
+    def flag(self, pattern: str) -> bool:
+        if not isinstance(value := self[pattern], int | None):
+            raise UserError(f"{keys.spellings(pattern)[0]} is {value!r}. It must be True or False.")
+        return bool(value)
+
+    def choice(self, pattern: str, options: dict[Any, Any]) -> Any:
+        if (value := str(self[pattern])) not in options:
+            raise UserError(
+                f"{keys.spellings(pattern)[0]}={value} is not supported. {suggest(value, options)}"
+            )
+        return options[value]
+
+
+def translate(arguments: Sequence[str]) -> tuple[Config, list[str]]:
+    """Also gives the keys that have no effect here."""
+    values = parse(arguments)
+    rows = {key: keys.find(key) for key in values}
+    _refuse(values, rows)
+    given, native = (
+        Given(values),
+        {
+            row.native: row.default
+            for row in keys.TRANSLATED
+            if isinstance(row, keys.Same) and row.default is not None
+        },
+    )
+    own = {key.removeprefix("archspan."): values[key] for key in values if key.startswith("archspan.")}
+    for key, row in rows.items():
+        if isinstance(row, keys.Same) and values[key] is not None:
+            stems = [
+                one[:-1]
+                for one in keys.spellings(row.pattern)
+                if one.endswith("*") and key.startswith(one[:-1])
+            ]
+            native[
+                row.native.replace("*", key.removeprefix(stems[0]) if stems else key.rpartition(".")[2])
+            ] = values[key]
+    for required in ("data.train_files", "~.model.path"):
+        if not given[required]:
+            raise UserError(f"{keys.spellings(required)[0]} is not set.")
+    for part in (_batch, _run, _layout, _objective, _optimizers, _rollout, _reward, _lora):
+        native |= part(given)
+    return validate(Config, _nested(native | own)), [
+        key for key, row in rows.items() if isinstance(row, keys.Hint)
+    ]
+
+
+def _refuse(values: dict[str, Any], rows: dict[str, keys.Key | None]) -> None:
+    problems = []
+    for key, row in rows.items():
+        if row is None:
+            known = [name for row in keys.TRANSLATED for name in keys.spellings(row.pattern)]
+            hint = suggest(key, known)
+            problems.append(
+                f"{key} has no translation, and might change the result. {hint if hint.endswith('?') else ''}"
+            )
+        elif isinstance(row, keys.Only) and values[key] not in row.allowed:
+            problems.append(f"{key}={values[key]} is not supported: {row.reason}.")
+    if problems:
+        raise UserError("\n".join([*problems, "docs/from-verl.md lists every key."]))
+
+
+def _nested(native: Native) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for key, value in native.items():
+        *parents, name = key.split(".")
+        section = root
+        for parent in parents:
+            section = section.setdefault(parent, {})
+            if not isinstance(section, dict):
+                raise UserError(f"{key}: {parent} is a value, not a section.")
+        section[name] = value
+    return root
+
+
+def _files(value: Any) -> Any:
+    """Scripts often quote a whole list."""
+    return (
+        ast.literal_eval(value)
+        if isinstance(value, str) and value.startswith("['") and value.endswith("']")
+        else value
+    )
+
+
+def _batch(given: Given) -> Native:
+    batch, mini = given.number("data.train_batch_size"), given.number("~.actor.ppo_mini_batch_size")
+    if mini < 1 or batch % mini:
+        raise UserError(
+            f"actor_rollout_ref.actor.ppo_mini_batch_size ({mini}) must divide data.train_batch_size ({batch})."
+        )
+    for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode"):
+        if given[f"critic.{name}"] not in (None, given[f"~.actor.{name}"]):
+            raise UserError(f"critic.{name} must equal the actor's: both are updated on the same batches.")
+    filtered = given.flag("data.filter_overlong_prompts")
+    if not filtered and given["data.truncation"] != "error":
+        raise UserError(
+            "data.truncation would cut prompts, which is never done. Set data.filter_overlong_prompts=True."
+        )
+    native = {"trainer.updates_per_step": batch // mini, "data.overlong": "skip" if filtered else "error"}
+    native |= {"data.train": _files(given["data.train_files"]), "data.val": _files(given["data.val_files"])}
+    if given.flag("algorithm.filter_groups.enable"):
+        metric = given["algorithm.filter_groups.metric"]
+        rounds = (given.number("algorithm.filter_groups.max_num_gen_batches") or 100) * (
+            given.number("data.gen_batch_size") or batch
+        )
+        native["algorithm.dynamic_sampling"] = (
+            "score" if metric in ("reward", "seq_reward", "seq_final_reward") else metric
+        )
+        native["algorithm.max_sampling_rounds"] = -(-rounds // batch)
+    return native
+
+
+def _run(given: Given) -> Native:
+    folder = (
+        given["trainer.default_local_dir"]
+        or f"checkpoints/{given['trainer.project_name']}/{given['trainer.experiment_name']}"
+    )
+    resumes = given.choice("trainer.resume_mode", {"auto": True, "disable": False})
+    if not resumes and any(Path(str(folder)).expanduser().glob("checkpoints/step_*")):
+        raise UserError(
+            f"trainer.resume_mode=disable would overwrite the run in {folder}. Choose another folder."
+        )
+    loggers = given["trainer.logger"] or []
+    every = max(0, given.number("trainer.test_freq"))
+    return {
+        "trainer.output_dir": folder,
+        "trainer.trackers": [
+            name
+            for name in (loggers if isinstance(loggers, list) else [loggers])
+            if name not in ("console", "file")
+        ],
+        "trainer.save_every": max(0, given.number("trainer.save_freq")),
+        "trainer.val_every": every or NO_LIMIT * given.flag("trainer.val_before_train"),
+        "trainer.epochs": None if given["trainer.total_training_steps"] else given["trainer.total_epochs"],
+        "trainer.keep_last": given["trainer.max_actor_ckpt_to_keep"] or NO_LIMIT,
+    }
+
+
+def _layout(given: Given) -> Native:
+    nodes = given.number("trainer.nnodes")
+    ranks, replica = given.number("trainer.n_gpus_per_node") * nodes, 1
+    for name in ("tensor_model", "pipeline_model", "context"):
+        replica *= given.number(f"~.actor.megatron.{name}_parallel_size") or 1
+    if ranks < 1 or ranks % replica:
+        raise UserError(
+            f"The layout takes {replica} ranks, which must divide trainer.n_gpus_per_node x nnodes ({ranks})."
+        )
+    backend = "megatron" if any(".megatron." in key for key in given.values) else "fsdp"
+    if given["{model_engine,~.actor.strategy}"]:
+        names = {"megatron": "megatron", "dp": "fsdp", "fsdp": "fsdp", "fsdp2": "fsdp"}
+        backend = given.choice("{model_engine,~.actor.strategy}", names)
+    offload = {"param": "parameters", "grad": "gradients", "optimizer": "optimizer"}
+    granularity = given["~.actor.megatron.override_transformer_config.recompute_granularity"]
+    return {
+        "engine.backend": backend,
+        "engine.recompute": granularity == "full"
+        if backend == "megatron"
+        else given["~.model.enable_gradient_checkpointing"],
+        "engine.offload": [
+            ours for theirs, ours in offload.items() if given.flag(f"~.actor.megatron.{theirs}_offload")
+        ],
+        "parallel.dp": ranks // replica,
+        "cluster.address": "auto" if nodes > 1 else None,
+    }
+
+
+def _objective(given: Given) -> Native:
+    advantage = given.choice("algorithm.adv_estimator", ESTIMATORS)
+    if given["critic.enable"] not in (None, advantage == "gae"):
+        raise UserError("critic.enable disagrees with algorithm.adv_estimator. Only gae has a critic.")
+    native = {
+        "algorithm.advantage": advantage,
+        "algorithm.loss": given.choice("~.actor.policy_loss.loss_mode", LOSSES),
+        "algorithm.sapo_tau": [given["~.actor.tau_pos"], given["~.actor.tau_neg"]],
+    }
+    for side in ("low", "high"):
+        bound = given[f"~.actor.clip_ratio_{side}"]
+        native[f"algorithm.clip_{side}"] = given["~.actor.clip_ratio"] if bound is None else bound
+    if native["algorithm.loss"] in ("sapo", "geo_mean"):  # verl aggregates these in one way only
+        native["algorithm.aggregation"] = "seq-mean-token-mean"
+    if advantage != "gae" and given["trainer.critic_warmup"]:
+        raise UserError(
+            "trainer.critic_warmup would leave the first steps idle, since there is no critic. Set it to 0."
+        )
+
+    in_loss = given.flag("~.actor.use_kl_loss") and given["~.actor.kl_loss_coef"]
+    in_reward = given.flag("algorithm.use_kl_in_reward") and given["algorithm.kl_ctrl.kl_coef"]
+    if in_loss and in_reward:
+        raise UserError(
+            "algorithm.use_kl_in_reward and actor_rollout_ref.actor.use_kl_loss are both on. Choose one."
+        )
+    if in_loss or in_reward:
+        adaptive = in_reward and given.choice("algorithm.kl_ctrl.type", {"fixed": False, "adaptive": True})
+        native |= {
+            "algorithm.kl_coef": in_loss or in_reward,
+            "algorithm.kl_in": "loss" if in_loss else "reward",
+            "algorithm.kl_estimator": given.choice(
+                "~.actor.kl_loss_type" if in_loss else "algorithm.kl_penalty", KL_ESTIMATORS
+            ),
+            "algorithm.kl_target": given["algorithm.kl_ctrl.target_kl"] if adaptive else None,
+        }
+    return native
+
+
+def _optimizers(given: Given) -> Native:
+    native = {}
+    for theirs, ours, rate in (("~.actor.optim", "optim", 1e-6), ("critic.optim", "critic.optim", 1e-5)):
+        steps, lowest = given.number(f"{theirs}.lr_warmup_steps"), given.number(f"{theirs}.min_lr")
+        native |= {
+            f"{ours}.warmup_steps": steps if steps > 0 else given[f"{theirs}.lr_warmup_steps_ratio"],
+            f"{ours}.schedule": given[f"{theirs}.{{lr_decay_style,lr_scheduler_type,warmup_style}}"]
+            or "constant",
+            f"{ours}.min_lr_ratio": lowest / (given.number(f"{theirs}.lr") or rate)
+            or given.number(f"{theirs}.min_lr_ratio"),
+        }
+    return native
+
+
+def _rollout(given: Given) -> Native:
+    backend = given.choice("~.rollout.name", {name: name for name in ("builtin", "vllm", "sglang")})
+    turns = [given.number("~.rollout.multi_turn.max_assistant_turns") or NO_LIMIT]
+    turns.append(1 + (given.number("~.rollout.multi_turn.max_user_turns") or NO_LIMIT))
+    tools = [given[f"~.rollout.multi_turn.{name}_path"] for name in ("tool_config", "function_tool")]
+    return {
+        "rollout.backend": backend,
+        "rollout.servers.tp": min(
+            given.number("~.rollout.tensor_model_parallel_size"), given.number("trainer.n_gpus_per_node")
+        ),
+        "rollout.top_k": max(0, given.number("~.rollout.top_k")),
+        "rollout.val_top_k": max(0, given.number("~.rollout.val_kwargs.top_k")),
+        "rollout.val_temperature": given["~.rollout.val_kwargs.temperature"]
+        if given.flag("~.rollout.val_kwargs.do_sample")
+        else 0,
+        "rollout.tools": [path for path in tools if path],
+        "rollout.max_turns": min(turns),
+        "rollout.agent": given.choice(
+            "~.rollout.agent.default_agent_loop", {"single_turn_agent": "single_turn", "tool_agent": "tools"}
+        ),
+    }
+
+
+def _reward(given: Given) -> Native:
+    path, name = (
+        given["{,reward.}custom_reward_function.path"],
+        given["{,reward.}custom_reward_function.name"],
+    )
+    native: Native = {
+        "reward.function": f"{path}:{name or 'compute_score'}"
+        if path
+        else "archspan.verl.rewards:by_data_source"
+    }
+    if given.flag("{,reward.}reward_model.enable"):
+        if path:
+            raise UserError(
+                "reward_model.enable with a custom_reward_function has no single meaning in verl. To add the two "
+                "scores, leave it off and pass +archspan.reward.model=PATH."
+            )
+        native = {"reward.model": given["{reward_model.model.path,reward.reward_model.model_path}"]}
+    stem = "{reward,reward_model}.reward_kwargs"
+    if given.flag(f"{stem}.overlong_buffer_cfg.enable"):
+        if given[f"{stem}.max_resp_len"] not in (None, given["data.max_response_length"]):
+            raise UserError("reward_kwargs.max_resp_len must equal data.max_response_length.")
+        native["algorithm.overlong_buffer"] = given[f"{stem}.overlong_buffer_cfg.len"]
+        native["algorithm.overlong_penalty"] = given[f"{stem}.overlong_buffer_cfg.penalty_factor"]
+    return native
+
+
+def _lora(given: Given) -> Native:
+    nested = bool(given["~.model.lora.rank"])
+    targets = given["~.model.lora.target_modules" if nested else "~.model.target_modules"]
+    listed = targets if isinstance(targets, list) else [targets]
+    return {
+        "model.lora.rank": given["~.model.lora.rank" if nested else "~.model.lora_rank"],
+        "model.lora.alpha": given["~.model.lora.alpha" if nested else "~.model.lora_alpha"],
+        "model.lora.targets": None
+        if targets == "all-linear"
+        else [one for name in listed for one in FUSED.get(name, [name])],
+    }
