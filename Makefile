@@ -2,7 +2,7 @@ UV := $(shell command -v uv || echo .uv/bin/uv)
 BIN := .venv/bin
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: install demo test test-slow lint bench
+.PHONY: install demo test test-slow test-engines lint bench
 
 install: .venv/.installed
 
@@ -14,6 +14,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+test-engines: install .engines/.installed
+	$(BIN)/pytest -m engines
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,6 +31,10 @@ bench: install
 .venv/.installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing .venv
 	$(INSTALL) --editable ".[tensorboard,wandb,mlflow]" --group dev
+	touch $@
+
+.engines/.installed: tests/install_engines.sh | $(UV)
+	bash tests/install_engines.sh $(UV)
 	touch $@
 
 .uv/bin/uv:

@@ -193,6 +193,26 @@ VISION = {
         for name in ("Idefics3", "SmolVLM")
     },
 }
+UNBRIDGED = {
+    "olmo2": ("Olmo2ForCausalLM", {}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        {
+            "head_dim": 8,
+            "sliding_window": 6,
+            "attn_logit_softcapping": 1.5,
+            "final_logit_softcapping": 3.0,
+            "query_pre_attn_scalar": 5,
+        },
+    ),
+    "granite": (
+        "GraniteForCausalLM",
+        {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.2},
+    ),
+    "cohere": ("CohereForCausalLM", {"logit_scale": 0.3}),
+    "phi": ("PhiForCausalLM", {}),
+    "olmoe": ("OlmoeForCausalLM", {"num_experts": 3, "num_experts_per_tok": 2}),
+}
 MODELS = DENSE | SPARSE | CLASSIFIERS | VISION
 
 
@@ -221,7 +241,7 @@ def build(architecture, values, seed=0):
 
 
 def write(name, folder, seed=0, dtype=torch.float32, **changes):
-    architecture, values = MODELS[name] if name in MODELS else (name, {})
+    architecture, values = (MODELS | UNBRIDGED).get(name, (name, {}))
     build(architecture, values | changes, seed).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     if architecture.startswith("Qwen") and "VL" in architecture:

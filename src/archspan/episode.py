@@ -21,6 +21,12 @@ class Prompt:
     task: dict[str, Any] = field(default_factory=dict)  # what the reward function is told about the row
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     pictures: list[Any] = field(default_factory=list)  # the images as decoded, for those who need them so
+    unexpanded: list[int] = field(default_factory=list)  # the row's ids with one mark for each image
+    added_by_images: int = 0
+
+    def ids_with_marks(self) -> list[int]:
+        """For a server, which expands the images itself."""
+        return self.unexpanded + self.ids[len(self.unexpanded) + self.added_by_images :]
 
 
 @dataclass(eq=False)

@@ -13,32 +13,46 @@ from archspan.bridge.folder import architecture_of, read_config
 from archspan.bridge.lora import Lora
 from archspan.bridge.mappings import Shape
 from archspan.bridge.spelling import Part, spell
+from archspan.bridge.unbridged import Unbridged
 from archspan.errors import UserError, some
 from archspan.megatron.blueprint import AdapterPlan, Blueprint
+from archspan.megatron.rope import fixed_up_to
 
 HEAD = "lm_head.weight"
 
 
 class Architecture:
-    def __init__(self, folder: Path, value_head: bool = False, lora: Lora | None = None) -> None:
-        """With `value_head`, a language model gets one output a token in place of its vocabulary."""
+    def __init__(
+        self, folder: Path, value_head: bool = False, lora: Lora | None = None, any_family: bool = False
+    ) -> None:
+        """With `value_head`, a language model gets one output a token in place of its vocabulary.
+
+        With `any_family`, a text model needs no family. It then has no Megatron form.
+        """
         self.name, has_vision = architecture_of(folder)
-        family = find_family(self.name, has_vision)
+        family = find_family(self.name, has_vision, Unbridged if any_family else None)
         self.config = read_config(folder)
         self.skeleton = _skeleton(self.name, self.config)
         self.family = family(self.skeleton)
         self.text_config = self.family.config
 
         self.is_classifier = bool(CLASSIFIER.search(self.name))
-        self.embedding = f"{self.family.prefix}embed_tokens.weight"
-        self.head_is_embedding = not self.is_classifier and (
-            self.skeleton.lm_head.weight is self.skeleton.get_parameter(self.embedding)
+        if not self.is_classifier and not hasattr(self.skeleton, "lm_head"):
+            raise UserError(
+                f"{self.name} has no lm_head, so it is not a causal language model that can be trained here."
+            )
+        embedding = self.skeleton.get_input_embeddings().weight
+        self.embedding = next(
+            name for name, tensor in self.skeleton.named_parameters() if tensor is embedding
         )
+        self.head_is_embedding = not self.is_classifier and self.skeleton.lm_head.weight is embedding
         in_memory = self.spell({name: tuple(t.shape) for name, t in self.skeleton.state_dict().items()})
         self.shapes = {part.name: part.shape for parts in in_memory.values() for part in parts}
         self.new_head: dict[str, Shape] = {}
         if value_head and not self.is_classifier:
-            self.shapes.pop(HEAD, None)
+            self.shapes = {
+                name: shape for name, shape in self.shapes.items() if not name.startswith("lm_head.")
+            }
             self.new_head = {"score.weight": (1, self.text_config.hidden_size), "score.bias": (1,)}
             self.shapes |= self.new_head
 
@@ -53,7 +67,7 @@ class Architecture:
             self._add_adapters(lora)
 
     def _add_adapters(self, lora: Lora) -> None:
-        for weight, names in lora.adapted(self.weights).items():
+        for weight, names in lora.adapted(filter(self.family.takes_adapter, self.weights)).items():
             self.weights += lora.factors(weight, names)
             for name in names:
                 self.adapter_shapes |= lora.shapes(name, self.shapes[name])
@@ -73,6 +87,10 @@ class Architecture:
     @property
     def forward_kind(self) -> str:
         return "vision-language" if self.family.vision else "text"
+
+    @property
+    def fixed_up_to(self) -> float:
+        return fixed_up_to(self.text_config)
 
     @property
     def parameters(self) -> int:
@@ -111,7 +129,9 @@ class Architecture:
             tied=self.head_is_embedding and not labels,
             pad_id=self.skeleton.get_input_embeddings().padding_idx,
             rope=family.rope,
-            attention_scale=family.language_model.layers[0].self_attn.scaling,
+            attention_scale=next(
+                (m.scaling for m in family.language_model.modules() if hasattr(m, "scaling")), 1.0
+            ),
             windows=[family.window(index) for index in layers],
             sparse=sparse,
             biases={

@@ -40,7 +40,9 @@ class AutoBridge:
         # What an export holds: the source's own names, so that it comes out as it went in.
         self.stored = dict(source.stored)
         if architecture.new_head:
-            self.stored = {name: stored for name, stored in self.stored.items() if name != HEAD}
+            self.stored = {
+                name: stored for name, stored in self.stored.items() if not name.startswith("lm_head.")
+            }
             self.stored |= {
                 name: Stored(shape, torch.float32) for name, shape in architecture.new_head.items()
             }
@@ -54,10 +56,12 @@ class AutoBridge:
         self._exchanges: WeakKeyDictionary[Any, Exchange] = WeakKeyDictionary()
 
     @classmethod
-    def from_pretrained(cls, name: str | Path, value_head: bool = False, lora: Lora | None = None) -> Self:
+    def from_pretrained(
+        cls, name: str | Path, value_head: bool = False, lora: Lora | None = None, any_family: bool = False
+    ) -> Self:
         """Open a hub model, a Hugging Face folder or a checkpoint of ours. No weights are loaded yet."""
         source = Source(name)
-        return cls(source, Architecture(source.folder, value_head, lora))
+        return cls(source, Architecture(source.folder, value_head, lora, any_family))
 
     def _is_carried(self, name: str) -> bool:
         unused_head = name == HEAD and self.architecture.is_classifier
@@ -111,6 +115,10 @@ class AutoBridge:
 
     def shards(self, chunks: Chunks) -> Sequence[Shard]:
         return self._exchange(chunks).shards
+
+    def adopt(self, chunks: Chunks, shards: Sequence[Shard]) -> None:
+        """Serve a model that is not Megatron's, whose engine says what each rank holds."""
+        self._exchanges[chunks[0]] = Exchange(shards)
 
     def _exchange(self, chunks: Chunks) -> Exchange:
         if chunks[0] not in self._exchanges:
@@ -194,24 +202,40 @@ class AutoBridge:
         chunks: Chunks,
         dtype: torch.dtype | None = None,
         like: dict[str, Stored] | None = None,
-        values: Values = current_values,
     ) -> Iterator[tuple[str, Tensor]]:
         """Every Hugging Face tensor, whole, on every rank, one at a time, with any adapter merged in.
 
         Names and dtypes are the source's, unless `like` lists those of another form of the same model.
         """
-        wanted = like or self.exported(dtype)
-        spelling = self.architecture.spell({n: s.shape for n, s in like.items()}) if like else self.spelling
-        adapter = self.export_adapter(chunks) if values is current_values else None
+        adapter = self.export_adapter(chunks)
+        for name, parts, tensor in self._stream(chunks, like or self.exported(dtype), current_values):
+            if adapter:
+                adapter.merge_(parts, tensor)
+            yield name, tensor
+
+    @torch.no_grad()
+    def export_gradients(
+        self, chunks: Chunks, like: dict[str, Stored], gradient: Values
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Under the names of `like`; or those of the adapters, if there are any."""
+        if adapter := self.export_adapter(chunks, gradient):
+            yield from adapter.tensors.items()
+        else:
+            yield from ((name, tensor) for name, _, tensor in self._stream(chunks, like, gradient))
+
+    def _stream(
+        self, chunks: Chunks, wanted: dict[str, Stored], values: Values
+    ) -> Iterator[tuple[str, list[Part], Tensor]]:
+        spelling = self.architecture.spell(
+            {name: stored.shape for name, stored in wanted.items() if name not in self.carried}
+        )
         for name, stored in wanted.items():
             if name in self.carried:
-                yield name, self.source.read(name).to(current_device(), stored.dtype)
+                yield name, [], self.source.read(name).to(current_device(), stored.dtype)
                 continue
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device=current_device())
             self._exchange(chunks).assemble(spelling[name], tensor, stored.dtype, values, to=None)
-            if adapter:
-                adapter.merge_(spelling[name], tensor)
-            yield name, tensor
+            yield name, spelling[name], tensor
 
     @torch.no_grad()
     def save_pretrained(

@@ -65,6 +65,14 @@ class Family:
     def router_options(self) -> dict[str, Any]:
         return {}
 
+    def takes_adapter(self, weight: Weight) -> bool:
+        return (
+            weight.key.startswith("decoder.")
+            and ".linear_" in weight.key
+            and len(weight.shape) == 2
+            and not weight.experts
+        )
+
     def weights(self, shapes: dict[str, Shape]) -> Iterator[Weight]:
         """Every Megatron tensor of a model that has these Hugging Face tensors."""
         for mapping in self.outer:
@@ -83,14 +91,16 @@ class Family:
                 )
 
 
-def find_family(architecture: str, has_vision: bool) -> type[Family]:
+def find_family(architecture: str, has_vision: bool, fallback: type[Family] | None = None) -> type[Family]:
     """A classifier belongs to the family of the language model that it is built on."""
-    family = FAMILIES.get(CLASSIFIER.sub("ForCausalLM", architecture))
+    family = FAMILIES.get(CLASSIFIER.sub("ForCausalLM", architecture), None if has_vision else fallback)
     if family is None:
         kind = "vision-language model" if has_vision else "architecture"
         raise UserError(
             f"The {kind} {architecture} has no family in the bridge. {suggest(architecture, FAMILIES)}\n"
             "docs/bridge.md shows how to add one from a file of your own."
+            + " Or train it as it is, with engine.backend=fsdp."
+            * (not has_vision)
         )
     if has_vision and family.vision is None:
         raise UserError(

@@ -50,6 +50,11 @@ def megatron_settings(
         raise UserError(
             f"{some(taken)} cannot be passed to Megatron: the model's config, model.dtype and parallel set that."
         )
+    for name in overrides or {}:
+        if name.startswith("moe_") and not derived.get("num_moe_experts"):
+            raise UserError(f"{name} cannot be passed to Megatron: this model has no experts.")
+    if (overrides or {}).get("moe_aux_loss_coeff"):
+        derived["moe_router_load_balancing_type"] = "aux_loss"
     if layout.pp > 1:
         derived["pipeline_model_parallel_layout"] = _stages(blueprint, layout)
     return ENGINE_SETTINGS | derived | (overrides or {})

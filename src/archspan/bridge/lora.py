@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -37,14 +37,9 @@ class Lora:
     targets: tuple[str, ...] = ()  # by default, every projection of attention and of the dense MLPs
     seed: int = 0
 
-    def adapted(self, weights: Sequence[Weight]) -> dict[Weight, list[str]]:
+    def adapted(self, weights: Iterable[Weight]) -> dict[Weight, list[str]]:
         """The weights that get adapters, each with the targeted Hugging Face tensors in it."""
-        linear = {
-            weight: list(dict.fromkeys(rows.name for rows in weight.rows))
-            for weight in weights
-            if weight.key.startswith("decoder.") and ".linear_" in weight.key
-            if len(weight.shape) == 2 and weight.expert is None
-        }
+        linear = {weight: list(dict.fromkeys(rows.name for rows in weight.rows)) for weight in weights}
         known = sorted({_projection(name) for names in linear.values() for name in names})
         for target in set(self.targets) - set(known):
             raise UserError(

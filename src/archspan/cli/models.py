@@ -115,6 +115,6 @@ def export(
     from archspan.bridge import AutoBridge
     from archspan.bridge.convert import to_hugging_face, to_peft
 
-    bridge = AutoBridge.from_pretrained(checkpoint)
+    bridge = AutoBridge.from_pretrained(checkpoint, any_family=True)
     to_peft(bridge, out) if adapter else to_hugging_face(bridge, out, dtype and getattr(torch, dtype))
     print(f"Wrote {out}.")

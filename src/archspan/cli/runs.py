@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -108,3 +108,12 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or em
 
     write_starter(folder)
     print(printable(f"Next:\n  cd {shlex.quote(str(folder))}\n  archspan train config.yaml --dry-run"))
+
+
+@app.command()
+def prepare(name: Literal["gsm8k", "dapo", "geometry3k"]) -> None:
+    """Download a GPU recipe's data set, and write its rows to data/NAME."""
+    from archspan.recipes.prepare import prepare
+
+    prepare(name, Path("data") / name)
+    print(f"Wrote data/{name}.")

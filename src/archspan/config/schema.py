@@ -220,7 +220,19 @@ class RolloutConfig(Section):
     def _check_lengths(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError("min_new_tokens is above max_new_tokens")
+        if self.backend == "vllm" and self.temperature != 1 and (self.top_k or self.top_p < 1):
+            raise ValueError(
+                "vLLM cannot report log-probs after a temperature but before top_k or top_p, as the trainer "
+                "scores them. Set temperature to 1, or drop top_k and top_p"
+            )
+        if self.backend == "builtin" and self.servers.urls:
+            raise ValueError("servers.urls needs backend vllm or sglang")
         return self
+
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether servers take turns with the trainer on its GPUs, if it has any."""
+        return self.backend != "builtin" and self.servers.placement == "shared" and not self.servers.urls
 
 
 class AlgorithmConfig(Section):
@@ -383,6 +395,16 @@ class RunConfig(Section):
     parallel: Layout = Layout()
     cluster: ClusterConfig = ClusterConfig()
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if self.engine.backend == "fsdp" and self.parallel != Layout(dp=self.parallel.dp):
+            raise ValueError(
+                f"engine.backend=fsdp has only data parallelism; set parallel.dp={self.parallel.ranks} alone"
+            )
+        if self.engine.backend == "fsdp" and (self.engine.offload or self.engine.megatron):
+            raise ValueError("engine.offload and engine.megatron apply only to engine.backend=megatron")
+        return self
 
 
 class SftDataConfig(DataConfig):

@@ -121,7 +121,8 @@ class Dataset:
                 if length > limit or len(record.text) > most:
                     if self.config.overlong == "error":
                         raise UserError(
-                            f"it is longer than data.max_prompt_tokens ({limit}). Raise that, or set data.overlong=skip."
+                            f"it is longer than data.max_prompt_tokens ({limit}). "
+                            "Raise that, or set data.overlong=skip."
                         )
                     self.overlong.append(record.number)
                     continue
@@ -160,6 +161,7 @@ class Dataset:
             with located(record.where):
                 prompt.pictures = [images.decode(image, self.config) for image in row.images]
                 prompt.ids, prompt.images = self.encoder.with_images(record.text, prompt.pictures)
+            prompt.unexpanded, prompt.added_by_images = record.ids, len(prompt.ids) - len(record.ids)
         return prompt
 
     def chat(self, index: int) -> Episode:

@@ -80,6 +80,8 @@ class MegatronEngine:
         }
         for kind, parking in self.parking.items():
             parking.park(owners[kind]())
+        if self.parking:
+            torch.cuda.empty_cache()  # so that another process can have the memory
 
     def _restore(self, *kinds: str) -> None:
         for kind in self.parking.keys() & kinds:
@@ -108,6 +110,11 @@ class MegatronEngine:
             chunk.adapters.on = head.adapters
         packs = [self.chunks[0].pack(episodes, head.last_token_only) for episodes in microbatches]
         lengths = [len(pack.tokens) for pack in packs]
+        if loss and (config := self.chunks[0].config).num_moe_experts:
+            # Megatron weights a router's auxiliary loss by its micro-batch's tokens, and leaves the mean to us.
+            tokens = torch.tensor([float(sum(lengths))], device=current_device())
+            dist.all_reduce(tokens, group=self.groups.dp)
+            config.moe_grad_scale_func = lambda: 1 / tokens
 
         def forward_step(remaining: Iterator[int], model: Any) -> tuple[Any, Any]:
             index = next(remaining)
@@ -150,9 +157,7 @@ class MegatronEngine:
             whole = getattr(shard.tensor, "main_grad", None)
             return torch.zeros(shard.box.size, device=current_device()) if whole is None else shard.of(whole)
 
-        if adapter := self.bridge.export_adapter(self.chunks, gradient):
-            return iter(adapter.tensors.items())
-        return self.bridge.export_weights(self.chunks, like=like, values=gradient)
+        return self.bridge.export_gradients(self.chunks, like, gradient)
 
     def save_pretrained(self, folder: Path) -> None:
         with self._using("parameters"):

@@ -1,5 +1,7 @@
 """Which device and number format a rank computes in."""
 
+from typing import Any
+
 import torch
 
 
@@ -31,3 +33,12 @@ def has_grouped_product(weight: torch.Tensor) -> bool:
     return aligned and (
         weight.is_cpu or (weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] >= 8)
     )
+
+
+def choose_experts(model: Any, itemsize: int) -> None:
+    """transformers takes the grouped product for granted, but it needs rows that fill multiples of 16 bytes."""
+    stacks = [
+        tensor for name, tensor in model.named_parameters() if ".experts." in name and tensor.dim() == 3
+    ]
+    if any(size * itemsize % 16 for stack in stacks for size in stack.shape[1:]):
+        model.set_experts_implementation("eager")

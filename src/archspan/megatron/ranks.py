@@ -45,6 +45,8 @@ def initialize(layout: Layout, timeout_s: float = 3600) -> None:
             f"The layout ({layout}) needs {layout.ranks} ranks, and {dist.get_world_size()} are running."
         )
     warnings.filterwarnings("ignore", module=r"megatron\.")
+    if core.parallel_state.model_parallel_is_initialized() and current_layout() == layout:
+        return
     core.parallel_state.destroy_model_parallel()
     core.parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,

@@ -10,17 +10,20 @@ from torch import Tensor
 from archspan import native
 
 
+def fixed_up_to(config: Any) -> float:
+    """Past this length, the scaling makes every angle depend on the length of the sequence."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic":
+        return config.max_position_embeddings
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else torch.inf
+
+
 class Rope:
     """Wraps a family's rotary module. It is not a submodule, so no cast can round its frequencies."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        config = module.config
-        # Past this length, the scaling makes the angles depend on the length of the sequence.
-        self.fixed_up_to: float = {
-            "dynamic": config.max_position_embeddings,
-            "longrope": config.rope_parameters.get("original_max_position_embeddings"),
-        }.get(module.rope_type, torch.inf)
+        self.fixed_up_to = fixed_up_to(module.config)
 
     def angles(self, positions: Tensor, sequences: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Cosines and sines in float32, as [tokens, channels], for consecutive independent sequences."""

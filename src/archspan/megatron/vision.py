@@ -19,6 +19,13 @@ class Vision:
         self.placeholder: int = skeleton.config.image_token_id
 
     @property
+    def reserved_ids(self) -> list[int]:
+        """The placeholders, which a response must not hold."""
+        config = self.skeleton.config
+        ids = (self.placeholder, getattr(config, "video_token_id", None))
+        return [token for token in ids if token is not None and token < config.get_text_config().vocab_size]
+
+    @property
     def injected_layers(self) -> int:
         """How many of the first layers have further image features added to their output."""
         return 0

@@ -24,7 +24,8 @@ def findings(metrics: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
         found.append(
             (
                 f"Most groups have equal rewards, and teach nothing: {share:.0%} lately.",
-                "The prompts are too easy or too hard. Change them, raise rollout.samples_per_prompt, or set algorithm.dynamic_sampling=score.",
+                "The prompts are too easy or too hard. Change them, raise rollout.samples_per_prompt, "
+                "or set algorithm.dynamic_sampling=score.",
             )
         )
     first, last = ends("rollout/entropy")
@@ -32,7 +33,8 @@ def findings(metrics: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
         found.append(
             (
                 f"Entropy is collapsing: it fell from {first:.2f} to {last:.2f}.",
-                "If the task is not yet solved, lower optim.lr, or raise algorithm.entropy_coef or algorithm.clip_high.",
+                "If the task is not yet solved, lower optim.lr, "
+                "or raise algorithm.entropy_coef or algorithm.clip_high.",
             )
         )
     if failed := sum(values("reward/failed")):

@@ -12,7 +12,7 @@ from transformers.initialization import no_init_weights
 from archspan.bridge.spelling import Stored
 from archspan.episode import Prompt
 from archspan.errors import RunError, some
-from archspan.megatron.device import current_device, has_grouped_product
+from archspan.megatron.device import choose_experts, current_device
 from archspan.megatron.kernels import Scoring
 from archspan.megatron.pack import text_positions
 from archspan.megatron.tiles import equal_channels
@@ -22,12 +22,22 @@ from archspan.rollout.fusions import fuse_layers, pack_linears
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    scaling: float | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     window = options.get("sliding_window") or getattr(module, "sliding_window", None)
     tensors = equal_channels(*(tensor[0].transpose(0, 1) for tensor in (query, key, value)))
     out = module.sampler.cache.attend(
-        module.layer_idx, *tensors, Scoring(scaling, options.get("softcap")), window
+        module.layer_idx,
+        *tensors,
+        Scoring(scaling or query.shape[-1] ** -0.5, options.get("softcap")),
+        window,
     )
     return out[None, ..., : value.shape[-1]], None
 
@@ -48,13 +58,7 @@ class SamplingModel:
         decoder.config._attn_implementation = "archspan_sampler"
         for module in decoder.modules():
             vars(module)["sampler"] = self
-        stacks = [
-            tensor
-            for name, tensor in self.model.named_parameters()
-            if ".experts." in name and tensor.dim() == 3
-        ]
-        if not all(map(has_grouped_product, stacks)):
-            self.model.set_experts_implementation("eager")
+        choose_experts(self.model, dtype.itemsize)
         self.tensors: dict[str, Tensor] = {}
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if not any(tensor is other for other in self.tensors.values()):  # a tied head is filled once

@@ -21,6 +21,7 @@ class Request:
     max_new_tokens: int
     min_new_tokens: int = 0
     seed: tuple[int, ...] = (0,)  # the episode's own, so that no result depends on the rank or the batch
+    group: tuple[int, ...] = ()  # requests with the same one start alike
 
 
 @dataclass(frozen=True)

@@ -47,12 +47,7 @@ class _Sequence:
 class Sampler:
     def __init__(self, model: SamplingModel, cache_gib: float | None = None) -> None:
         self.model, self.cache_gib = model, cache_gib
-        config = model.model.config
-        placeholders = [getattr(config, name, None) for name in ("image_token_id", "video_token_id")]
-        vocabulary = config.get_text_config().vocab_size
-        self.banned = [
-            token for token in placeholders if model.vision and token is not None and token < vocabulary
-        ]
+        self.banned = model.vision.reserved_ids if model.vision else []
         self.token_bytes = 0
 
     @torch.inference_mode()

@@ -105,7 +105,7 @@ class Algorithm:
         )
         return bool(
             beyond_advantage
-            or self.config.engine.megatron.get("moe_aux_loss_coeff")
+            or any(name.endswith("_loss_coeff") for name in self.config.engine.megatron)
             or episode.per_token["advantages"].any()
         )
 

@@ -9,13 +9,16 @@ from itertools import batched
 from typing import Self
 
 from archspan.episode import Episode, Prompt
-from archspan.errors import RunError
+from archspan.errors import RunError, UserError
 from archspan.rollout.backend import Backend, Builtin
 from archspan.rollout.request import Request, Sampling
 from archspan.rollout.runner import Runner
+from archspan.rollout.servers.fleet import Fleet
+from archspan.trainer import console
 from archspan.trainer.job import RlJob
 from archspan.trainer.timer import Timer
 from archspan.workers.group import Workers
+from archspan.workers.roles import ACTOR
 
 TRAINING, VALIDATION = 0, 1  # in a seed
 VALIDATION_EPISODES = 2048  # at a time
@@ -59,7 +62,12 @@ class Collector:
                 for sample in (n for n, own in enumerate(temperatures) if own == temperature):
                     seeds = (seed, purpose, group, prompt.row, sample)
                     requests[group, sample] = Request(
-                        prompt, sampling, rollout.max_new_tokens, rollout.min_new_tokens, seeds
+                        prompt,
+                        sampling,
+                        rollout.max_new_tokens,
+                        rollout.min_new_tokens,
+                        seeds,
+                        (purpose, group),
                     )
         return Pending(self.runner.submit(list(requests.values())), list(requests), self.version)
 
@@ -108,6 +116,16 @@ class Collector:
 
 
 def _backend(job: RlJob, workers: Workers) -> Backend:
+    rollout, architecture = job.config.rollout, job.bridges[ACTOR].architecture
+    if rollout.backend != "builtin":
+        if rollout.shares_gpus and rollout.max_staleness and workers.hardware[0].device != "cpu":
+            raise UserError(
+                "Servers that share the GPUs cannot sample ahead. Set rollout.servers.placement=separate."
+            )
+        vision = architecture.blueprint.vision
+        return Fleet(
+            job.config, workers, job.longest_episode, vision.reserved_ids if vision else [], console.note
+        )
     backend = Builtin(workers)
     backend.load_weights()
     return backend

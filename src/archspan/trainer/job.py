@@ -43,11 +43,21 @@ class Job:
             if trainer.epochs
             else trainer.steps
         )
+        new_tokens = config.rollout.max_new_tokens if isinstance(config, Config) else 0
+        self.longest_episode = max(self.train.longest, self.val.longest) + new_tokens
+        if self.longest_episode > (fixed := actor.architecture.fixed_up_to) and (
+            new_tokens or config.engine.backend == "fsdp"
+        ):
+            raise UserError(
+                f"Past {fixed} tokens this model's RoPE scaling moves the positions of earlier tokens, which neither a "
+                f"cache nor FSDP's packs can follow. Episodes here reach {self.longest_episode}; make them shorter."
+            )
         self._report_data()
 
     def _check_role(self, name: str) -> None:
         bridge, config = self.bridges[name], self.config
-        megatron_settings(bridge.blueprint, config.parallel, torch.float32, config.engine.megatron)
+        if config.engine.backend == "megatron":
+            megatron_settings(bridge.blueprint, config.parallel, torch.float32, config.engine.megatron)
         architecture, labels = bridge.architecture.name, bridge.blueprint.labels
         if name == ACTOR and labels:
             raise UserError(
@@ -130,12 +140,6 @@ class RlJob(Job):
                 raise UserError(
                     "critic.path has another vocabulary than model.path. The critic reads the policy's ids."
                 )
-        longest = max(self.train.longest, self.val.longest) + self.config.rollout.max_new_tokens
-        if longest > (fixed := bridges[ACTOR].blueprint.rope().fixed_up_to):
-            raise UserError(
-                f"Past {fixed} tokens this model's RoPE scaling changes the positions of earlier tokens, so a sampler "
-                f"and a trainer would disagree. Episodes here can reach {longest}; lower rollout.max_new_tokens."
-            )
         greeting = [{"role": "user", "content": "."}]
         tools = self.agents.toolbox.schemas
         if tools and encoder.render(greeting, True, tools=tools) == encoder.render(greeting, True):

@@ -1,8 +1,8 @@
 """Scores episodes with a sequence classifier, which reads them through its own template and tokenizer."""
 
 import math
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 
 from archspan.bridge import AutoBridge
 from archspan.config.schema import Config, DataConfig
@@ -41,7 +41,9 @@ class RewardModel:
         inputs = []
         for group in groups:
             sequences = [self._ids(episode) for episode in group]
-            shared = Prompt(list(os.path.commonprefix(sequences)))
+            shared = Prompt(
+                [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, zip(*sequences, strict=False))]
+            )
             for ids in sequences:
                 inputs.append(
                     Episode(shared, ids[len(shared.ids) :]) if shared.ids else Episode(Prompt(ids), [])

@@ -44,7 +44,8 @@ class RunFolder:
         if not (path / RUN_FILE).exists():
             if foreign := [name for name in OURS if (path / name).exists()]:
                 raise UserError(
-                    f"{path} is not a run folder, and a run would overwrite its {some(foreign)}. Choose another trainer.output_dir."
+                    f"{path} is not a run folder, and a run would overwrite its {some(foreign)}. "
+                    "Choose another trainer.output_dir."
                 )
             self.state: dict[str, Any] = {
                 "format": FORMAT,

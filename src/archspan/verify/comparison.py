@@ -174,7 +174,7 @@ class Comparison:
         requests = [
             Request(e.prompt, Sampling(TEMPERATURE), len(e.response_ids), seed=(n,))
             for n, e in enumerate(self.episodes)
-            if len(e.prompt.ids) + len(e.response_ids) <= self.bridge.blueprint.rope().fixed_up_to
+            if len(e.prompt.ids) + len(e.response_ids) <= self.architecture.fixed_up_to
         ]
         errors = [torch.zeros(1)]
         for index, completion in (

@@ -206,7 +206,9 @@ def _layout(given: Given) -> Native:
         if backend == "megatron"
         else given["~.model.enable_gradient_checkpointing"],
         "engine.offload": [
-            ours for theirs, ours in offload.items() if given.flag(f"~.actor.megatron.{theirs}_offload")
+            ours
+            for theirs, ours in offload.items()
+            if given.flag(f"~.actor.megatron.{theirs}_offload") and backend == "megatron"
         ],
         "parallel.dp": ranks // replica,
         "cluster.address": "auto" if nodes > 1 else None,

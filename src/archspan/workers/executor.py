@@ -1,8 +1,9 @@
 """How the controller calls its ranks. One rank runs in this process, so breakpoints work."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -21,8 +22,15 @@ class RankLost(RunError):
     """A rank died or went silent. The run can go on from a checkpoint, with new ranks."""
 
 
+class Place(NamedTuple):
+    node: str
+    address: str
+    gpus: list[str]
+
+
 class Executor(Protocol):
     size: int
+    places: list[Place]  # of each rank
 
     def build(self, factory: Callable[[], object]) -> None:
         """Make the object whose methods the other calls name, on every rank."""
@@ -51,6 +59,10 @@ def explaining_memory(method: str) -> Iterator[None]:
 
 class InProcess:
     size = 1
+
+    def __init__(self) -> None:
+        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[:1]
+        self.places = [Place("", "127.0.0.1", first if torch.cuda.is_available() else [])]
 
     def build(self, factory: Callable[[], object]) -> None:
         with explaining_memory("start-up"):

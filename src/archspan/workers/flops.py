@@ -17,7 +17,9 @@ class FlopCounter:
         self.per_token = sum(
             2 * prod(weight.shape) * (chosen / weight.experts if weight.experts else 1)
             for weight in architecture.weights
-            if weight.key.startswith("decoder.layers.") and len(weight.shape) == 2
+            if len(weight.shape) == 2
+            and weight.rows[0].name.startswith(architecture.family.prefix)
+            and weight.rows[0].name != architecture.embedding
         )
         widths = [
             shape[1]

@@ -15,9 +15,11 @@ from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
 from archspan.files import split_function
 from archspan.rollout.request import Completion, Request
+from archspan.rollout.servers.replica import Endpoint
 from archspan.workers.executor import start_ranks
 from archspan.workers.flops import FlopCounter
 from archspan.workers.hardware import Hardware
+from archspan.workers.placement import server_hosts
 from archspan.workers.roles import ACTOR, Role
 
 CPU_FILL = 1024  # larger micro-batches are no faster on a CPU, and take more memory
@@ -101,6 +103,15 @@ class Workers:
 
     def save_pretrained(self, folder: Path) -> None:
         self.everywhere("save_pretrained", folder)
+
+    def broadcast_weights(self, endpoints: Sequence[Endpoint]) -> dict[Endpoint, str]:
+        assert isinstance(self.config, Config)
+        address = self.executor.places[0].address
+        return self.everywhere("broadcast_weights", endpoints, address, self.config.rollout.servers.tp)[0]
+
+    def server_hosts(self) -> list[Any]:
+        assert isinstance(self.config, Config)
+        return server_hosts(self.config.rollout, self.executor.places, self.config.cluster)
 
     def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]:
         """Groups are dealt to the ranks in turn. Completions come with their requests' indices."""

@@ -80,14 +80,14 @@ class RayExecutor:
             self.actors += [actor.options(scheduling_strategy=strategy).remote() for _ in range(together)]
 
     def _join(self) -> None:
-        places = self._gather([actor.place.remote() for actor in self.actors], START_S)
-        self.nodes = [node for node, _, _ in places]
+        places = self.places = self._gather([actor.place.remote() for actor in self.actors], START_S)
+        nodes = [node for node, _, _ in places]
         address = places[0][1]
         host = (address, self._gather([self.actors[0].host_store.remote(address)], START_S)[0])
         joining = []
-        for rank, (actor, node) in enumerate(zip(self.actors, self.nodes, strict=True)):
+        for rank, (actor, node) in enumerate(zip(self.actors, nodes, strict=True)):
             neighbours = [gpus for other, _, gpus in places if other == node]
-            local = self.nodes[:rank].count(node)
+            local = nodes[:rank].count(node)
             timeout_s = max(self.timeout_s, START_S)
             joining.append(actor.join.remote(host, rank, self.size, neighbours, local, timeout_s))
         self._gather(joining, START_S)

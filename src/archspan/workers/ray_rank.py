@@ -1,7 +1,6 @@
 """What runs inside each Ray actor."""
 
 import os
-import socket
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ import torch.distributed as dist
 
 from archspan.errors import RunError, UserError
 from archspan.quiet import silence_libraries
-from archspan.workers.executor import explaining_memory
+from archspan.stores import host_store
+from archspan.workers.executor import Place, explaining_memory
 
 
 @dataclass(frozen=True)
@@ -48,21 +48,18 @@ class Rank:
         send_tensors_as_arrays()
         self.store: Any = None
 
-    def place(self) -> tuple[str, str, list[str]]:
+    def place(self) -> Place:
         """This rank's node, its address, and the GPUs that Ray gave it."""
         import ray
 
         context = ray.get_runtime_context()
-        return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids()["GPU"]
+        return Place(
+            context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids()["GPU"]
+        )
 
     def host_store(self, address: str) -> int:
-        """Open the rendezvous on this node's own address. Left to itself, torch listens on all."""
-        listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0])
-        port = listener.getsockname()[1]
-        self.store = dist.TCPStore(
-            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return port
+        self.store = host_store(address)
+        return self.store.port
 
     def join(
         self,

@@ -1,6 +1,7 @@
 """Which models a run needs. All are built by the same engine, and share the same ranks."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 from archspan.bridge import AutoBridge
 from archspan.bridge.lora import Lora
@@ -15,10 +16,11 @@ class Role:
     optim: OptimConfig | None = None  # None if it is not trained
     value_head: bool = False
     lora: Lora | None = None
-    frozen: tuple[str, ...] = field(default=())  # parts of the keys of tensors that are not trained
+    frozen: tuple[str, ...] = ()  # parts of the keys of tensors that are not trained
+    any_family: bool = False
 
     def open(self) -> AutoBridge:
-        return AutoBridge.from_pretrained(self.path, self.value_head, self.lora)
+        return AutoBridge.from_pretrained(self.path, self.value_head, self.lora, self.any_family)
 
     def is_frozen(self, key: str) -> bool:
         return (
@@ -29,17 +31,18 @@ class Role:
 
 
 def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
+    role = partial(Role, any_family=config.engine.backend == "fsdp")
     model, lora = config.model, config.model.lora
-    frozen = (".router.",) * model.freeze_router + ("vision.",) * model.freeze_vision
+    frozen = (".router.", ".mlp.gate.") * model.freeze_router + ("vision.",) * model.freeze_vision
     adapters = (
         Lora(lora.rank, lora.alpha, tuple(lora.targets or ()), config.trainer.seed) if lora.rank else None
     )
-    roles = {ACTOR: Role(model.path, config.optim, False, adapters, frozen) if training else Role(model.path)}
+    roles = {ACTOR: role(model.path, config.optim, False, adapters, frozen) if training else role(model.path)}
     if isinstance(config, Config):
         if training and config.algorithm.kl_coef and not adapters:  # with adapters, it is the actor less them
-            roles[REFERENCE] = Role(model.path)
+            roles[REFERENCE] = role(model.path)
         if training and config.has_critic:
-            roles[CRITIC] = Role(config.critic.path or model.path, config.critic.optim, True, None, frozen)
+            roles[CRITIC] = role(config.critic.path or model.path, config.critic.optim, True, None, frozen)
         if config.reward.model:
-            roles[REWARD_MODEL] = Role(config.reward.model)
+            roles[REWARD_MODEL] = role(config.reward.model)
     return roles

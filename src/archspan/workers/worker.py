@@ -1,7 +1,7 @@
 """One rank: its share of every model, and a sampler. The controller calls these methods."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from archspan.bridge.exchange import gather_objects
 from archspan.config.schema import Config, RunConfig
+from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Engine, Head, Loss, Microbatches, Result
 from archspan.files import import_file
@@ -18,9 +19,12 @@ from archspan.megatron.device import current_device, dtype_name, resolve_dtype
 from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.sampler import Sampler
+from archspan.rollout.servers.broadcast import Broadcaster
+from archspan.rollout.servers.replica import Endpoint
 from archspan.workers import hardware
 from archspan.workers.roles import ACTOR, Role
 
+ENGINES: dict[str, Callable[..., Engine]] = {"megatron": MegatronEngine, "fsdp": FsdpEngine}
 REPORT_S = 0.2  # how often a sampling rank hands over what has ended
 
 
@@ -33,8 +37,13 @@ class Worker:
         ranks.initialize(config.parallel, config.trainer.worker_timeout_s)
         self.dtype = min(gather_objects(resolve_dtype(config.model.dtype)), key=lambda dtype: -dtype.itemsize)
         self.bridges = {name: role.open() for name, role in roles.items()}
+        settings = config.engine
+        if isinstance(config, Config) and config.rollout.shares_gpus and torch.cuda.is_available():
+            settings = settings.model_copy(update={"offload": ["parameters", "gradients", "optimizer"]})
         self.engines: dict[str, Engine] = {
-            name: MegatronEngine(self.bridges[name], self.dtype, config.engine, role.optim, role.is_frozen)
+            name: ENGINES[settings.backend](
+                self.bridges[name], self.dtype, settings, role.optim, role.is_frozen
+            )
             for name, role in roles.items()
         }
         self.trained = [name for name, role in roles.items() if role.optim]
@@ -42,6 +51,7 @@ class Worker:
             architecture = self.bridges[ACTOR].architecture
             model = SamplingModel(architecture.skeleton, architecture.blueprint.vision, self.dtype)
             self.sampler = Sampler(model, config.rollout.cache_gib)
+        self.broadcaster: Broadcaster | None = None
         self.sampling: Iterator[list[tuple[int, Completion]]] = iter(())
 
     def describe(self) -> hardware.Hardware:
@@ -63,6 +73,12 @@ class Worker:
     def refresh_sampler(self) -> None:
         model = self.sampler.model
         model.load_weights(self.engines[ACTOR].export_weights(model.wanted()))
+
+    def broadcast_weights(self, endpoints: list[Endpoint], address: str, tp: int) -> dict[Endpoint, str]:
+        self.broadcaster = self.broadcaster or Broadcaster(address, tp)
+        return self.broadcaster.send(
+            self.engines[ACTOR].export_weights(), endpoints if dist.get_rank() == 0 else []
+        )
 
     def start_sampling(self, requests: list[Request]) -> None:
         self.sampling = self.sampler.generate(requests)

@@ -1,0 +1,213 @@
+"""The FSDP engine: torch's FSDP2 around transformers' own model. It needs no family in the bridge."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint as recomputed
+
+from archspan.bridge import AutoBridge, checkpoint
+from archspan.bridge.exchange import current_values, together
+from archspan.bridge.shards import Box, Shard
+from archspan.bridge.spelling import Stored
+from archspan.bridge.unbridged import Unbridged
+from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.engine.hugging_face import PackedTransformer
+from archspan.engine.microbatch import apply_loss
+from archspan.engine.optimizer import MOMENTS
+from archspan.engine.protocol import Head, Loss, Microbatches, Result
+from archspan.episode import Episode, Prompt
+from archspan.errors import UserError
+from archspan.megatron.device import current_device
+
+AGREEMENT = {torch.float32: 1e-3, torch.bfloat16: 0.25}  # the mean difference of a token's log-prob
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+
+
+class FsdpEngine:
+    def __init__(
+        self,
+        bridge: AutoBridge,
+        dtype: torch.dtype,
+        config: EngineConfig,
+        optim: OptimConfig | None,
+        is_frozen: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        self.bridge, self.dtype, self.optim, self.steps = bridge, dtype, optim, 0
+        self.weight_of = {rows.name: weight for weight in bridge.architecture.weights for rows in weight.rows}
+        self.model: Any = PackedTransformer(bridge.architecture, torch.float32 if optim else dtype)
+        self.chunks, inner = [self.model], self.model.model
+        for name, parameter in inner.named_parameters():
+            first_part = bridge.architecture.spell({name: tuple(parameter.shape)})[name][0]
+            parameter.requires_grad_(optim is not None and not is_frozen(self.weight_of[first_part.name].key))
+        self._shard(config.recompute)
+
+        persistent = inner.state_dict().keys()
+        buffers = {name: buffer for name, buffer in inner.named_buffers() if name in persistent}
+        self.tensors: dict[str, Any] = dict(inner.named_parameters()) | buffers
+        self.local = {name: _local(tensor) for name, tensor in self.tensors.items()}
+        bridge.adopt(self.chunks, list(self._shards(self.local)))
+        bridge.load_weights(self.chunks)
+        self.trained = {
+            name: self.local[name] for name, tensor in self.tensors.items() if tensor.requires_grad
+        }
+        if optim:
+            self._build_optimizer(optim)
+        if isinstance(bridge.architecture.family, Unbridged) and not bridge.blueprint.labels:
+            self._check_packing()
+
+    def _shard(self, recompute: bool) -> None:
+        policy = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+        mesh = dist.init_device_mesh(current_device().type, (dist.get_world_size(),))
+        kinds = self.model.model._no_split_modules or ()
+        layers = [module for module in self.model.decoder.modules() if type(module).__name__ in kinds]
+        for layer in layers if recompute else ():
+            layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
+        for module in (*layers, self.model):
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not self.model)
+            module.set_gradient_divide_factor(1.0)  # the loss is already divided
+            module.set_force_sum_reduction_for_comms(True)
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        self.model.to_empty(device=current_device())
+        if not self.bridge.blueprint.labels:
+            self.model.model.tie_weights()
+        for name, buffer in self.model.named_buffers():
+            buffer.copy_(buffers[name])
+
+    def _shards(self, local: dict[str, Tensor]) -> Iterator[Shard]:
+        """FSDP gives each rank a run of every parameter's first axis. `local` holds such runs, by name."""
+        spelling = self.bridge.architecture.spell({name: tuple(self.tensors[name].shape) for name in local})
+        for name, own in local.items():
+            is_split = hasattr(self.tensors[name], "to_local")
+            first = -(-len(self.tensors[name]) // dist.get_world_size()) * dist.get_rank() * is_split
+            for part in spelling[name]:
+                view, held = own, Box.whole(part.shape).along(0, first, len(own))
+                if part.index:  # one of a stack of experts
+                    if not 0 <= (slot := part.index[0] - first) < len(own):
+                        continue
+                    view, held = replace(part, index=(slot, *part.index[1:])).of(own), Box.whole(part.shape)
+                weight, row = self.weight_of[part.name], 0
+                for rows in weight.rows:
+                    run = Box.whole(part.shape).along(0, rows.start, rows.count)
+                    if rows.name == part.name and (box := run & held):
+                        places = (
+                            box.moved(run, run.along(0, row, rows.count)),
+                            box.moved(held, Box.whole(held.size)),
+                        )
+                        yield Shard(
+                            weight, places[0], view, places[1], first_copy=is_split or dist.get_rank() == 0
+                        )
+                    row += rows.count
+
+    def _build_optimizer(self, config: OptimConfig) -> None:
+        groups = [
+            {
+                "params": [own for own in self.trained.values() if (own.dim() > 1) == decays],
+                "weight_decay": config.weight_decay * decays,
+            }
+            for decays in (True, False)
+        ]
+        self.optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+        for own in self.trained.values():
+            self.optimizer.state[own] = {name: torch.zeros_like(own) for name in MOMENTS} | {
+                "step": own.new_zeros(())
+            }
+
+    @torch.no_grad()
+    def _check_packing(self) -> None:
+        """Nobody has read this model's code, so compare our forward with transformers' own before trusting it."""
+        rng, words = random.Random(0), range(self.bridge.blueprint.vocab_size)
+        prompts = [Prompt(rng.choices(words, k=length)) for length in (9, 5)]
+        episodes = [Episode(prompts[n // 2], rng.choices(words, k=8)) for n in range(4)]
+        ours, theirs = (self.model(episodes, Head(), plainly)["logprobs"] for plainly in (False, True))
+        self.model.reshard()
+        if not (gap := (ours - theirs).abs().mean().item()) <= AGREEMENT[self.dtype]:
+            raise UserError(
+                f"{self.bridge.architecture.name} cannot be trained here: packed, its log-probs differ from "
+                f"transformers' by {gap:.2g} a token. It must scale its logits or mix tokens in a way of its own."
+            )
+
+    @torch.no_grad()
+    def forward(self, microbatches: Microbatches, head: Head) -> Result:
+        result = Result()
+        for episodes in microbatches:
+            apply_loss(episodes, self.model(episodes, head), head, None, result)
+        self.model.reshard()
+        return result
+
+    def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result:
+        result = Result()
+        for name, own in self.trained.items():
+            self.tensors[name].grad = own.grad = None
+        for episodes in microbatches:
+            apply_loss(episodes, self.model(episodes, head), head, loss, result).backward()
+        for name, own in self.trained.items():
+            own.grad = (
+                torch.zeros_like(own) if self.tensors[name].grad is None else _local(self.tensors[name].grad)
+            )
+        return result
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        assert self.optim is not None
+        gradients: list[Any] = [own.grad for own in self.trained.values()]
+        squared = torch.nn.utils.get_total_norm(gradients).square()
+        dist.all_reduce(squared)
+        if math.isfinite(norm := squared.sqrt().item()):
+            for gradient in gradients if 0 < self.optim.clip_grad < norm else ():
+                gradient.mul_(self.optim.clip_grad / (norm + 1e-6))
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+            self.optimizer.step()
+            self.steps += 1
+        return norm
+
+    def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]:
+        return self.bridge.export_weights(self.chunks, self.dtype, like)
+
+    def export_gradients(self, like: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
+        gradients = {
+            name: torch.zeros_like(own) if own.grad is None else own.grad for name, own in self.local.items()
+        }
+        self.bridge.adopt(stand_in := [torch.nn.Module()], list(self._shards(gradients)))
+        return self.bridge.export_gradients(stand_in, like, current_values)
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.bridge.save_pretrained(self.chunks, folder, self.dtype)
+
+    def _blocks(self) -> Iterator[tuple[Shard, checkpoint.Block]]:
+        """Under the Megatron engine's keys, so that either engine resumes the other's run."""
+        sets = {
+            f"optimizer.state.{moment}.": {
+                name: self.optimizer.state[own][moment] for name, own in self.trained.items()
+            }
+            for moment in MOMENTS
+        }
+        for prefix, local in ({"": self.local} | sets).items():
+            for shard in self._shards(local):
+                yield shard, checkpoint.Block(shard.weight, shard.box, current_values(shard), prefix)
+
+    def save(self, folder: Path) -> None:
+        together(lambda: folder.mkdir(exist_ok=True))
+        checkpoint.save(
+            (block for shard, block in self._blocks() if shard.first_copy),
+            folder,
+            {"optimizer_steps": self.steps},
+        )
+        self.bridge.save_companions(folder, self.dtype, self.bridge.export_adapter(self.chunks))
+
+    def load(self, folder: Path) -> None:
+        self.steps = checkpoint.load((block for _, block in self._blocks()), folder)["optimizer_steps"]
+        for state in self.optimizer.state.values():
+            state["step"].fill_(self.steps)

@@ -1,0 +1,152 @@
+"""transformers' own model, fed with packs: our attention, our head, and any adapters."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.initialization import no_init_weights
+
+from archspan.bridge.architecture import Architecture
+from archspan.engine.protocol import Head, Tensors
+from archspan.episode import Episode
+from archspan.megatron.device import choose_experts, current_device
+from archspan.megatron.head import logprobs_and_entropy
+from archspan.megatron.pack import MASKED, Pack, pack, text_positions
+from archspan.megatron.tiles import TilePlan, tree_attention
+
+PACKED = "archspan_packed"
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    window = options.get("sliding_window") or getattr(module, "sliding_window", None)
+    tensors = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    scale = scaling or query.shape[-1] ** -0.5
+    return tree_attention(*tensors, module.packed.plan(window), scale, options.get("softcap"))[None], None
+
+
+transformers.AttentionInterface.register(PACKED, _attention)
+
+
+def _without_storage(module: nn.Module, name: str, parameter: Any) -> Any:
+    return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+
+class PackedTransformer(nn.Module):
+    """Its parameters are built without storage, and its buffers with."""
+
+    def __init__(self, architecture: Architecture, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.blueprint, self.adapters_on, skeleton = architecture.blueprint, True, architecture.skeleton
+        with (
+            no_init_weights(),
+            nn.modules.module.register_module_parameter_registration_hook(_without_storage),
+        ):
+            self.model = type(skeleton)._from_config(copy.deepcopy(skeleton.config), dtype=dtype)
+            self.model.eval()
+            if architecture.new_head:
+                del self.model.lm_head
+                self.model.score = nn.Linear(architecture.text_config.hidden_size, 1, dtype=dtype)
+            for name, (rows, columns) in architecture.adapter_shapes.items():
+                path, factor, _ = name.rsplit(".", 2)
+                self.model.get_submodule(path).add_module(
+                    factor, nn.Linear(columns, rows, False, dtype=dtype)
+                )
+        if not self.blueprint.labels:
+            self.model.tie_weights()
+        for module in self.model.modules():
+            if architecture.lora and hasattr(module, "lora_A"):
+                module.register_forward_hook(
+                    partial(self._adapt, architecture.lora.alpha / architecture.lora.rank)
+                )
+        self.decoder_name = architecture.family.prefix.rstrip(".")
+        self.decoder.config._attn_implementation = PACKED
+        for module in self.decoder.modules():
+            vars(module)["packed"] = self
+        choose_experts(self.model, 2)
+
+    @property
+    def decoder(self) -> Any:
+        return self.model.get_submodule(self.decoder_name)
+
+    def _adapt(self, scale: float, linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return output + scale * linear.lora_B(linear.lora_A(inputs[0])) if self.adapters_on else output
+
+    def plan(self, window: int | None) -> TilePlan:
+        """For the pack in hand, which stays until its backward pass is done."""
+        if window not in self.plans:
+            self.plans[window] = TilePlan(self.trees, window, current_device())
+        return self.plans[window]
+
+    def forward(self, episodes: Sequence[Episode], head: Head, plainly: bool = False) -> Tensors:
+        if plainly:
+            return self._plain_forward(episodes)
+        vision, device = self.blueprint.vision, current_device()
+        packed = pack(
+            episodes, 1, vision.positions if vision else text_positions, score_last=head.last_token_only
+        )
+        self.trees, self.plans, self.adapters_on = packed.trees, dict[int | None, TilePlan](), head.adapters
+        hidden = self.model.base_model(
+            input_ids=packed.tokens[None].to(device),
+            position_ids=packed.positions.unsqueeze(-2).to(device),
+            use_cache=False,
+            **_images(packed),
+        ).last_hidden_state[0]
+        if vision and not packed.images:  # every rank must have a gradient for every parameter
+            in_decoder = set(self.decoder.parameters())
+            hidden = hidden + sum(
+                0 * p.flatten()[0] for p in self.model.base_model.parameters() if p not in in_decoder
+            )
+        sources = packed.sources.to(device)
+        kept = (sources != MASKED).nonzero().squeeze(1)
+        outputs = self._head(hidden[sources[kept]], packed.targets.to(device)[kept], head)
+        return {
+            name: own.new_zeros(len(sources), *own.shape[1:]).index_copy(0, kept, own)
+            for name, own in outputs.items()
+        }
+
+    def _head(self, hidden: Tensor, targets: Tensor, head: Head) -> Tensors:
+        if head.output == "values":
+            return {"values": self.model.score(hidden).float()}
+        config, output = self.decoder.config, self.model.get_output_embeddings()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        weight, hidden = output.weight, hidden * scale
+        if output.bias is not None:  # as one more column
+            weight = torch.cat([weight, output.bias[:, None]], dim=1)
+            hidden = nn.functional.pad(hidden, (0, 1), value=scale)
+        cap = getattr(config, "final_logit_softcapping", None)
+        logprobs, entropy = logprobs_and_entropy(
+            hidden, weight, targets, len(weight), head.temperature, cap=cap
+        )
+        return {"logprobs": logprobs, "entropy": entropy}
+
+    def _plain_forward(self, episodes: Sequence[Episode]) -> Tensors:
+        """Log-probs as transformers alone gives them, one sequence at a time."""
+        self.decoder.config._attn_implementation, parts = "eager", []
+        for episode in episodes:
+            ids = torch.tensor([episode.prompt.ids + episode.response_ids], device=current_device())
+            logits = self.model(ids, use_cache=False).logits[0, len(episode.prompt.ids) - 1 : -1]
+            parts.append(logits.float().log_softmax(-1)[range(len(logits)), episode.response_ids])
+        self.decoder.config._attn_implementation = PACKED
+        return {"logprobs": torch.cat(parts)}
+
+
+def _images(packed: Pack) -> Tensors:
+    """The pack's images as those of one long prompt. Tiled models keep a leading axis for the batch."""
+    inputs = [prompt.images for _, prompt in packed.images]
+    return {
+        name: torch.cat([own[name] for own in inputs], dim=int(first.dim() > 2)).to(current_device())
+        for name, first in (inputs[0].items() if inputs else ())
+    }

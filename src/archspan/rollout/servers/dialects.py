@@ -1,0 +1,192 @@
+"""How each server is started and spoken to."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from archspan.config.schema import Config
+from archspan.rollout.request import Request
+
+# The host fills these in, since they differ from node to node.
+HOST, PORT, SCRATCH = "{host}", "{port}", "{scratch}"
+KEY_VARIABLE = "ARCHSPAN_SERVER_KEY"
+
+Call = tuple[str, dict[str, Any]]  # a path, and the body to post
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: Config
+    model: Path
+    dtype: str
+    on_cpu: bool
+    sleeps: bool
+    max_tokens: int
+    key: str
+
+
+class Answer(NamedTuple):
+    ids: list[int]
+    logprobs: list[float]
+    prompt_tokens: int
+
+
+class Dialect(Protocol):
+    module: str
+    pause: Call
+    drop_caches: list[Call]
+    resume: Call
+    sleep: Call
+    wake: Call
+
+    def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        """Python's arguments, and further environment variables."""
+
+    def ask(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call: ...
+
+    def read(self, reply: dict[str, Any]) -> Answer: ...
+
+    def load(self, folder: Path) -> Call: ...
+
+
+def _sampling(request: Request, banned: list[int]) -> dict[str, Any]:
+    """Every value that a server would otherwise take from the model's generation config."""
+    sampling = request.sampling
+    return {
+        "n": 1,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k or -1,
+        "top_p": sampling.top_p,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "stop_token_ids": sorted(sampling.stop_ids),
+        "logit_bias": {str(token): -100.0 for token in banned} or None,
+    }
+
+
+def _seed(request: Request) -> int:
+    return zlib.crc32(repr(request.seed).encode()) >> 1
+
+
+class Vllm:
+    module = "vllm"
+    pause: Call = ("/pause?mode=abort", {})
+    drop_caches: list[Call] = [("/reset_prefix_cache", {}), ("/reset_encoder_cache", {})]
+    resume: Call = ("/resume", {})
+    sleep: Call = ("/sleep?level=1", {})
+    wake: Call = ("/wake_up", {})
+
+    def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        config, servers = launch.config, launch.config.rollout.servers
+        # Only the processed log-probs include the temperature, but they also include top-k and top-p.
+        mode = "raw_logprobs" if config.rollout.temperature == 1 else "processed_logprobs"
+        arguments = [
+            *(
+                "-m",
+                "vllm.entrypoints.openai.api_server",
+                f"--model={launch.model}",
+                f"--dtype={launch.dtype}",
+            ),
+            *(f"--host={HOST}", f"--port={PORT}", "--middleware=archspan_guard.RequireKey"),
+            *("--enable-scale-out", f"--logprobs-mode={mode}", "--generation-config=vllm"),
+            *(f"--tensor-parallel-size={servers.tp}", f"--max-model-len={launch.max_tokens}"),
+            *["--enable-sleep-mode"] * launch.sleeps,
+        ]
+        if config.data.processor_kwargs:
+            arguments.append(f"--mm-processor-kwargs={json.dumps(config.data.processor_kwargs)}")
+        variables = {
+            "VLLM_API_KEY": launch.key,
+            "VLLM_SERVER_DEV_MODE": "1",  # turns on the routes for weight updates
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+        }
+        if not launch.on_cpu:
+            return [*arguments, f"--gpu-memory-utilization={servers.memory_fraction}"], variables
+        cache = f"--kv-cache-memory-bytes={int((config.rollout.cache_gib or 1) * 2**30)}"
+        arguments += [
+            "--enforce-eager",
+            "--distributed-executor-backend=uni",
+            cache,
+            "--gpu-memory-utilization=0.1",
+        ]
+        return arguments, variables | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+
+    def ask(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call:
+        lengths = {"max_tokens": request.max_new_tokens, "min_tokens": request.min_new_tokens}
+        sampling = (
+            _sampling(request, banned)
+            | lengths
+            | {"seed": _seed(request), "logprobs": 0, "detokenize": False}
+        )
+        parts = [{"type": "image_url", "url": image} for image in images] or None
+        return "/inference/v1/generate", {
+            "token_ids": ids,
+            "sampling_params": sampling,
+            "content_parts": parts,
+        }
+
+    def read(self, reply: dict[str, Any]) -> Answer:
+        (choice,) = reply["choices"]
+        logprobs = [entry["logprob"] for entry in (choice.get("logprobs") or {}).get("content") or ()]
+        return Answer(choice["token_ids"] or [], logprobs, reply["usage"]["prompt_tokens"])
+
+    def load(self, folder: Path) -> Call:
+        return "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+
+
+class Sglang:
+    module = "sglang"
+    pause: Call = ("/pause_generation", {"mode": "abort"})
+    drop_caches: list[Call] = [("/flush_cache?timeout=60", {})]
+    resume: Call = ("/continue_generation", {})
+    sleep: Call = ("/release_memory_occupation", {})
+    wake: Call = ("/resume_memory_occupation", {})
+
+    def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
+        config, servers = launch.config, launch.config.rollout.servers
+        arguments = [
+            *("-m", "archspan_sglang", f"--model-path={launch.model}", f"--dtype={launch.dtype}"),
+            *(f"--host={HOST}", f"--port={PORT}", f"--tp-size={servers.tp}", "--sampling-defaults=openai"),
+            *["--enable-memory-saver"] * launch.sleeps,
+        ]
+        if config.data.processor_kwargs:
+            arguments.append(f"--mm-process-config={json.dumps({'image': config.data.processor_kwargs})}")
+        variables = {
+            KEY_VARIABLE: launch.key,
+            "SGLANG_HOST_IP": "127.0.0.1",  # or it probes an outside address
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{SCRATCH}/store",  # or a port is open to all
+        }
+        if not launch.on_cpu:
+            return [*arguments, f"--mem-fraction-static={servers.memory_fraction}"], variables
+        arguments += ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"]
+        arguments.append(f"--max-total-tokens={max(20_000, 2 * launch.max_tokens)}")
+        return arguments, variables | {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
+
+    def ask(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call:
+        lengths = {"max_new_tokens": request.max_new_tokens, "min_new_tokens": request.min_new_tokens}
+        sampling = (
+            _sampling(request, banned) | lengths | {"sampling_seed": _seed(request), "no_stop_trim": True}
+        )
+        return "/generate", {
+            "input_ids": ids,
+            "sampling_params": sampling,
+            "return_logprob": True,
+            "image_data": images or None,
+        }
+
+    def read(self, reply: dict[str, Any]) -> Answer:
+        info = reply["meta_info"]
+        drawn = info.get("output_token_logprobs") or []
+        return Answer(
+            [entry[1] for entry in drawn], [entry[0] for entry in drawn], info.get("prompt_tokens", 0)
+        )
+
+    def load(self, folder: Path) -> Call:
+        return "/update_weights_from_disk", {"model_path": str(folder), "keep_pause": True}
+
+
+DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}

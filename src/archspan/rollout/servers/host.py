@@ -1,0 +1,60 @@
+"""Runs one server process, on this machine or as a Ray actor on another node."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from archspan.children import Child
+from archspan.errors import UserError
+from archspan.rollout.servers.dialects import HOST, PORT, SCRATCH
+
+LOG_TAIL = 3000
+
+
+class Host:
+    def __init__(self, address: str, gpus: list[str] | None) -> None:
+        """Without `gpus`, the server sees those that this process does."""
+        self.address, self.gpus = address, gpus
+        self.child: Child | None = None
+
+    def start(self, python: str | None, arguments: list[str], variables: dict[str, str], log: Path) -> str:
+        """Gives the server's URL."""
+        self.stop()
+        python = python or sys.executable
+        if not shutil.which(python):
+            raise UserError(f"rollout.servers.python: {python} is not a program on {socket.gethostname()}.")
+        with socket.create_server((self.address, 0)) as probe:
+            port = probe.getsockname()[1]
+        self.scratch, self.log = tempfile.mkdtemp(), log
+
+        def filled(text: str) -> str:
+            return text.replace(HOST, self.address).replace(PORT, str(port)).replace(SCRATCH, self.scratch)
+
+        environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | dict(os.environ)
+        environment |= {name: filled(value) for name, value in variables.items()}
+        environment |= {"PYTHONPATH": str(Path(__file__).parent / "plugins"), "DO_NOT_TRACK": "1"}
+        environment["PATH"] = f"{Path(python).parent}{os.pathsep}{environment.get('PATH', '')}"
+        if self.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+        log.parent.mkdir(exist_ok=True)
+        with open(
+            log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)
+        ) as file:  # it shows the key
+            command = [python, "-P", *map(filled, arguments)]
+            self.child = Child(command, env=environment, stdout=file, stderr=subprocess.STDOUT)
+        return f"http://{self.address}:{port}"
+
+    def last_words(self) -> str | None:
+        """The end of its log, if it has exited."""
+        if self.child is None or self.child.poll() is None:
+            return None
+        return self.log.read_bytes()[-LOG_TAIL:].decode(errors="replace")
+
+    def stop(self) -> None:
+        if self.child:
+            self.child.end()
+            shutil.rmtree(self.scratch, ignore_errors=True)

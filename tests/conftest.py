@@ -1,0 +1,69 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from archspan.quiet import silence_libraries
+
+silence_libraries()
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # so that ranks can import the tests' functions
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Starting ranks is slow, so tests on one layout run together."""
+
+    def key(item):
+        layout = getattr(item, "callspec", None) and item.callspec.params.get("layout")
+        return (
+            (layout.ranks, str(layout))
+            if layout
+            else (2, "~")
+            if "shared_ranks" in item.fixturenames
+            else (0, "")
+        )
+
+    items.sort(key=key)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Gives a tiny model's folder by its name. Do not change what is in it."""
+    import tiny
+
+    folders = {}
+
+    def get(name):
+        if name not in folders:
+            folders[name] = tiny.write(name, tmp_path_factory.mktemp(name))
+        return folders[name]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def _rank_pool():
+    from support import RankPool
+
+    pool = RankPool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def shared_ranks(_rank_pool, monkeypatch):
+    """Runs in this process get real Ray ranks that are already started."""
+    monkeypatch.setattr("archspan.workers.group.start_ranks", _rank_pool.start_ranks)
+    monkeypatch.setattr("archspan.verify.start_ranks", _rank_pool.start_ranks)
+    return _rank_pool
+
+
+@pytest.fixture
+def job(tmp_path, model):
+    from support import Job
+
+    return Job(tmp_path, model)

@@ -1,0 +1,223 @@
+"""What many tests share: ranks, a small run, and the command."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import archspan
+from archspan.config.layout import Layout
+from archspan.config.schema import ClusterConfig
+from archspan.workers import executor
+
+ONE = Layout()
+TP2, PP2, DP2, CP2 = Layout(tp=2), Layout(pp=2), Layout(dp=2), Layout(cp=2)
+EP2 = Layout(dp=2, ep=2)
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+REWARD = """
+import zlib
+
+def compute_score(solution_str, ground_truth):
+    return 0.1 if ground_truth == "flat" else zlib.crc32(solution_str.encode()) % 100 / 100
+"""
+
+
+def flags(layout):
+    return [f"parallel.{name}={size}" for name, size in vars(layout).items()]
+
+
+def _apply(function, *arguments):
+    return function(*arguments)
+
+
+class _Borrowed:
+    def __init__(self, pool, ranks):
+        self.pool, self.ranks = pool, ranks
+
+    def __getattr__(self, name):
+        return getattr(self.ranks, name)
+
+    def close(self):
+        if isinstance(sys.exception(), archspan.errors.RunError):  # some ranks may be stuck in a collective
+            self.pool.close()
+
+
+class RankPool:
+    ranks = None
+
+    def start_ranks(self, size, *_):
+        if size == 1:
+            return executor.InProcess()
+        if self.ranks is None or self.ranks.size != size:
+            self.close()
+            self.ranks = executor.start_ranks(size, 1, ClusterConfig(), 120)
+        return _Borrowed(self, self.ranks)
+
+    def run(self, layout, function, *arguments):
+        """Call a function on every rank, and give their results."""
+        ranks = self.start_ranks(layout.ranks)
+        try:
+            ranks.build(partial(partial, _apply))
+            return ranks.call("__call__", [(function, *arguments)] * layout.ranks)
+        finally:
+            ranks.close()
+
+    def close(self):
+        if self.ranks:
+            self.ranks.close()
+        self.ranks = None
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def tensors(folder):
+    return {name: t for path in Path(folder).glob("*.safetensors") for name, t in load_file(path).items()}
+
+
+def assert_same_tensors(first, second, atol=0.0):
+    first, second = (own if isinstance(own, dict) else tensors(own) for own in (first, second))
+    assert first
+    torch.testing.assert_close(first, second, atol=atol, rtol=0)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.005)
+    return result
+
+
+class Run:
+    def __init__(self, path):
+        self.path, self.model = Path(path), Path(path) / "model"
+
+    @property
+    def metrics(self):
+        return read_lines(self.path / "metrics.jsonl")
+
+    def column(self, key):
+        return [row[key] for row in self.metrics if key in row]
+
+    def episodes(self, step=1):
+        return read_lines(self.path / f"rollouts/step_{step:06d}.jsonl")
+
+    def checkpoint(self, step):
+        return self.path / f"checkpoints/step_{step:06d}"
+
+    @property
+    def steps_logged(self):
+        path = self.path / "metrics.jsonl"
+        return path.read_text().count("\n") if path.exists() else 0
+
+
+class Job:
+    """A tiny RL config in a folder, to be changed by overrides."""
+
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
+        self.rows([{"prompt": f"count {n} " + "x" * (n % 5), "answer": str(n)} for n in range(10)])
+        self.reward(REWARD)
+        self.config = folder / "job.yaml"
+        self.values = {
+            "model": {"path": str(model("llama")), "dtype": "float32"},
+            "data": {"train": str(folder / "rows.jsonl")},
+            "reward": {"function": str(folder / "reward.py"), "workers": 1},
+            "rollout": {"samples_per_prompt": 3, "max_new_tokens": 7},
+            "optim": {"lr": 1e-3},
+            "trainer": {"steps": 1, "prompts_per_step": 3},
+        }
+        self.config.write_text(yaml.dump(self.values))
+
+    def rows(self, rows):
+        return write_lines(self.folder / "rows.jsonl", rows)
+
+    def reward(self, source):
+        return self.file("reward.py", source)
+
+    def file(self, name, text):
+        (self.folder / name).write_text(text)
+        return self.folder / name
+
+    def run(self, name="run"):
+        return Run(self.folder / name)
+
+    def arguments(self, overrides, name, model):
+        chosen = [f"model.path={self.model(model)}"] if model else []
+        return [f"trainer.output_dir={self.folder / name}", *chosen, *overrides]
+
+    def train(self, *overrides, name="run", model=None):
+        archspan.train(self.config, *self.arguments(overrides, name, model))
+        return self.run(name)
+
+    def sft(self, *overrides, name="run", model=None):
+        values = {key: value for key, value in self.values.items() if key not in ("reward", "rollout")}
+        archspan.sft(values, *self.arguments(overrides, name, model))
+        return self.run(name)
+
+    def start(self, *overrides, name="run", model=None, **options):
+        return Command("train", self.config, *self.arguments(overrides, name, model), **options)
+
+
+class Command:
+    """`archspan` in a process of its own. Whatever it starts inherits a mark, by which it can be found."""
+
+    def __init__(self, *arguments, env=(), prefix=(), **options):
+        self.mark = uuid.uuid4().hex
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, "-m", "archspan", *map(str, arguments)],
+            env=os.environ | {"TEST_MARK": self.mark} | dict(env),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            **options,
+        )
+
+    def finish(self, status=0, seconds=300):
+        try:
+            output, _ = self.process.communicate(timeout=seconds)
+        finally:
+            self.process.kill()
+        assert self.process.returncode == status, output
+        wait_for(lambda: not self.processes(), 20)
+        return output
+
+    def processes(self):
+        if self.process.poll() is None:
+            self.seen = {
+                *getattr(self, "seen", ()),
+                *psutil.Process(self.process.pid).children(recursive=True),
+            }
+        marked = (
+            p
+            for p in psutil.process_iter(["environ"])
+            if (p.info["environ"] or {}).get("TEST_MARK") == self.mark
+        )
+        return [p for p in {*marked, *getattr(self, "seen", ())} if _is_alive(p)]
+
+    def ranks(self):
+        return sorted((p for p in self.processes() if p.name().startswith("ray::Rank")), key=lambda p: p.pid)
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,181 @@
+"""One contract for the built-in sampler, vLLM and SGLang. The servers are the real ones."""
+
+import contextlib
+import ipaddress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import tiny
+import torch
+from PIL import Image
+from support import SMOLLM, Run, wait_for
+
+import archspan
+from archspan.algorithms.objectives import likelihood_objective
+from archspan.config.load import load_config
+from archspan.config.schema import Config
+from archspan.engine.protocol import Head
+from archspan.episode import Episode, Prompt
+from archspan.trainer.collector import TRAINING, Collector
+from archspan.trainer.job import RlJob
+from archspan.trainer.timer import Timer
+from archspan.workers.group import Workers
+
+SERVERS = [pytest.param(name, marks=pytest.mark.engines) for name in ("vllm", "sglang")]
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "head_dim": 64,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 2048,
+}
+LONG_PROMPT = Prompt([7 + n * n % 200 for n in range(400)], task={"extra_info": {}})
+
+
+def choose(backend):
+    python = Path(__file__).parents[1] / f".engines/{backend}/bin/python"
+    return [f"rollout.backend={backend}", f"rollout.servers.python={python}"]
+
+
+class Session:
+    """A trainer and two replicas, driven by hand."""
+
+    def __init__(self, backend, folder, stack):
+        source = tiny.write("LlamaForCausalLM", folder / "source", **SHAPE)
+        (source / "generation_config.json").write_text(
+            '{"do_sample": true, "top_k": 1, "repetition_penalty": 3.0}'
+        )
+        (folder / "rows.jsonl").write_text('{"prompt": "%s"}' % ("x" * 500))
+        (folder / "reward.py").write_text("def compute_score(): return 0")
+        values = {
+            "model": {"path": str(source), "dtype": "float32"},
+            "data": {"train": str(folder / "rows.jsonl")},
+            "reward": {"function": str(folder / "reward.py"), "workers": 1},
+            "rollout": {"temperature": 0.7, "max_new_tokens": 40, "servers": {"replicas": 2}},
+            "trainer": {"output_dir": str(folder)},
+        }
+        self.config = load_config(Config, values, choose(backend))
+        self.job = stack.enter_context(RlJob(self.config))
+        self.workers = stack.enter_context(Workers(self.config, self.job.roles, self.job.bridges))
+        self.collector = stack.enter_context(Collector(self.job, self.workers))
+        self.fleet = self.collector.backend
+
+    def submit(self, groups=2, samples=2):
+        return self.collector.submit(dict.fromkeys(range(groups), LONG_PROMPT), TRAINING, [0.7] * samples)
+
+    def gaps(self, pending):
+        """From the trainer's current log-probs."""
+        episodes = self.collector.wait(pending, Timer())
+        outputs = self.workers.forward("actor", episodes, Head(temperature=0.7))
+        assert all(
+            len(e.response_ids) == 40 or (e.response_ids[-1], e.finish_reason) == (2, "stop")
+            for e in episodes
+        )
+        assert len({str(episode.response_ids) for episode in episodes}) == len(
+            episodes
+        )  # not the model's top_k
+        return [
+            (o["logprobs"] - e.per_token["rollout_logprobs"]).abs()
+            for o, e in zip(outputs, episodes, strict=True)
+        ]
+
+    def train(self):
+        episode = Episode(LONG_PROMPT, [9] * 4, per_token={"loss_weights": torch.ones(4)})
+        before = self.workers.update("actor", [episode], Head(), likelihood_objective, 0.002).outputs[0][
+            "logprobs"
+        ]
+        assert (self.workers.forward("actor", [episode], Head())[0]["logprobs"] - before).abs().min() > 0.5
+
+
+@pytest.fixture(scope="module", params=["builtin", *SERVERS])
+def session(request, tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield Session(request.param, tmp_path_factory.mktemp(request.param), stack)
+
+
+def test_log_probs_equal_the_trainers_at_a_temperature(session):
+    assert torch.cat(session.gaps(session.submit())).max() < 2e-3
+
+
+def test_nothing_of_the_old_weights_outlives_an_update(session):
+    session.gaps(session.submit())
+    session.train()
+    session.fleet.load_weights()
+    assert torch.cat(session.gaps(session.submit())).max() < 2e-3
+
+
+def test_an_update_during_sampling_loses_no_response(session):
+    pending = session.submit(4, 4)
+    wait_for(lambda: session.fleet.busy)
+    session.train()
+    session.fleet.load_weights()
+    assert len(session.gaps(pending)) == 16
+
+
+def test_a_killed_replica_is_survived_and_comes_back_with_current_weights(session):
+    replicas = getattr(
+        session.fleet, "replicas", []
+    )  # the built-in sampler's are the ranks: see test_resume.py
+    pending = session.submit(4, 4)
+    for replica in replicas[:1]:
+        wait_for(lambda replica=replica: replica.outstanding)
+        psutil.Process(replica.host.child.pid).kill()
+    assert torch.cat(session.gaps(pending)).max() < 2e-3
+    session.train()
+    session.fleet.load_weights()
+    wait_for(lambda: list(session.fleet.work()) or all(replica.state == "live" for replica in replicas), 400)
+    assert torch.cat(session.gaps(session.submit())).max() < 2e-3
+    assert set(getattr(getattr(session.fleet, "client", None), "homes", {}).values()) == set(replicas)
+
+
+def test_servers_listen_on_loopback_and_want_the_key(session):
+    replicas = getattr(session.fleet, "replicas", [])
+    for replica in replicas:
+        assert httpx.post(
+            replica.endpoint.url + session.fleet.dialect.pause[0], json={}, trust_env=False
+        ).status_code in (401, 403)
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            assert not any(replica.endpoint.key in " ".join(process.cmdline()) for replica in replicas)
+            for ip in (
+                ipaddress.ip_address(own.laddr.ip)
+                for own in process.net_connections()
+                if own.status == "LISTEN"
+            ):
+                assert (getattr(ip, "ipv4_mapped", None) or ip).is_loopback, process.cmdline()
+
+
+@pytest.mark.parametrize("backend", SERVERS)
+def test_grpo_on_smollm2(tmp_path, backend):
+    options = (
+        "trainer.steps=3",
+        "trainer.prompts_per_step=4",
+        "trainer.val_every=0",
+        f"trainer.output_dir={tmp_path}",
+    )
+    archspan.train("quickstart", f"model.path={SMOLLM}", *options, *choose(backend))
+    assert (
+        max(Run(tmp_path).column("rollout/logprob_gap")) < 0.1 < max(Run(tmp_path).column("actor/grad_norm"))
+    )
+
+
+@pytest.mark.parametrize("backend", SERVERS)
+def test_images(job, tmp_path, backend):
+    text = SHAPE | tiny.rope("default", mrope_section=[16, 8, 8])
+    tower = tiny.GRID_TOWER | {
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "out_hidden_size": 256,
+        "window_size": 16,
+        "fullatt_block_indexes": [1],
+    }
+    source = tiny.write("qwen2.5-vl", tmp_path / "source", text_config=text, vision_config=tower)
+    for colour in ("black", "white"):
+        Image.new("RGB", (32, 24), colour).save(tmp_path / f"{colour}.png")
+    job.rows(
+        [{"prompt": "<image>", "images": [f"{colour}.png"], "answer": "x"} for colour in ("black", "white")]
+    )
+    run = job.train(f"model.path={source}", "trainer.steps=2", *choose(backend))
+    assert max(run.column("rollout/logprob_gap")) < 0.01

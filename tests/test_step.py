@@ -1,0 +1,197 @@
+"""A whole step, from the data file to the exported model, against transformers on the same episodes."""
+
+import oracle
+import pytest
+import tiny
+import torch
+from support import CP2, DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags, tensors
+
+from archspan.config.layout import Layout
+from archspan.errors import UserError
+
+ROWS = [{"prompt": "p" * (3 + 4 * n), "answer": "flat" if n == 1 else "x"} for n in range(4)]
+STEP = ("trainer.prompts_per_step=4", "rollout.temperature=0.5", *oracle.PLAIN_DESCENT)
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+@pytest.fixture
+def uneven(job, model, tmp_path):
+    """Many stop ids, so that responses differ in length."""
+
+    def train(name, *overrides):
+        job.rows(ROWS)
+        source = tiny.write(name, tmp_path / "source", eos_token_id=[2, *range(7, 50)])
+        return job.train(f"model.path={source}", *STEP, *overrides), source
+
+    return train
+
+
+@pytest.mark.parametrize("layout", [ONE, TP2, PP2, DP2], ids=str)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_log_probs_and_raw_gradient(uneven, shared_ranks, name, layout):
+    run, source = uneven(name, *flags(layout), "engine.max_tokens_per_microbatch=60")
+    oracle.assert_grpo_step(run, source, 0.5)
+    assert len({len(episode["response_ids"]) for episode in run.episodes()}) > 2
+    flat = [episode for episode in run.episodes() if episode["row"] == 1]
+    assert [(episode["advantage"], episode["logprobs"]) for episode in flat] == [(0, None)] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "overrides"),
+    [
+        ("llama", CP2, []),
+        ("llama", ONE, ["engine.max_tokens_per_microbatch=1"]),
+        ("llama", ONE, ["rollout.top_k=5", "rollout.top_p=0.8", "algorithm.importance=token"]),
+        ("deepseek-v3", TP2, ["engine.recompute=true"]),
+        ("qwen2", PP2, ["engine.offload=[parameters, gradients, optimizer]", "engine.recompute=true"]),
+        ("qwen2", Layout(pp=3), []),
+        ("qwen2", Layout(pp=2, vpp=2), ["engine.max_tokens_per_microbatch=45"]),
+        ("qwen3-moe", EP2, ["engine.max_tokens_per_microbatch=45"]),
+        ("llama", ONE, ["engine.backend=fsdp", "engine.recompute=true"]),
+        *((name, DP2, ["engine.backend=fsdp"]) for name in ("qwen2", "deepseek-v3", *tiny.UNBRIDGED)),
+    ],
+    ids=str,
+)
+def test_no_setting_changes_the_gradient(uneven, shared_ranks, name, layout, overrides):
+    oracle.assert_grpo_step(*uneven(name, *flags(layout), *overrides), 0.5)
+
+
+@pytest.mark.parametrize(("layout", "backend"), [(EP2, "megatron"), (DP2, "fsdp")], ids=str)
+def test_a_rank_with_nothing_to_compute(job, model, shared_ranks, layout, backend):
+    """Of three rewards 0, 0.5 and 1 the middle has no advantage; with pass@k only one episode is left."""
+    job.rows(ROWS[:1])
+    options = (
+        "trainer.prompts_per_step=1",
+        "algorithm.advantage=grpo_passk",
+        f"engine.backend={backend}",
+        *oracle.PLAIN_DESCENT,
+    )
+    runs = [job.train(*options, *flags(own), name=str(own), model="qwen3-moe") for own in (layout, ONE)]
+    assert sum(episode["logprobs"] is not None for episode in runs[0].episodes()) == 1
+    assert_same_tensors(runs[0].model, runs[1].model, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_rate_of_zero_leaves_the_weights(job, tmp_path, dtype):
+    source = tiny.write("qwen2", tmp_path / "source", dtype=getattr(torch, dtype))
+    assert_same_tensors(job.train(f"model.path={source}", f"model.dtype={dtype}", "optim.lr=0").model, source)
+
+
+@pytest.mark.parametrize(
+    ("layout", "backend"), [(ONE, "megatron"), (TP2, "megatron"), (DP2, "fsdp")], ids=str
+)
+def test_bfloat16_follows_the_float32_gradient(job, tmp_path, shared_ranks, layout, backend):
+    source = tiny.write("qwen2", tmp_path / "source", dtype=torch.bfloat16)
+    run = job.train(
+        f"model.path={source}",
+        "model.dtype=bfloat16",
+        f"engine.backend={backend}",
+        *flags(layout),
+        *oracle.PLAIN_DESCENT,
+    )
+    model, episodes = oracle.load(source), run.episodes()
+    tokens = sum(len(episode["response_ids"]) for episode in episodes)
+    for episode in episodes:
+        (-episode["advantage"] * oracle.logprobs(model, episode).sum() / tokens).backward()
+    after = dict(oracle.load(run.model).named_parameters())
+    moved, expected = (
+        torch.cat(parts)
+        for parts in zip(
+            *(((p - after[n]).flatten(), p.grad.flatten()) for n, p in model.named_parameters()), strict=True
+        )
+    )
+    assert (moved - expected).norm() / expected.norm() < 0.15
+    assert run.column("rollout/logprob_gap")[0] < 0.05
+
+
+def test_adamw_clipping_and_schedule_equal_torchs(job, model):
+    run = job.train(
+        "trainer.steps=4",
+        "optim.warmup_steps=2",
+        "optim.schedule=linear",
+        "optim.weight_decay=0.3",
+        "optim.clip_grad=0.5",
+        "optim.eps=1e-4",
+    )
+    assert run.column("actor/lr") == pytest.approx([5e-4, 1e-3, 1e-3, 5e-4])
+    theirs = oracle.load(model("llama"))
+    groups = [
+        {"params": [p for p in theirs.parameters() if p.dim() == n], "weight_decay": 0.3 * (n - 1)}
+        for n in (1, 2)
+    ]
+    optimizer = torch.optim.AdamW(groups, eps=1e-4)
+    for step, lr in enumerate(run.column("actor/lr"), start=1):
+        episodes = run.episodes(step)
+        loss = sum(-e["advantage"] * oracle.logprobs(theirs, e).sum() for e in episodes)
+        optimizer.zero_grad()
+        (loss / sum(len(e["response_ids"]) for e in episodes)).backward()
+        assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5) > 0.5
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+    assert_same_tensors(tensors(run.model), theirs.state_dict(), 2e-6)
+
+
+def test_a_frozen_router_stays(job, model):
+    before, after = (
+        tensors(model("glm4-moe")),
+        tensors(job.train("model.freeze_router=true", model="glm4-moe").model),
+    )
+    assert {name for name in before if ".mlp.gate." in name} == {
+        name for name in before if torch.equal(before[name], after[name]) and ".experts." not in name
+    }
+
+
+def test_an_auxiliary_loss_when_asked_for(job, model):
+    """The Switch Transformer's loss for each layer, on a single sequence that has no advantage."""
+    job.reward("def compute_score(**_): return 0")
+    single = (
+        "algorithm.advantage=reinforce_pp",
+        "rollout.samples_per_prompt=1",
+        "trainer.prompts_per_step=1",
+    )
+    run = job.train("engine.megatron.moe_aux_loss_coeff=0.5", *single, *oracle.PLAIN_DESCENT, model="mixtral")
+    theirs, (episode,) = oracle.load(model("mixtral")), run.episodes()
+    ids = torch.tensor([episode["prompt_ids"] + episode["response_ids"][:-1]])
+    for logits in theirs(ids, output_router_logits=True).router_logits:
+        shares = logits.topk(2).indices.flatten().bincount(minlength=4) / (2 * len(logits))
+        (0.5 * 4 * shares @ logits.softmax(1).mean(0)).backward(retain_graph=True)
+    oracle.assert_descended(run, theirs)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "reason"),
+    [
+        (
+            "Qwen3NextForCausalLM",
+            {"num_experts": 2, "num_experts_per_tok": 1, "head_dim": 16},
+            "linear_attention",
+        ),
+        ("Lfm2ForCausalLM", {"layer_types": ["conv", "full_attention"] * 2}, "conv"),
+        ("GptOssForCausalLM", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}, "sinks"),
+    ],
+)
+def test_fsdp_refuses_what_packing_would_get_wrong(job, tmp_path, architecture, changes, reason):
+    source = tiny.write(architecture, tmp_path / "source", **changes)
+    with pytest.raises(UserError, match=f"{architecture} cannot be trained.*{reason}"):
+        job.train(f"model.path={source}", "engine.backend=fsdp")
+
+
+def test_fsdp_refuses_a_logit_scale_that_it_does_not_know(job, monkeypatch):
+    import transformers
+
+    forward = transformers.Olmo2ForCausalLM.forward
+
+    def doubled(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.logits = 2 * output.logits
+        return output
+
+    monkeypatch.setattr(transformers.Olmo2ForCausalLM, "forward", doubled)
+    with pytest.raises(UserError, match="Olmo2ForCausalLM cannot be trained"):
+        job.train("engine.backend=fsdp", model="olmo2")
+
+
+def test_an_unknown_architecture_points_to_fsdp(job):
+    with pytest.raises(UserError, match=r"(?s)Olmo2ForCausalLM.*engine.backend=fsdp"):
+        job.train(model="olmo2")
