@@ -64,7 +64,9 @@ def show(name, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", choices=workloads.EVERY, help="by default, all for the device")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {list(workloads.EVERY)}; by default all for the device"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=3, help="timed steps of Archspan")
     parser.add_argument("--peer-steps", type=int, default=1, help="timed steps of each peer; 0 for no peers")

@@ -71,7 +71,9 @@ def test_the_run_folder_and_what_is_printed(job, model):
             oracle.all_logprobs(oracle.load(model("llama")), episode).argmax(1).tolist()
             == episode["response_ids"]
         )
-    assert json.load(gzip.open(run.path / "profiles/step_000002_rank_0.json.gz"))["traceEvents"]
+    assert json.loads(gzip.decompress((run.path / "profiles/step_000002_rank_0.json.gz").read_bytes()))[
+        "traceEvents"
+    ]
     assert_same_tensors(
         archspan.train(run.path / "config.yaml", f"trainer.output_dir={job.folder / 'again'}"), run.model
     )

@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+from itertools import pairwise
 
 import pytest
 import tiny
@@ -103,9 +104,7 @@ def test_a_long_run_gives_a_small_page(tmp_path):
             json.loads(text.split('type="application/json">')[1].split("</script>")[0])["runs"][0]["steps"],
         )
     )
-    assert (steps[0], steps[-1]) == (1, 5000) and max(
-        b - a for a, b in zip(steps, steps[1:], strict=False)
-    ) <= 128
+    assert (steps[0], steps[-1]) == (1, 5000) and max(b - a for a, b in pairwise(steps)) <= 128
 
 
 @pytest.mark.parametrize(

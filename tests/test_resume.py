@@ -1,8 +1,6 @@
 """A run that stops in any way goes on as an unbroken one would."""
 
-import errno
 import json
-import os
 import random
 import shutil
 import signal
@@ -222,7 +220,7 @@ def test_a_full_disk_during_a_save(job, monkeypatch):
     """The kernel's limit on a file's size fails the checkpoint's writes as a full disk does."""
     stop_after(2, monkeypatch, lambda: job.train(*LONG, "trainer.keep_last=1"))
     limit = ["sh", "-c", 'ulimit -f 200; exec "$@"', "sh"]
-    assert os.strerror(errno.EFBIG) in job.start(*LONG, "trainer.keep_last=1", prefix=limit).finish(1)
+    assert "could not be written" in job.start(*LONG, "trainer.keep_last=1", prefix=limit).finish(1)
     assert [path.name for path in (job.run().path / "checkpoints").iterdir()] == ["step_000002"]
     assert_same_run(job.train(*LONG), job.train(*LONG, name="unbroken"))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 # The child leads a process group of its own. Beside it a shell waits on a pipe that only we hold open,
 # and kills the group when the pipe closes. That works even if we get SIGKILL and the child is stuck.
-WATCHED = 'exec 9<&0 </dev/null; { trap "" INT TERM HUP; read _ <&9; kill -KILL 0; } & exec "$@" 9<&-'
+WATCHED = '{ { trap "" INT TERM HUP; read _ <&9; kill -KILL 0; } & } 9<&0; exec "$@" </dev/null'
 
 
 class Child(subprocess.Popen[bytes]):

@@ -1,5 +1,6 @@
 """Megatron distributed checkpoints, under Megatron's own keys and without any layout's padding."""
 
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,7 +47,10 @@ def save(blocks: Iterable[Block], folder: Path, common: dict[str, Any], strategy
         error: BaseException = next(iter(failure.failures.values()))[0]
         while error.__context__ and not isinstance(error, OSError):
             error = error.__context__
-        raise RunError(f"The checkpoint could not be written: {error}") from failure
+        free = shutil.disk_usage(folder).free / 2**30  # torch often hides the system's own reason
+        raise RunError(
+            f"The checkpoint could not be written, with {free:.1f} GiB free on its disk: {error}"
+        ) from failure
 
 
 def load(blocks: Iterable[Block], folder: Path) -> dict[str, Any]:

@@ -92,8 +92,8 @@ class Adapter:
             "base_model_name_or_path": base,
             "r": self.rank,
             "lora_alpha": self.alpha,
-            # A pattern, since PEFT would widen a list of names to the experts and the vision tower.
-            "target_modules": "|".join(sorted({name.partition(".lora_")[0] for name in self.tensors})),
+            # Full names, since PEFT would widen short ones to the experts and the vision tower.
+            "target_modules": sorted({name.partition(".lora_")[0] for name in self.tensors}),
         }
         folder.mkdir(exist_ok=True)
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")

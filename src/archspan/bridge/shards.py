@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from archspan.bridge.mappings import Shape, Weight
+from archspan.bridge.mappings import Rows, Shape, Weight
 from archspan.errors import UserError, some
 
 LAYER = re.compile(r"^decoder\.layers\.(\d+)\.")
@@ -48,6 +48,14 @@ class Box:
         return tensor[tuple(slice(first, first + n) for first, n in zip(self.start, self.size, strict=True))]
 
 
+def weight_runs(weight: Weight) -> Iterator[tuple[Rows, Box]]:
+    """Each run of Hugging Face rows, and where it lies in the weight."""
+    row = 0
+    for rows in weight.rows:
+        yield rows, Box.whole(weight.shape).along(0, row, rows.count)
+        row += rows.count
+
+
 @dataclass(frozen=True, eq=False)
 class Shard:
     """The box `local` of a rank's tensor is the box `box` of `weight`."""
@@ -65,10 +73,7 @@ class Shard:
 
     def pieces(self) -> Iterator[tuple[str, Box, "Shard"]]:
         """The parts that lie in one Hugging Face tensor each: its name, the box in it, and the part."""
-        row = 0
-        for rows in self.weight.rows:
-            run = Box.whole(self.weight.shape).along(0, row, rows.count)
-            row += rows.count
+        for rows, run in weight_runs(self.weight):
             if box := run & self.box:
                 part = Shard(self.weight, box, self.tensor, box.moved(self.box, self.local), self.slot)
                 yield rows.name, box.moved(run, run.along(0, rows.start, rows.count)), part
@@ -107,7 +112,8 @@ def find_shards(chunks: Sequence[Any], weights: Sequence[Weight]) -> list[Shard]
     by_key: dict[str, list[Weight]] = {}
     for weight in weights:
         by_key.setdefault(weight.key, []).append(weight)
-    shards, unfilled = [], []
+    shards: list[Shard] = []
+    unfilled = []
     for chunk in chunks:
         for name, tensor in chunk.state_dict(keep_vars=True).items():
             if not isinstance(tensor, Tensor):

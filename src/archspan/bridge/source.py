@@ -26,8 +26,10 @@ class Source:
     def __init__(self, name: str | Path, weights: bool = True) -> None:
         self.name, self.root = str(name), locate(name, weights)
         folder = self.root
-        if manifest.is_checkpoint(folder):
-            manifest.read_manifest(folder)
+        if (folder / TENSOR_LIST).exists() and manifest.is_checkpoint(folder.parent):  # one role of a run
+            self.root = folder.parent
+        if manifest.is_checkpoint(self.root):
+            manifest.read_manifest(self.root)
             folder = folder / "actor" if (folder / "actor").is_dir() else folder
             self.checkpoint: Path | None = folder
             self.folder = folder / COMPANIONS_FOLDER

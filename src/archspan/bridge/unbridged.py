@@ -32,7 +32,11 @@ class Unbridged(Family):
 
 def _why_not_packable(skeleton: Any, config: Any) -> str | None:
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds or skeleton._is_stateful or any(isinstance(module, nn.Conv1d) for module in skeleton.modules()):
+    if (
+        kinds
+        or getattr(skeleton, "_is_stateful", False)
+        or any(isinstance(module, nn.Conv1d) for module in skeleton.modules())
+    ):
         named = f" ({', '.join(sorted(kinds))})" if kinds else ""
         return f"it has layers{named} whose state would leak from one packed sequence into the next"
     if not skeleton._supports_attention_backend:

@@ -51,7 +51,7 @@ def load_config[C: BaseModel](
 
 def validate[C: BaseModel](kind: type[C], values: dict[str, Any]) -> C:
     # An absent or empty section is taken as {}, so that the message names the key that it lacks.
-    required = {name: {} for name, field in kind.model_fields.items() if field.is_required()}
+    required: dict[str, Any] = {name: {} for name, field in kind.model_fields.items() if field.is_required()}
     values = required | {
         name: value for name, value in values.items() if value is not None or name not in kind.model_fields
     }
@@ -130,7 +130,7 @@ def _apply(values: dict[str, Any], override: str, kind: type[BaseModel]) -> None
 
 def _fields(kind: Any, location: Iterable[Any]) -> dict[str, Any]:
     """The keys and types of the section at a location."""
-    members = {}
+    members: dict[str, Any] = {}
     for option in (kind, *get_args(kind)):
         if isinstance(option, type) and issubclass(option, BaseModel):
             members = {name: field.annotation for name, field in option.model_fields.items()}

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 from archspan.bridge import AutoBridge, checkpoint
 from archspan.bridge.exchange import current_values, together
-from archspan.bridge.shards import Box, Shard
+from archspan.bridge.shards import Box, Shard, weight_runs
 from archspan.bridge.spelling import Stored
 from archspan.bridge.unbridged import Unbridged
 from archspan.config.schema import EngineConfig, OptimConfig
@@ -97,18 +97,15 @@ class FsdpEngine:
                     if not 0 <= (slot := part.index[0] - first) < len(own):
                         continue
                     view, held = replace(part, index=(slot, *part.index[1:])).of(own), Box.whole(part.shape)
-                weight, row = self.weight_of[part.name], 0
-                for rows in weight.rows:
-                    run = Box.whole(part.shape).along(0, rows.start, rows.count)
+                weight = self.weight_of[part.name]
+                for rows, in_weight in weight_runs(weight):
+                    run = in_weight.along(0, rows.start, rows.count)
                     if rows.name == part.name and (box := run & held):
-                        places = (
-                            box.moved(run, run.along(0, row, rows.count)),
+                        local_box, first_copy = (
                             box.moved(held, Box.whole(held.size)),
+                            is_split or dist.get_rank() == 0,
                         )
-                        yield Shard(
-                            weight, places[0], view, places[1], first_copy=is_split or dist.get_rank() == 0
-                        )
-                    row += rows.count
+                        yield Shard(weight, box.moved(run, in_weight), view, local_box, first_copy=first_copy)
 
     def _build_optimizer(self, config: OptimConfig) -> None:
         groups = [
@@ -195,8 +192,22 @@ class FsdpEngine:
             for moment in MOMENTS
         }
         for prefix, local in ({"": self.local} | sets).items():
-            for shard in self._shards(local):
+            for shard in (*self._shards(local), *self._untargeted()):
                 yield shard, checkpoint.Block(shard.weight, shard.box, current_values(shard), prefix)
+
+    def _untargeted(self) -> Iterator[Shard]:
+        """A fused adapter has rows of zeros for the projections that are not targeted. Here they have no tensor."""
+        architecture = self.bridge.architecture
+        for weight in architecture.weights:
+            for rows, box in weight_runs(weight):
+                if rows.name not in architecture.shapes and rows.name not in architecture.adapter_shapes:
+                    yield Shard(
+                        weight,
+                        box,
+                        torch.zeros(box.size),
+                        Box.whole(box.size),
+                        first_copy=dist.get_rank() == 0,
+                    )
 
     def save(self, folder: Path) -> None:
         together(lambda: folder.mkdir(exist_ok=True))

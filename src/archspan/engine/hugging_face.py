@@ -32,9 +32,11 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     window = options.get("sliding_window") or getattr(module, "sliding_window", None)
-    tensors = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale = scaling or query.shape[-1] ** -0.5
-    return tree_attention(*tensors, module.packed.plan(window), scale, options.get("softcap"))[None], None
+    return tree_attention(query, key, value, module.packed.plan(window), scale, options.get("softcap"))[
+        None
+    ], None
 
 
 transformers.AttentionInterface.register(PACKED, _attention)

@@ -41,7 +41,7 @@ class PackedModel(core.GPTModel):
         )
         self.blueprint, self.rope = blueprint, blueprint.rope()
         if self.post_process and blueprint.labels:
-            self.output_layer = None
+            self.output_layer: Any = None
             self.score = nn.Linear(
                 config.hidden_size, blueprint.labels, "score" in blueprint.biases, dtype=config.params_dtype
             )

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ def run(name: str, first: Tensor, *rest: Tensor | int | float | None) -> None:
 def _kernel(name: str, dtype: torch.dtype, kinds: tuple[type, ...]) -> Callable[..., None]:
     loaded = library()
     assert loaded is not None
-    scalars = {float: ctypes.c_float, int: ctypes.c_int64, bool: ctypes.c_int64}
+    scalars: dict[type, Any] = {float: ctypes.c_float, int: ctypes.c_int64, bool: ctypes.c_int64}
     return ctypes.CFUNCTYPE(None, *(scalars.get(kind, ctypes.c_void_p) for kind in kinds)).in_dll(
         loaded, f"{name}_{TYPES[dtype]}"
     )

@@ -73,7 +73,7 @@ def serve(parent: Connection) -> None:
         while True:
             arguments = parent.recv() | options
             try:
-                total, metrics = 0.0, {}
+                total, metrics = 0.0, dict[str, float]()
                 for reward, weight in rewards:
                     score, extras = reward(arguments, runner)
                     total += weight * score

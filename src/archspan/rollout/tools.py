@@ -73,8 +73,8 @@ class Toolbox:
         match json.loads(call):
             case {"name": str(name)} if name not in self.tools:
                 raise ValueError(f"there is no tool {name}; the tools are {some(self.tools, 30)}")
-            case {"name": str(name), **rest} if isinstance(rest.get("arguments", {}), dict):
-                return name, rest.get("arguments", {})
+            case {"name": str(name), **rest} if isinstance(arguments := rest.get("arguments", {}), dict):
+                return name, arguments
         raise ValueError('a call is {"name": ..., "arguments": {...}}')
 
 

@@ -34,7 +34,7 @@ class Job:
             bridge.source.check()
         actor = self.bridges[ACTOR]
         self.encoder = Encoder(actor.source.folder, config.data, actor.blueprint.vision is not None)
-        options = {"whole_chats": isinstance(config, SftConfig)} | dataset_options
+        options: dict[str, Any] = {"whole_chats": isinstance(config, SftConfig)} | dataset_options
         self.train = Dataset(config.data.train if training else [], "train", self.encoder, **options)
         self.val = Dataset(config.data.val, "test", self.encoder, **options)
         trainer = config.trainer
@@ -136,7 +136,7 @@ class RlJob(Job):
         )
         if self.config.critic.path and CRITIC in bridges:
             own = Encoder(bridges[CRITIC].source.folder, self.config.data, encoder.processor is not None)
-            if own.tokenizer.get_vocab() != encoder.tokenizer.get_vocab():
+            if not encoder.tokenizer.get_vocab().items() <= own.tokenizer.get_vocab().items():
                 raise UserError(
                     "critic.path has another vocabulary than model.path. The critic reads the policy's ids."
                 )

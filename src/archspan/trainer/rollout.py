@@ -22,7 +22,8 @@ class Rollout(Collector):
 
     def collect(self, step: int) -> tuple[list[Episode], Metrics]:
         algorithm, wanted = self.config.algorithm, self.config.trainer.prompts_per_step
-        groups, sampled = [], []
+        groups: list[list[Episode]] = []
+        sampled = []
         for _ in range(algorithm.max_sampling_rounds if algorithm.dynamic_sampling else 1):
             sampled.append(self._next_batch(step))
             groups += filter(self._is_kept, by_group(sampled[-1]))

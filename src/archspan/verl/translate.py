@@ -254,7 +254,7 @@ def _objective(given: Given) -> Native:
 
 
 def _optimizers(given: Given) -> Native:
-    native = {}
+    native: Native = {}
     for theirs, ours, rate in (("~.actor.optim", "optim", 1e-6), ("critic.optim", "critic.optim", 1e-5)):
         steps, lowest = given.number(f"{theirs}.lr_warmup_steps"), given.number(f"{theirs}.min_lr")
         native |= {

@@ -87,7 +87,7 @@ class Workers:
         own = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
         results: list[Result] = self.executor.call(method, [(role, share, *arguments) for share in own])
 
-        total, outputs = Result(grad_norm=results[0].grad_norm), {}
+        total, outputs = Result(grad_norm=results[0].grad_norm), dict[Episode, Tensors]()
         for share, result in zip(own, results, strict=True):
             if result.outputs:
                 outputs |= dict(zip((e for batch in share for e in batch), result.outputs, strict=True))
@@ -120,7 +120,7 @@ class Workers:
             min(shares, key=len).extend(group)
         sent = _essentials(requests)
         self.executor.call("start_sampling", [([sent[index] for index in share],) for share in shares])
-        done = {}
+        done: dict[int, Episode] = {}
         for rank, completions in self.executor.drain("sample"):
             ended = [(shares[rank][place], completion) for place, completion in completions]
             done |= {index: Episode(requests[index].prompt, completion.ids) for index, completion in ended}

@@ -32,7 +32,7 @@ def matrix_rate(dtype: torch.dtype) -> float:
     """The best of a few large matrix products: the yardstick for utilisation."""
     device = current_device()
     size = 8192 if device.type == "cuda" else 1536
-    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
+    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), list[float]()
     while len(seconds) < 6 and sum(seconds[1:]) < 0.2:
         started = time.perf_counter()
         torch.nn.functional.linear(matrix, matrix)[0, 0].item()

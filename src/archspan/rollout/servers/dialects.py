@@ -169,7 +169,9 @@ class Sglang:
     def ask(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call:
         lengths = {"max_new_tokens": request.max_new_tokens, "min_new_tokens": request.min_new_tokens}
         sampling = (
-            _sampling(request, banned) | lengths | {"sampling_seed": _seed(request), "no_stop_trim": True}
+            _sampling(request, banned)
+            | lengths
+            | {"no_stop_trim": True}  # its seeds need a kernel that a CPU lacks
         )
         return "/generate", {
             "input_ids": ids,

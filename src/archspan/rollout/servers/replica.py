@@ -35,8 +35,9 @@ class Endpoint:
             raise ReplicaFailed(f"{self.url}{call[0]} gave no answer: {error!r}") from None
 
     def is_healthy(self) -> bool:
+        options: dict[str, Any] = self.options | {"timeout": 10}
         try:
-            return httpx.get(f"{self.url}/health", **self.options | {"timeout": 10}).is_success
+            return httpx.get(f"{self.url}/health", **options).is_success
         except httpx.HTTPError:
             return False
 
