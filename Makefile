@@ -10,7 +10,7 @@ demo: install
 	$(BIN)/archspan train quickstart trainer.output_dir=runs/quickstart
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-slow: install
 	$(BIN)/pytest -m slow

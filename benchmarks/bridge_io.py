@@ -1,4 +1,4 @@
-"""Loading and exporting a 2.4 GB model at TP 2, beside a plain safetensors read and write. Files are in the page cache."""
+"""Loading and exporting a 2.4 GB model at TP 2, beside a plain safetensors read and write."""
 
 import os
 import shutil
@@ -89,7 +89,8 @@ def main():
     for ours, plain in (("load", "read"), ("export", "write")):
         print(
             f"{ours}: {size / 1e9 / seconds[ours]:.2f} GB/s; plain {plain}: {size / 1e9 / seconds[plain]:.2f} GB/s; "
-            f"{seconds[ours] / seconds[plain]:.2f} times as long; {max(extra for _, extra in results[ours]) >> 20} MiB extra a rank"
+            f"{seconds[ours] / seconds[plain]:.2f} times as long; "
+            f"{max(extra for _, extra in results[ours]) >> 20} MiB extra a rank"
         )
 
 

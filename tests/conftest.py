@@ -14,20 +14,20 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Starting ranks is slow, so tests on one layout run together."""
+    """Starting ranks is slow, so the tests on one layout run together, in one process."""
 
     def key(item):
         layout = getattr(item, "callspec", None) and item.callspec.params.get("layout")
-        return (
-            (layout.ranks, str(layout))
-            if layout
-            else (2, "~")
-            if "shared_ranks" in item.fixturenames
-            else (0, "")
-        )
+        return (layout.ranks, str(layout)) if layout else (1, "")
 
     items.sort(key=key)
+    for item in items:
+        if (ranks := key(item)[0]) > 1:
+            item.add_marker(pytest.mark.xdist_group("pair" if ranks == 2 else "more"))
+        elif "session" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("back end"))
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,7 @@ class _Borrowed:
         return getattr(self.ranks, name)
 
     def close(self):
-        if isinstance(sys.exception(), archspan.errors.RunError):  # some ranks may be stuck in a collective
+        if self.ranks.broken:
             self.pool.close()
 
 

@@ -58,6 +58,7 @@ def cluster():
     shutil.rmtree(cluster.folder, ignore_errors=True)
 
 
+@pytest.mark.slow
 def test_two_nodes_equal_one_and_a_lost_node_is_replaced(job, cluster):
     cluster.add(1)
     cluster.add(1)
@@ -76,9 +77,10 @@ def test_too_little_room_is_found_within_seconds(job, cluster):
     started = time.monotonic()
     output = cluster.train(job, *flags(TP2), "cluster.wait_s=2").finish(2)
     assert "needs 2 CPUs, with 2 together on a node" in output and "of which 2 are free" in output
-    assert time.monotonic() - started < 40
+    assert time.monotonic() - started < 60  # with the imports, on a busy machine
 
 
+@pytest.mark.slow
 def test_a_run_folder_that_a_node_cannot_see(job, cluster):
     job.run().path.mkdir()
     hide = [

@@ -11,14 +11,14 @@ from archspan.verify import verify_model
 WITH_EXPERTS = [*tiny.SPARSE, "qwen3-vl-moe"]
 AWKWARD = ["llama-tied", "llama-odd-heads", "deepseek-v3", "qwen3-vl-moe"]
 CASES = [
-    *((name, layout) for name in tiny.MODELS for layout in (ONE, TP2, PP2, DP2, CP2, Layout(pp=2, vpp=2))),
+    *((name, layout) for name in tiny.MODELS for layout in (ONE, TP2, PP2, CP2)),
     *((name, layout) for name in WITH_EXPERTS for layout in (EP2, Layout(tp=2, etp=2))),
     *((name, Layout(tp=2, cp=2, ep=2, etp=2)) for name in WITH_EXPERTS),
     *((name, Layout(dp=2, pp=2, vpp=2, ep=2)) for name in WITH_EXPERTS),
     *(
         pytest.param(name, layout, marks=[] if name in AWKWARD else pytest.mark.slow)
         for name in tiny.MODELS
-        for layout in (Layout(tp=2, pp=2), Layout(tp=4), Layout(cp=2, pp=2))
+        for layout in (DP2, Layout(pp=2, vpp=2), Layout(tp=2, pp=2), Layout(tp=4), Layout(cp=2, pp=2))
     ),
 ]
 

@@ -52,6 +52,7 @@ def load(model):
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.csv", "\ufeff" + table(ROWS) + ",\r\n"),
         ("a.csv", table(ROWS, ";")),
+        ("a.csv", 'Prompt, Answer\n"Café, ""quoted"";\nnext", 007\nNA, 1.50\n'),
         ("a.tsv", table(ROWS, "\t")),
         ("a.parquet", None),
     ],

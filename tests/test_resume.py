@@ -183,15 +183,21 @@ def test_a_second_ctrl_c_exits_at_once_and_a_second_run_is_refused(job):
     command.finish(130, seconds=5)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
-def test_a_lost_rank_is_replaced(job, shared_ranks, number):
-    command = job.start(*LONG, *flags(TP2), "trainer.worker_timeout_s=8")
+@pytest.mark.parametrize("layout", [TP2], ids=str)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
+    ids=["killed", "stopped"],
+)
+def test_a_lost_rank_is_replaced(job, shared_ranks, number, layout):
+    command = job.start(*LONG, *flags(layout), "trainer.worker_timeout_s=20")
     wait_for(lambda: job.run().steps_logged >= 3)
     command.ranks()[-1].send_signal(number)
     assert "Restarting the ranks (1 of 3)" in command.finish()
-    assert_same_run(job.run(), job.train(*LONG, *flags(TP2), name="unbroken"))
+    assert_same_run(job.run(), job.train(*LONG, *flags(layout), name="unbroken"))
 
 
+@pytest.mark.slow
 def test_restarts_are_bounded(job):
     dying = job.file("dying.py", "import os\ndef loss(*_): os._exit(1)\n")
     assert "used up trainer.max_restarts" in job.start(
@@ -264,6 +270,19 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(job):
     assert_same_run(job.train("trainer.steps=3"), job.train("trainer.steps=3", name="unbroken"))
     with pytest.raises(UserError, match=r"past trainer\.steps"):
         job.train("trainer.steps=2")
+
+
+def test_a_finished_run_without_checkpoints_keeps_its_records(job):
+    shutil.rmtree(job.train().path / "checkpoints")
+    with pytest.raises(UserError, match="without its checkpoints"):
+        job.train("trainer.steps=2")
+    assert job.run().column("step") == [1]
+
+
+def test_a_template_that_writes_the_time_still_resumes(job):
+    template = job.file("dated.jinja", "{{ strftime_now('%f') }} {{ messages[0].content }}")
+    job.train(f"data.chat_template={template}")
+    assert job.train(f"data.chat_template={template}", "trainer.steps=2").column("step") == [1, 2]
 
 
 def test_a_later_format_is_refused_and_not_skipped(job):

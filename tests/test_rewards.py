@@ -110,6 +110,9 @@ def test_the_reward_is_checked_before_the_model(job, source, message):
         ("math", r"So \boxed{0.5}.", r"\frac{1}{2}", 1),
         ("math", r"Answer: $\sqrt{8}$", r"2\sqrt{2}", 1),
         ("math", r"\boxed{3}", "4", 0),
+        ("math", "Let me try 4", "4", 0),
+        ("math", r"\boxed{4}, no: \boxed{\frac{6}{2}}, not 4", "3", 1),
+        ("math", "**Answer:** 12\nThat took 3 steps.", "12", 1),
     ],
 )
 def test_builtin(name, response, answer, score):

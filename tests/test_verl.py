@@ -68,10 +68,10 @@ def test_a_launch_script_runs(job, model, line, more):
     line = line.replace("REWARD", str(reward)) + (
         f" data.train_files=\"['a.parquet']\" data.val_files=a.parquet ~.model.path={model('qwen2')} data.train_batch_size=4"
         " ~.actor.ppo_mini_batch_size=2 data.max_response_length=6 ~.rollout.name=builtin trainer.total_epochs=1"
-        " trainer.test_freq=1 trainer.logger='[\"console\"]' ~.actor.ppo_micro_batch_size_per_gpu=4 +archspan.reward.workers=1"
+        " trainer.test_freq=1 trainer.logger='[\"console\"]' ~.rollout.log_prob_micro_batch_size_per_gpu=4 +archspan.reward.workers=1"
     )
     assert (
-        "no effect here: actor_rollout_ref.actor.ppo_micro"
+        "no effect here: actor_rollout_ref.rollout.log_prob_micro"
         in Command("verl", *words(line), cwd=job.folder).finish()
     )
     run = Run(job.folder / "checkpoints/verl_examples/gsm8k")
@@ -174,7 +174,6 @@ def test_meanings_and_defaults(line, expected):
         "~.actor.policy_loss.loss_mode=clip_cov",
         "algorithm.adv_estimator=gdpo",
         "~.actor.kl_loss_type=k3+ ~.actor.use_kl_loss=True",
-        "data.truncation=left",
         "~.actor.made_up=1",
         "+~.actor.megatron.override_transformer_config.moe_aux_loss_coeff=0.1",
         "+~.model.override_config.rope_theta=1",
@@ -228,4 +227,6 @@ def test_a_users_config_file_that_builds_on_verls(tmp_path):
 
 def test_the_data_source_picks_the_reward():
     assert by_data_source("openai/gsm8k", "#### 5", "5") == 1
+    assert by_data_source("math_dapo", "Answer: 5", "5") == {"score": 1, "acc": 1}
+    assert by_data_source("math_dapo", "so it may be 5", "5") == {"score": -1, "acc": 0}
     assert by_data_source("aime24", "Answer: 6", "5") == {"score": -1, "acc": 0}

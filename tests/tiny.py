@@ -211,6 +211,7 @@ UNBRIDGED = {
     ),
     "cohere": ("CohereForCausalLM", {"logit_scale": 0.3}),
     "phi": ("PhiForCausalLM", {}),
+    "phimoe": ("PhimoeForCausalLM", {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6}),
     "olmoe": ("OlmoeForCausalLM", {"num_experts": 3, "num_experts_per_tok": 2}),
 }
 MODELS = DENSE | SPARSE | CLASSIFIERS | VISION

@@ -9,7 +9,9 @@ from typing import Any
 
 # The child leads a process group of its own. Beside it a shell waits on a pipe that only we hold open,
 # and kills the group when the pipe closes. That works even if we get SIGKILL and the child is stuck.
-WATCHED = '{ { trap "" INT TERM HUP; read _ <&9; kill -KILL 0; } & } 9<&0; exec "$@" </dev/null'
+WATCHED = (
+    '{ { trap "" INT TERM HUP; read _ <&9; kill -KILL 0; } >/dev/null 2>&1 & } 9<&0; exec "$@" </dev/null'
+)
 
 
 class Child(subprocess.Popen[bytes]):

@@ -1,8 +1,9 @@
-"""The rendezvous of a process group."""
+"""Where a process group meets, and which network it uses."""
 
 import socket
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 
@@ -13,3 +14,11 @@ def host_store(address: str) -> Any:
     return dist.TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+
+
+def interface_settings(address: str) -> dict[str, str]:
+    """The variables that keep gloo and NCCL on the network interface that has this address."""
+    names = [
+        name for name, own in psutil.net_if_addrs().items() if any(one.address == address for one in own)
+    ]
+    return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), names[0]) if names else {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,11 +42,20 @@ def together[T](action: Callable[[], T]) -> T:
     return result
 
 
+def _exchange(operation: Callable[..., Any], piece: Tensor, peer: int) -> None:
+    """As a batch of one, for which NCCL builds no communicator of the pair's own."""
+    for work in dist.batch_isend_irecv([dist.P2POp(operation, piece, peer)]):
+        work.wait()
+
+
 class Exchange:
     """Knows which ranks hold each piece. Every rank must make the same calls in the same order."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = shards
+        dist.all_reduce(
+            torch.zeros(1, device=current_device())
+        )  # NCCL's first call must be made by all ranks
         self.own = {(name, box): piece for shard in shards for name, box, piece in shard.pieces()}
         self.holders: dict[str, dict[Box, list[int]]] = {}
         for rank, pieces in enumerate(gather_objects(list(self.own))):
@@ -68,12 +78,14 @@ class Exchange:
                         target.copy_(values(self.own[part.name, box]))
                 elif rank == holders[0]:
                     piece = values(self.own[part.name, box]).to(current_device(), dtype).contiguous()
-                    dist.broadcast(piece, rank) if to is None else dist.send(piece, to)
+                    dist.broadcast(piece, rank) if to is None else _exchange(dist.isend, piece, to)
                     if target is not None:
                         target.copy_(piece)
                 elif target is not None:
                     direct = target.is_contiguous() and target.device == current_device()
                     piece = target if direct else torch.empty(box.size, dtype=dtype, device=current_device())
-                    dist.broadcast(piece, holders[0]) if to is None else dist.recv(piece, holders[0])
+                    dist.broadcast(piece, holders[0]) if to is None else _exchange(
+                        dist.irecv, piece, holders[0]
+                    )
                     if not direct:
                         target.copy_(piece)

@@ -29,10 +29,14 @@ def rank_memory(
     stage_of = [
         index % layout.pp for index, names in enumerate(contents) for name in names if name == "decoder"
     ]
+    is_trained = not all(is_frozen(weight.key) for weight in architecture.weights)
     for weight in architecture.weights:
         size, trained = prod(weight.shape), not is_frozen(weight.key)
         if backend == "fsdp":  # float32 shards, which are their own master weights
-            own = [size / layout.dp * n for n in ((4, 4, 8) if trained else (dtype.itemsize, 0, 0))]
+            own = [
+                size / layout.dp * n
+                for n in ((4, 4, 8) if trained else (4 if is_trained else dtype.itemsize, 0, 0))
+            ]
         else:
             split = _split(weight, layout)
             held = size * _padding(weight, architecture.blueprint.settings, settings) / split

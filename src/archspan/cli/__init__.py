@@ -22,6 +22,7 @@ app.add_typer(models.app)
 
 def main() -> None:
     silence_libraries()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
     except UserError as error:

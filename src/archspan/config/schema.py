@@ -379,6 +379,8 @@ class CriticConfig(Section):
 class ClusterConfig(Section):
     address: Text | None = None
     """A Ray cluster to join, as `host:port` or `auto`. By default, ranks run on this machine."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """What each rank reserves. `auto` is a GPU if the cluster has any yet; set `cuda` if they come later."""
     wait_s: Positive = 10
     """How long to wait at start-up for the cluster to have room."""
     restart_wait_s: Positive = 600

@@ -138,7 +138,8 @@ class Dataset:
             embedded = [
                 zlib.crc32(image) if isinstance(image, bytes) else image.name for image in record.row.images
             ]
-            content = (record.number, ids, record.row.task["ground_truth"], sizes, embedded)
+            # Not the ids: some templates write today's date into every prompt.
+            content = (record.number, record.row.messages, record.row.task["ground_truth"], sizes, embedded)
             self._checksum = zlib.crc32(ascii(content).encode(), self._checksum)
 
     def __len__(self) -> int:

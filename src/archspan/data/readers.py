@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from archspan.data.rows import ANSWER_COLUMNS
 from archspan.data.tasks import TASKS
 from archspan.errors import UserError, some, suggest
 
@@ -106,7 +107,13 @@ def _csv(path: Path, key: str) -> Rows:
     header_line = next((line for line in _lines(path) if line.strip(" \t\n,;")), "")
 
     def names(delimiter: str) -> list[str]:
-        return [name.strip() for name in next(csv.reader([header_line], delimiter=delimiter), [])]
+        given = (
+            name.strip()
+            for name in next(csv.reader([header_line], delimiter=delimiter, skipinitialspace=True), [])
+        )
+        return [
+            name.lower() if name.lower() in (key, *ANSWER_COLUMNS, "data_source") else name for name in given
+        ]
 
     # Spreadsheets in many countries use semicolons. The right delimiter is the one that finds the column.
     delimiter = max(",;\t|", key=lambda candidate: (key in names(candidate), len(names(candidate))))
@@ -117,7 +124,12 @@ def _csv(path: Path, key: str) -> Rows:
         raise UserError(
             f"{path} has no column {key!r} in its first line, which must be the header. {suggest(key, header)}"
         )
-    reader = csv.reader(_lines(path, newline=""), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        _lines(path, newline=""),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=f"{delimiter} " in header_line,
+    )
     try:
         records = (cells for cells in reader if any(cell.strip() for cell in cells))
         next(records, None)

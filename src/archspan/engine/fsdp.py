@@ -168,6 +168,8 @@ class FsdpEngine:
                 group["lr"] = lr
             self.optimizer.step()
             self.steps += 1
+        for name, own in self.trained.items():
+            self.tensors[name].grad = own.grad = None
         return norm
 
     def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]:

@@ -15,6 +15,7 @@ from archspan.engine.protocol import Head, Tensors
 from archspan.episode import Episode
 from archspan.megatron.device import choose_experts, current_device
 from archspan.megatron.head import logprobs_and_entropy
+from archspan.megatron.kernels import settings_of
 from archspan.megatron.pack import MASKED, Pack, pack, text_positions
 from archspan.megatron.tiles import TilePlan, tree_attention
 
@@ -22,21 +23,11 @@ PACKED = "archspan_packed"
 
 
 def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    *,
-    scaling: float | None = None,
-    **options: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    window = options.get("sliding_window") or getattr(module, "sliding_window", None)
+    scoring, window = settings_of(module, query, options)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    scale = scaling or query.shape[-1] ** -0.5
-    return tree_attention(query, key, value, module.packed.plan(window), scale, options.get("softcap"))[
-        None
-    ], None
+    return tree_attention(query, key, value, module.packed.plan(window), *scoring)[None], None
 
 
 transformers.AttentionInterface.register(PACKED, _attention)

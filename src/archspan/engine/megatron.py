@@ -80,8 +80,6 @@ class MegatronEngine:
         }
         for kind, parking in self.parking.items():
             parking.park(owners[kind]())
-        if self.parking:
-            torch.cuda.empty_cache()  # so that another process can have the memory
 
     def _restore(self, *kinds: str) -> None:
         for kind in self.parking.keys() & kinds:

@@ -4,7 +4,7 @@ Tensors are [batch, heads, tokens, channels]. Keys and values may have fewer hea
 A mask is added to the scores, and leaves every query at least one key.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -126,3 +126,12 @@ def plain_attend_backward(
         grad_scores *= 1 - (_scores(query, key, scoring, False, None) / scoring.cap) ** 2
     grad_query = (grad_scores @ _by_key_head(key, key)).flatten(1, 2)
     return grad_query, (grad_scores.mT @ _by_key_head(query, key)).sum(2), (probs.mT @ grad).sum(2)
+
+
+def settings_of(module: Any, query: Tensor, options: dict[str, Any]) -> tuple[Scoring, int | None]:
+    """The scoring and the window that a layer of transformers' asks its attention function for."""
+    window = options.get("sliding_window") or getattr(module, "sliding_window", None)
+    is_declared = hasattr(type(module.config), "sliding_window")  # a stray key in config.json changes nothing
+    if is_declared and "sliding_window" not in options and not getattr(module.config, "layer_types", None):
+        window = window or getattr(module.config, "sliding_window", None)  # some put it only in their mask
+    return Scoring(options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap")), window

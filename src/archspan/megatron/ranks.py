@@ -1,7 +1,6 @@
 """Joins the ranks of a job into Megatron's process groups."""
 
 import os
-import socket
 import warnings
 from datetime import timedelta
 
@@ -11,12 +10,7 @@ import torch.distributed as dist
 from archspan.config.layout import Layout
 from archspan.errors import UserError
 from archspan.megatron import core
-
-
-def use_loopback() -> None:
-    """Keep gloo's and NCCL's sockets off the network when all ranks share a machine."""
-    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+from archspan.stores import interface_settings
 
 
 def join(store: dist.Store | None = None, rank: int = 0, ranks: int = 1, timeout_s: float = 3600) -> None:
@@ -31,7 +25,7 @@ def join(store: dist.Store | None = None, rank: int = 0, ranks: int = 1, timeout
         dist.init_process_group(backend, timeout=timeout)
         return
     if store is None:
-        use_loopback()
+        os.environ.update(interface_settings("127.0.0.1"))
     dist.init_process_group(
         backend, store=store or dist.HashStore(), rank=rank, world_size=ranks, timeout=timeout
     )

@@ -15,7 +15,7 @@ rollout:
 optim:
   lr: 1.0e-5
 trainer:
-  steps: 30
+  steps: 20
   prompts_per_step: 5
   val_every: 10
   keep_last: 1

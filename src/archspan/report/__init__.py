@@ -54,11 +54,11 @@ def write_report(folders: Sequence[Path]) -> Path:
         _run(folder, name, EPISODE_BYTES // len(folders)) for folder, name in zip(folders, names, strict=True)
     ]
     data = json.dumps({"titles": CURVES, "runs": runs}, separators=(",", ":")).replace("<", "\\u003c")
-    scripts = [get_plotlyjs(), (HERE / "page.js").read_text()]
+    scripts = [get_plotlyjs(), (HERE / "page.js").read_text("utf-8")]
     hashes = " ".join(
         f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts
     )
-    page = (HERE / "page.html").read_text().replace("SCRIPT_HASHES", hashes)
+    page = (HERE / "page.html").read_text("utf-8").replace("SCRIPT_HASHES", hashes)
     page += f'<script id="data" type="application/json">{data}</script>\n'
     write_text(
         folders[0] / "report.html", page + "".join(f"<script>{script}</script>\n" for script in scripts)

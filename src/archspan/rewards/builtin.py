@@ -43,11 +43,24 @@ def gsm8k(solution_str: str, ground_truth: Any) -> float:
 
 
 def math(solution_str: str, ground_truth: Any) -> float:
-    """The final answer, boxed or not, is mathematically equal to the answer, as math-verify judges."""
+    """The last box, or else the last `Answer:` line, is mathematically the answer, as math-verify judges."""
     from math_verify import parse, verify
 
-    expected = parse(f"\\boxed{{{str(ground_truth).strip('$')}}}")
-    return float(verify(expected, parse(solution_str[-TAIL:])))
+    def parsed(answer: object) -> Any:
+        return parse(f"\\boxed{{{str(answer).strip(' *$').rstrip('.$')}}}")
+
+    tail = solution_str[-TAIL:]
+    given = _last_box(tail) or "".join(re.findall(r"(?i)answer\**\s*:[\s*]*(.+)", tail)[-1:])
+    return float(bool(given) and verify(parsed(ground_truth), parsed(given)))
+
+
+def _last_box(text: str) -> str:
+    _, box, after = text.rpartition("\\boxed{")
+    depth = 1
+    for index, character in enumerate(after if box else ""):
+        if (depth := depth + (character == "{") - (character == "}")) == 0:
+            return after[:index]
+    return ""
 
 
 def format(solution_str: str) -> float:
@@ -61,8 +74,7 @@ def format(solution_str: str) -> float:
 
 def geometry3k(solution_str: str, ground_truth: Any) -> dict[str, float]:
     """0.9 for a right boxed answer, and 0.1 for the format."""
-    _, box, after = solution_str.rpartition("\\boxed{")
-    right = math(box + after, ground_truth) if box else 0.0
+    right = math(solution_str, ground_truth) if _last_box(solution_str[-TAIL:]) else 0.0
     return {"score": 0.9 * right + 0.1 * format(solution_str), "acc": right}
 
 

@@ -74,6 +74,8 @@ class RewardPool:
         process = self.idle.get()
         try:
             process.load()
+            if process.child.poll() is not None:  # a large message to it would wait for ever
+                raise ChildProcessError("The reward's process died while it was idle.")
             process.connection.send(arguments)
             return Score(*process.receive(self.config.timeout_s))
         except (OSError, EOFError, UserError) as error:

@@ -9,10 +9,11 @@ import sys
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from archspan.errors import UserError, some
-from archspan.files import find_function
+from archspan.files import find_function, split_function
 from archspan.rewards.builtin import REWARDS
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -22,7 +23,12 @@ ON_REQUEST = ("finish_reason",)  # given only to a function that names it
 class Reward:
     def __init__(self, spec: str, options: dict[str, Any]) -> None:
         self.function: Callable[..., Any] = find_function(spec, REWARDS, "reward.function", "compute_score")
-        self.name = spec.rpartition(":")[2]
+        path, name = split_function(spec)
+        self.name = (
+            Path(path).stem
+            if path.endswith(".py") and name in ("", "compute_score")
+            else spec.rpartition(":")[2]
+        )
         parameters = inspect.signature(self.function).parameters.values()
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -74,10 +80,13 @@ def serve(parent: Connection) -> None:
             arguments = parent.recv() | options
             try:
                 total, metrics = 0.0, dict[str, float]()
-                for reward, weight in rewards:
+                for number, (reward, weight) in enumerate(rewards, start=1):
                     score, extras = reward(arguments, runner)
                     total += weight * score
-                    metrics |= extras | ({reward.name: score} if len(rewards) > 1 else {})
+                    own = extras | ({reward.name: score} if len(rewards) > 1 else {})
+                    metrics |= {
+                        f"{key}_{number}" if key in metrics else key: value for key, value in own.items()
+                    }
                 parent.send((total, metrics, None))
             except BaseException as error:
                 parent.send((None, {}, _users_traceback(error)))

@@ -4,7 +4,6 @@ import asyncio
 import queue
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Protocol
 
 from archspan.rollout.request import Completion, Request
@@ -23,6 +22,9 @@ class Backend(Protocol):
     def make_room(self) -> None:
         """The trainer is about to use the devices."""
 
+    def resume(self) -> None:
+        """The trainer is done with them, and has not changed the weights."""
+
     def load_weights(self) -> None:
         """Take the actor's current weights. Nothing computed with the old ones is used again."""
 
@@ -35,8 +37,6 @@ class Ranks(Protocol):
     def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]: ...
 
     def refresh_sampler(self) -> None: ...
-
-    def save_pretrained(self, folder: Path) -> None: ...
 
 
 class Builtin:
@@ -64,6 +64,9 @@ class Builtin:
                 yield
 
     def make_room(self) -> None:
+        pass
+
+    def resume(self) -> None:
         pass
 
     def load_weights(self) -> None:

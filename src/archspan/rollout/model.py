@@ -13,7 +13,7 @@ from archspan.bridge.spelling import Stored
 from archspan.episode import Prompt
 from archspan.errors import RunError, some
 from archspan.megatron.device import choose_experts, current_device
-from archspan.megatron.kernels import Scoring
+from archspan.megatron.kernels import settings_of
 from archspan.megatron.pack import text_positions
 from archspan.megatron.tiles import equal_channels
 from archspan.megatron.vision import Vision
@@ -22,23 +22,10 @@ from archspan.rollout.fusions import fuse_layers, pack_linears
 
 
 def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    *,
-    scaling: float | None = None,
-    **options: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    window = options.get("sliding_window") or getattr(module, "sliding_window", None)
     tensors = equal_channels(*(tensor[0].transpose(0, 1) for tensor in (query, key, value)))
-    out = module.sampler.cache.attend(
-        module.layer_idx,
-        *tensors,
-        Scoring(scaling or query.shape[-1] ** -0.5, options.get("softcap")),
-        window,
-    )
+    out = module.sampler.cache.attend(module.layer_idx, *tensors, *settings_of(module, query, options))
     return out[None, ..., : value.shape[-1]], None
 
 

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import batched
 from typing import Self
@@ -25,10 +26,6 @@ VALIDATION_EPISODES = 2048  # at a time
 POLL_S = 0.002
 
 
-class RewardsFailed(RunError):
-    pass
-
-
 @dataclass(frozen=True)
 class Pending:
     future: Future[list[Episode]]
@@ -48,6 +45,13 @@ class Collector:
     def __exit__(self, *_: object) -> None:
         self.runner.events.close()
         self.backend.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Servers that share the trainer's GPUs sleep meanwhile."""
+        self.backend.make_room()
+        yield
+        self.backend.resume()
 
     def submit(self, prompts: dict[int, Prompt], purpose: int, temperatures: Sequence[float]) -> Pending:
         """A group for each prompt, under its number, with one sample at each temperature."""
@@ -91,7 +95,7 @@ class Collector:
             (episode.group, episode.sample), episode.version = place, pending.version
         episodes.sort(key=lambda episode: (episode.group, episode.sample))
         if self.job.reward_model:
-            with timer("reward_model"):
+            with timer("reward_model"), self.paused():
                 self.job.reward_model.add_scores(episodes, self.workers)
         self._check_failures(episodes)
         return episodes
@@ -101,7 +105,7 @@ class Collector:
         if errors.total() == len(episodes) or errors.total() > self.config.reward.max_failed * len(episodes):
             [(commonest, _)] = errors.most_common(1)
             row = next(episode.prompt.row for episode in episodes if episode.reward_error == commonest)
-            raise RewardsFailed(
+            raise RunError(
                 f"The reward failed for {errors.total()} of {len(episodes)} episodes. For row {row}:\n{commonest}"
             )
 

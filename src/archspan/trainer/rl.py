@@ -19,7 +19,7 @@ def train(config: Config, more_metrics: MetricNames | None = None) -> Path:
 def _loop(job: RlJob, run: Run, workers: Workers) -> None:
     algorithm = Algorithm(job.config, workers, run)
     with Rollout(job, workers, run) as rollout:
-        for step in run.remaining_steps(rollout.validate):
+        for step in run.remaining_steps(rollout.validate, rollout.paused):
             episodes, metrics = rollout.collect(step)
             metrics |= algorithm.prepare(episodes)
             metrics |= algorithm.update(episodes, step)

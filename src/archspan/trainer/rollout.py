@@ -53,7 +53,9 @@ class Rollout(Collector):
         self._report_first_failure(episodes)
         for episode in episodes:
             self._penalise_length(episode)
-        return _with_greedy_baselines(episodes) if needs_greedy else episodes
+        if needs_greedy:
+            self._check_failures(episodes := _with_greedy_baselines(episodes))
+        return episodes
 
     def _report_first_failure(self, episodes: list[Episode]) -> None:
         failed = next((episode for episode in episodes if episode.reward is None), None)

@@ -4,7 +4,7 @@ import copy
 import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Self
 
@@ -16,7 +16,6 @@ from archspan.errors import RunError, UserError
 from archspan.files import new_folder, remove_folder, write_text
 from archspan.trainer import console
 from archspan.trainer.checkpoints import Checkpoints, Progress
-from archspan.trainer.collector import RewardsFailed
 from archspan.trainer.episode_records import whole_groups
 from archspan.trainer.job import Job
 from archspan.trainer.metrics import Metrics
@@ -46,6 +45,11 @@ class Run:
                 raise UserError(
                     f"{self.folder.path} is at step {self.progress.step}, past trainer.steps ({job.steps})."
                 )
+            if self.folder.state["model_step"] and not any(self.folder.path.glob("checkpoints/step_*")):
+                raise UserError(
+                    f"{self.folder.path} is a finished run without its checkpoints, so it cannot go on. "
+                    "Choose another trainer.output_dir; model.path can name its model."
+                )
             write_text(self.folder.path / "config.yaml", dump_config(job.config))
             self.trackers = Trackers(job.config, self.folder.state["id"], self._first_unsaved, stack)
             self.stack = stack.pop_all()
@@ -58,6 +62,7 @@ class Run:
 
     def _go_back_to(self, progress: Progress) -> None:
         self.progress, self.recorded, self.saved_step = progress, copy.deepcopy(progress), progress.step
+        self.between_steps = True  # the weights are those of the last recorded step
 
     @property
     def _first_unsaved(self) -> int:
@@ -65,10 +70,10 @@ class Run:
 
     def supervise(self, loop: Callable[[Workers], None]) -> Path:
         """Run the loop to its end, with new ranks from the last checkpoint whenever one is lost."""
-        model, restarts = self.folder.path / "model", 0
+        model, restarts, self.cluster = self.folder.path / "model", 0, self.job.config.cluster
         while not (self.saved_step == self.job.steps == self.folder.state["model_step"] and model.exists()):
             try:
-                self._attempt(loop, restarts > 0)
+                self._attempt(loop)
             except RankLost as error:
                 if (restarts := restarts + 1) > self.config.max_restarts:
                     raise RunError(
@@ -84,10 +89,10 @@ class Run:
         )
         return model
 
-    def _attempt(self, loop: Callable[[Workers], None], restarting: bool) -> None:
+    def _attempt(self, loop: Callable[[Workers], None]) -> None:
         job = self.job
         with Workers(
-            job.config, job.roles, job.bridges, self.folder.path / RUN_FILE, restarting
+            job.config, job.roles, job.bridges, self.folder.path / RUN_FILE, self.cluster
         ) as self.workers:
             hardware, size = self.workers.hardware[0], job.bridges[ACTOR].architecture.parameters
             console.note(
@@ -95,6 +100,8 @@ class Run:
                 f"{job.config.parallel}; {len(job.train):,} training and {len(job.val):,} validation rows; "
                 f"writing to {self.folder.path}"
             )
+            again = {"device": hardware.device, "wait_s": self.cluster.restart_wait_s}
+            self.cluster = self.cluster.model_copy(update=again)
             if self.saved_step:
                 console.note(f"Resuming from {self.checkpoints.path(self.saved_step)}.")
                 self.workers.everywhere("load", self.checkpoints.path(self.saved_step))
@@ -105,14 +112,24 @@ class Run:
                 )
                 try:
                     loop(self.workers)
-                except (Interrupted, RewardsFailed):  # both come between updates, so the weights are a step's
-                    self._save()
-                    console.note(f"Stopped after step {self.saved_step}. The same command resumes the run.")
+                except (Interrupted, RunError, UserError) as error:
+                    if self.between_steps and not (
+                        self.workers.executor.broken or isinstance(error, RankLost)
+                    ):
+                        self._save()
+                        console.note(
+                            f"Stopped after step {self.saved_step}. The same command resumes the run."
+                        )
                     raise
             self._export()
 
-    def remaining_steps(self, validate: Callable[[int], Metrics]) -> Iterator[int]:
-        self._validate = validate
+    def remaining_steps(
+        self,
+        validate: Callable[[int], Metrics],
+        devices: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> Iterator[int]:
+        """`devices` gives the context in which the trainer has its devices to itself."""
+        self._validate, self._devices = validate, devices
         if self.progress.step == 0 and self.config.val_at_start and self._validates(0):
             self.timer = Timer()
             self._log({"step": 0} | self._validation(0))
@@ -148,17 +165,18 @@ class Run:
             self.workers.everywhere("stop_profile", self.folder.path / "profiles" / step_name(step))
         try:
             metrics |= self._validation(step) if self._validates(step) else {}
-        except RewardsFailed:  # the step itself is whole, and is saved on the way out
+        except (RunError, UserError):  # the step itself is whole, and is saved on the way out
             self._finish(step, metrics)
             raise
         self._finish(step, metrics)
         is_best = config.keep_best and self.progress.best_step == step
         if is_best or step == self.job.steps or (config.save_every and step % config.save_every == 0):
-            self._save()
+            with self._devices():
+                self._save()
 
     def _finish(self, step: int, metrics: Metrics) -> None:
         self._log(metrics)
-        self.progress.step = step
+        self.progress.step, self.between_steps = step, True
         self.recorded = copy.deepcopy(self.progress)
 
     def _performance(self, episodes: Sequence[Episode]) -> Metrics:

@@ -78,6 +78,10 @@ class RunFolder:
 
     def rewind(self, first: int) -> None:
         """Drop the records of the steps that will be trained again."""
+        if (self.path / METRICS).exists() and any(step >= first for step in self.state["damaged"]):
+            aside = self.path / "checkpoints" / "damaged"  # they may be all that is left of a long stretch
+            aside.mkdir(exist_ok=True)
+            shutil.copyfile(self.path / METRICS, aside / f"metrics_{uuid.uuid4().hex[:8]}.jsonl")
         write_text(
             self.path / METRICS,
             "".join(json.dumps(row) + "\n" for row in read_metrics(self.path) if row["step"] < first),

@@ -54,6 +54,7 @@ class Updates:
         weights = token_weights([sum(e.response_mask) for e in batch], self.aggregation, self.max_length)
         for episode, weight in zip(batch, weights, strict=True):
             episode.per_token["loss_weights"] = torch.tensor(episode.response_mask) * weight
+        self.run.between_steps = False
         with self.run.timer("update" if self.role == ACTOR else f"update_{self.role}"):
             result = self.workers.update(self.role, active, head, loss, self.lr)
         self.norms.append(result.grad_norm)

@@ -15,11 +15,8 @@ REFERENCE = re.compile(r"\$\{([^}]*)\}")
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
     """Each dotted key that was given, with its value. A later one wins."""
-    options, overrides, remaining = (
-        {"--config-path": ".", "--config-name": "ppo_trainer"},
-        {},
-        iter(arguments),
-    )
+    options, remaining = {"--config-path": ".", "--config-name": "ppo_trainer"}, iter(arguments)
+    overrides: dict[str, Any] = {}
     for argument in remaining:
         key, separator, text = argument.partition("=")
         key = {"-cp": "--config-path", "-cn": "--config-name"}.get(key, key)

@@ -64,7 +64,7 @@ TRANSLATED: tuple[Same | Read, ...] = (
     Read("data.filter_overlong_prompts", "`data.overlong`: `skip` if true, else `error`", False),
     Read(
         "data.truncation",
-        "refused unless it is `error` or long prompts are filtered: none is ever cut",
+        "no prompt is ever cut: one that is too long and not filtered stops the run",
         "error",
     ),
     Same("trainer.project_name", "trainer.project", "verl_examples"),
@@ -111,7 +111,13 @@ TRANSLATED: tuple[Same | Read, ...] = (
     Same("~.actor.freeze_vision_tower", "model.freeze_vision"),
     Read("~.actor.ppo_mini_batch_size", "`trainer.updates_per_step` is `train_batch_size` over this", 256),
     Same("~.actor.ppo_epochs", "trainer.epochs_per_step", 1),
-    Same("~.actor.ppo_max_token_len_per_gpu", "engine.max_tokens_per_microbatch", 16384),
+    Read(
+        "~.actor.ppo_max_token_len_per_gpu", "`engine.max_tokens_per_microbatch`, times `parallel.cp`", 16384
+    ),
+    Read(
+        "~.actor.{use_dynamic_bsz,ppo_micro_batch_size_per_gpu}",
+        "a fixed micro-batch lowers that budget to its size",
+    ),
     Read("~.actor.policy_loss.loss_mode", "`algorithm.loss`", "vanilla"),
     Same("~.actor.loss_agg_mode", "algorithm.aggregation", "token-mean"),
     Read("~.actor.clip_ratio", "stands in for either bound below if that is null", 0.2),
@@ -135,7 +141,9 @@ TRANSLATED: tuple[Same | Read, ...] = (
     Same("~.actor.megatron.virtual_pipeline_model_parallel_size", "parallel.vpp"),
     Same("~.actor.megatron.context_parallel_size", "parallel.cp", 1),
     Same("~.actor.megatron.expert_model_parallel_size", "parallel.ep"),
-    Same("~.actor.megatron.expert_tensor_parallel_size", "parallel.etp"),
+    Read(
+        "~.actor.megatron.expert_tensor_parallel_size", "`parallel.etp`; by default `tp`, if `ep` is above 1"
+    ),
     Same("~.actor.{megatron,fsdp_config}.dtype", "model.dtype"),
     Read("~.actor.megatron.{param,grad,optimizer}_offload", "`engine.offload`", False),
     Read("~.actor.megatron.override_transformer_config.recompute_*", "`engine.recompute`"),
@@ -189,10 +197,11 @@ REFUSED = (
     Only(
         f"{OPTIM}.{{lr_warmup_init,lr_decay_steps}}", OFF, "warm-up starts from 0, and decay lasts to the end"
     ),
-    Only("{~,critic}.model.{trust_remote_code,external_lib}", OFF, "code from a model's folder is never run"),
+    Only("{~,critic}.model.external_lib", OFF, "code from a model's folder is never run"),
     Only("~.model.lora.dropout", OFF, "dropout is always off"),
+    Only("~.model.exclude_modules", (None, ".*visual.*"), "the vision tower never gets adapters"),
     Only("critic.model.lora_rank", OFF, "the critic is trained in full"),
-    Only("data.{trust_remote_code,custom_cls.path,custom_cls.name}", OFF, "rows are read as they are"),
+    Only("data.custom_cls.{path,name}", OFF, "rows are read as they are"),
     Only("data.{train,val}_max_samples", (-1,), "every row is used"),
     Only("data.reward_fn_key", ("data_source",), "rename the column to data_source"),
     Only("~.rollout.do_sample", (True,), "training needs sampled responses"),
@@ -235,7 +244,9 @@ HINTS = tuple(
         f"{OPTIM}.override_optimizer_config.{{optimizer_cpu_offload,optimizer_offload_fraction,overlap_*}}",
         f"{OPTIM}.{{,override_optimizer_config.}}use_precision_aware_optimizer",
         "*.{fsdp_config,fsdp}.{*_offload,offload_policy,fsdp_size,reshard_after_forward,forward_prefetch,model_dtype,wrap_policy.*}",
-        "~.{hybrid_engine,model.lora.merge}",
+        "~.{hybrid_engine,model.lora.merge,actor.data_loader_seed,rollout.seed}",
+        "*.{trust_remote_code,override_config.attn_implementation}",
+        "~.rollout.engine_kwargs.*.{attention_backend,*mm_p*_cache*,swap_space,compilation_config.*}",
         "~.rollout.{mode,enforce_eager,free_cache_engine,enable_chunked_prefill,enable_prefix_caching,load_format}",
         "~.rollout.{max_num_*,max_model_len,cudagraph_capture_sizes,layered_summon,multi_stage_wake_up,dtype}",
         "~.rollout.{calculate_log_probs,disable_log_stats,checkpoint_engine.*,update_weights_bucket_megabytes}",

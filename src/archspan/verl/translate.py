@@ -141,10 +141,7 @@ def _batch(given: Given) -> Native:
         if given[f"critic.{name}"] not in (None, given[f"~.actor.{name}"]):
             raise UserError(f"critic.{name} must equal the actor's: both are updated on the same batches.")
     filtered = given.flag("data.filter_overlong_prompts")
-    if not filtered and given["data.truncation"] != "error":
-        raise UserError(
-            "data.truncation would cut prompts, which is never done. Set data.filter_overlong_prompts=True."
-        )
+
     native = {"trainer.updates_per_step": batch // mini, "data.overlong": "skip" if filtered else "error"}
     native |= {"data.train": _files(given["data.train_files"]), "data.val": _files(given["data.val_files"])}
     if given.flag("algorithm.filter_groups.enable"):
@@ -198,7 +195,11 @@ def _layout(given: Given) -> Native:
     if given["{model_engine,~.actor.strategy}"]:
         names = {"megatron": "megatron", "dp": "fsdp", "fsdp": "fsdp", "fsdp2": "fsdp"}
         backend = given.choice("{model_engine,~.actor.strategy}", names)
-    offload = {"param": "parameters", "grad": "gradients", "optimizer": "optimizer"}
+    tp, has_experts = (
+        given["~.actor.megatron.tensor_model_parallel_size"],
+        given.number("~.actor.megatron.expert_model_parallel_size") > 1,
+    )
+    offload = {"parameters": ["param"], "gradients": ["param", "grad"], "optimizer": ["optimizer"]}
     granularity = given["~.actor.megatron.override_transformer_config.recompute_granularity"]
     return {
         "engine.backend": backend,
@@ -207,12 +208,26 @@ def _layout(given: Given) -> Native:
         else given["~.model.enable_gradient_checkpointing"],
         "engine.offload": [
             ours
-            for theirs, ours in offload.items()
-            if given.flag(f"~.actor.megatron.{theirs}_offload") and backend == "megatron"
+            for ours, theirs in offload.items()
+            if any(given.flag(f"~.actor.megatron.{one}_offload") for one in theirs) and backend == "megatron"
         ],
         "parallel.dp": ranks // replica,
+        "parallel.etp": given["~.actor.megatron.expert_tensor_parallel_size"] or (tp if has_experts else 1),
+        "engine.max_tokens_per_microbatch": _token_budget(given),
         "cluster.address": "auto" if nodes > 1 else None,
     }
+
+
+def _token_budget(given: Given) -> int:
+    """No more than the script's own micro-batches could hold."""
+    budget = given.number("~.actor.ppo_max_token_len_per_gpu") * (
+        given.number("~.actor.megatron.context_parallel_size") or 1
+    )
+    sequences = not given.flag("~.actor.use_dynamic_bsz") and given.number(
+        "~.actor.ppo_micro_batch_size_per_gpu"
+    )
+    longest = given.number("data.max_prompt_length") + given.number("data.max_response_length")
+    return min(budget, sequences * longest) if sequences else budget
 
 
 def _objective(given: Given) -> Native:

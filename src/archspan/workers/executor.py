@@ -31,6 +31,7 @@ class Place(NamedTuple):
 class Executor(Protocol):
     size: int
     places: list[Place]  # of each rank
+    broken: bool  # after a failure, some ranks may be stuck in a collective
 
     def build(self, factory: Callable[[], object]) -> None:
         """Make the object whose methods the other calls name, on every rank."""
@@ -58,7 +59,7 @@ def explaining_memory(method: str) -> Iterator[None]:
 
 
 class InProcess:
-    size = 1
+    size, broken = 1, False
 
     def __init__(self) -> None:
         first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[:1]
@@ -80,13 +81,10 @@ class InProcess:
         self.worker = None
 
 
-def start_ranks(
-    size: int, together: int, cluster: ClusterConfig, timeout_s: float, restarting: bool = False
-) -> Executor:
+def start_ranks(size: int, together: int, cluster: ClusterConfig, timeout_s: float) -> Executor:
     """Each run of `together` ranks is kept on one node."""
     if size == 1 and not cluster.address:
         return InProcess()
     from archspan.workers.ray_executor import RayExecutor
 
-    wait_s = cluster.restart_wait_s if restarting else cluster.wait_s
-    return RayExecutor(size, together, cluster.address, timeout_s, wait_s)
+    return RayExecutor(size, together, cluster, timeout_s)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from archspan.bridge import AutoBridge
-from archspan.config.schema import Config, RunConfig
+from archspan.config.schema import ClusterConfig, Config, RunConfig
 from archspan.engine.planning import plan
 from archspan.engine.protocol import Head, Loss, Result, Tensors
 from archspan.episode import Episode, Prompt
@@ -38,14 +38,14 @@ class Workers:
         roles: dict[str, Role],
         bridges: dict[str, AutoBridge],
         shared: Path | None = None,
-        restarting: bool = False,
+        cluster: ClusterConfig | None = None,
     ) -> None:
-        """Every rank must see the file `shared`."""
+        """Every rank must see the file `shared`. `cluster` stands in for the config's."""
         self.config, self.layout = config, config.parallel
         self.counters = {role: FlopCounter(bridge.architecture) for role, bridge in bridges.items()}
         self.flops = 0.0
-        timeout_s = config.trainer.worker_timeout_s
-        self.executor = start_ranks(self.layout.ranks, self.layout.tp, config.cluster, timeout_s, restarting)
+        self.cluster, timeout_s = cluster or config.cluster, config.trainer.worker_timeout_s
+        self.executor = start_ranks(self.layout.ranks, self.layout.tp, self.cluster, timeout_s)
         try:
             if shared and config.cluster.address:
                 self._require_shared(shared)
@@ -111,7 +111,7 @@ class Workers:
 
     def server_hosts(self) -> list[Any]:
         assert isinstance(self.config, Config)
-        return server_hosts(self.config.rollout, self.executor.places, self.config.cluster)
+        return server_hosts(self.config.rollout, self.executor.places, self.cluster)
 
     def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]:
         """Groups are dealt to the ranks in turn. Completions come with their requests' indices."""

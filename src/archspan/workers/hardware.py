@@ -5,6 +5,7 @@ import platform
 import resource
 import time
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -28,6 +29,7 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+@cache
 def matrix_rate(dtype: torch.dtype) -> float:
     """The best of a few large matrix products: the yardstick for utilisation."""
     device = current_device()

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from archspan.config.schema import ClusterConfig
 from archspan.errors import RunError, UserError
 from archspan.workers import local_ray
 from archspan.workers.executor import RankLost
@@ -22,15 +23,14 @@ CAUSE_S = 3  # for the rank that caused a broken connection to report why
 
 
 class RayExecutor:
-    def __init__(
-        self, size: int, together: int, address: str | None, timeout_s: float, wait_s: float
-    ) -> None:
-        self.size, self.timeout_s = size, timeout_s
+    def __init__(self, size: int, together: int, cluster: ClusterConfig, timeout_s: float) -> None:
+        self.size, self.timeout_s, self.broken = size, timeout_s, False
         self.actors: list[Any] = []
         with ExitStack() as stack:
-            self._connect(address, stack)
-            self.resource = "GPU" if self.ray.cluster_resources().get("GPU") else "CPU"
-            self._start_actors(self._reserve(together, wait_s), together)
+            self._connect(cluster.address, stack)
+            found = "GPU" if self.ray.cluster_resources().get("GPU") else "CPU"
+            self.resource = {"cuda": "GPU", "cpu": "CPU"}.get(cluster.device, found)
+            self._start_actors(self._reserve(together, cluster.wait_s), together)
             self._join()
             self.stack = stack.pop_all()
 
@@ -115,7 +115,7 @@ class RayExecutor:
 
     def _next(self, pending: dict[Any, int], timeout_s: float) -> tuple[int, Any]:
         """The first answer. A failure is raised at once, since the other ranks may be waiting for that one."""
-        deadline, symptom = time.monotonic() + timeout_s, None
+        deadline, symptom, self.broken = time.monotonic() + timeout_s, None, True
         while pending:
             ready, _ = self.ray.wait(list(pending), timeout=max(0, deadline - time.monotonic()))
             if not ready:
@@ -135,6 +135,7 @@ class RayExecutor:
             if isinstance(result, Failure):
                 symptom, deadline = result, min(deadline, time.monotonic() + CAUSE_S)
             elif symptom is None:
+                self.broken = False
                 return rank, result
         if symptom:
             raise RankLost(f"The ranks lost touch. {symptom.error}")

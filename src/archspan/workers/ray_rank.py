@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from archspan.errors import RunError, UserError
 from archspan.quiet import silence_libraries
-from archspan.stores import host_store
+from archspan.stores import host_store, interface_settings
 from archspan.workers.executor import Place, explaining_memory
 
 
@@ -75,10 +75,7 @@ class Rank:
         os.environ["LOCAL_RANK"] = str(local)
         if gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own[0] for own in neighbours)
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(own.address == address for own in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+        os.environ.update(interface_settings(address) | dict(os.environ))
         torch.set_num_threads(max(1, len(psutil.Process().cpu_affinity()) // len(neighbours)))
 
         from archspan.megatron.ranks import join

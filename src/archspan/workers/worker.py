@@ -38,7 +38,10 @@ class Worker:
         self.dtype = min(gather_objects(resolve_dtype(config.model.dtype)), key=lambda dtype: -dtype.itemsize)
         self.bridges = {name: role.open() for name, role in roles.items()}
         settings = config.engine
-        if isinstance(config, Config) and config.rollout.shares_gpus and torch.cuda.is_available():
+        self.shares_gpu = (
+            isinstance(config, Config) and config.rollout.shares_gpus and torch.cuda.is_available()
+        )
+        if self.shares_gpu:
             settings = settings.model_copy(update={"offload": ["parameters", "gradients", "optimizer"]})
         self.engines: dict[str, Engine] = {
             name: ENGINES[settings.backend](
@@ -63,7 +66,13 @@ class Worker:
         return hardware.peak_memory()
 
     def forward(self, role: str, microbatches: Microbatches, head: Head) -> Result:
-        return self.engines[role].forward(microbatches, head)
+        result = self.engines[role].forward(microbatches, head)
+        self._leave_room()
+        return result
+
+    def _leave_room(self) -> None:
+        if self.shares_gpu:
+            torch.cuda.empty_cache()
 
     def update(self, role: str, microbatches: Microbatches, head: Head, loss: Loss, lr: float) -> Result:
         result = self.engines[role].forward_backward(microbatches, head, loss)
@@ -95,6 +104,7 @@ class Worker:
     def save(self, folder: Path) -> None:
         for role in self.trained:
             self.engines[role].save(folder / role)
+        self._leave_room()
 
     def load(self, folder: Path) -> None:
         for role in self.trained:
@@ -102,6 +112,7 @@ class Worker:
 
     def save_pretrained(self, folder: Path) -> None:
         self.engines[ACTOR].save_pretrained(folder)
+        self._leave_room()  # servers that share the GPU wake next
 
     def start_profile(self) -> None:
         self.profiler: Any = torch.profiler.profile(activities=torch.profiler.supported_activities())

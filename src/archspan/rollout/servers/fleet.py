@@ -157,6 +157,11 @@ class Fleet:
             self._tell(self._live(), self.dialect.sleep)
             self.asleep = True
 
+    def resume(self) -> None:
+        self._tell(self._live(), *[self.dialect.wake] * self.asleep)
+        self.asleep = False
+        self.client.open.set()
+
     def load_weights(self) -> None:
         self.client.open.clear()
         self.version += 1

@@ -11,6 +11,7 @@ from pathlib import Path
 from archspan.children import Child
 from archspan.errors import UserError
 from archspan.rollout.servers.dialects import HOST, PORT, SCRATCH
+from archspan.stores import interface_settings
 
 LOG_TAIL = 3000
 
@@ -34,7 +35,7 @@ class Host:
         def filled(text: str) -> str:
             return text.replace(HOST, self.address).replace(PORT, str(port)).replace(SCRATCH, self.scratch)
 
-        environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | dict(os.environ)
+        environment = interface_settings(self.address) | dict(os.environ)
         environment |= {name: filled(value) for name, value in variables.items()}
         environment |= {"PYTHONPATH": str(Path(__file__).parent / "plugins"), "DO_NOT_TRACK": "1"}
         environment["PATH"] = f"{Path(python).parent}{os.pathsep}{environment.get('PATH', '')}"
