@@ -20,6 +20,8 @@ sed -n 's/^Requires-Dist: //p' "$site"/sglang-*.dist-info/METADATA | grep -v 'ex
 cat > "$site/sgl_kernel.py" <<'PYTHON'
 """SGLang imports these names on a CPU, and with the torch_native back end never calls them."""
 
+import torch
+
 
 def __getattr__(name):
     if name.startswith("__"):
@@ -29,4 +31,17 @@ def __getattr__(name):
         raise NotImplementedError(name)
 
     return missing
+
+
+# The Qwen vision processor imports models that look these up.
+for name in (
+    "fused_input_proj_cpu",
+    "fused_linear_sigmoid_mul",
+    "fused_qk_gemma_rmsnorm_cpu",
+    "fused_qk_gemma_rmsnorm_with_gate_cpu",
+    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
+    "fused_qkvzba_split_reshape_cat_cpu",
+    "fused_sigmoid_mul_cpu",
+):
+    setattr(torch.ops.sgl_kernel, name, __getattr__(name))
 PYTHON

@@ -174,12 +174,13 @@ def test_images(job, tmp_path, backend):
         "hidden_size": 128,
         "intermediate_size": 128,
         "out_hidden_size": 256,
-        "window_size": 16,
+        "patch_size": 14,  # SGLang takes no other
+        "window_size": 56,
         "fullatt_block_indexes": [1],
     }
     source = tiny.write("qwen2.5-vl", tmp_path / "source", text_config=text, vision_config=tower)
     for colour in ("black", "white"):
-        Image.new("RGB", (32, 24), colour).save(tmp_path / f"{colour}.png")
+        Image.new("RGB", (112, 84), colour).save(tmp_path / f"{colour}.png")
     job.rows(
         [{"prompt": "<image>", "images": [f"{colour}.png"], "answer": "x"} for colour in ("black", "white")]
     )

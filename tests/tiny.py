@@ -246,8 +246,11 @@ def write(name, folder, seed=0, dtype=torch.float32, **changes):
     build(architecture, values | changes, seed).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     if architecture.startswith("Qwen") and "VL" in architecture:
-        sizes = {"patch_size": 4, "merge_size": 2, "temporal_patch_size": 2}
-        images = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 64, "longest_edge": 1024}, **sizes)
+        patch = (values | changes)["vision_config"]["patch_size"]
+        sizes = {"patch_size": patch, "merge_size": 2, "temporal_patch_size": 2}
+        images = transformers.Qwen2VLImageProcessor(
+            size={"shortest_edge": 4 * patch**2, "longest_edge": 64 * patch**2}, **sizes
+        )
         videos = (
             transformers.Qwen3VLVideoProcessor()
             if "3" in architecture
