@@ -187,6 +187,7 @@ def vllm(workload, model, folder, steps):
         enforce_eager=True,
         max_model_len=1024,
         kv_cache_memory_bytes=1 << 30,
+        gpu_memory_utilization=0.1,
         distributed_executor_backend="uni",
     )
     tokens = workload.new_tokens

@@ -20,21 +20,22 @@ OFFLINE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "GLOO_SOCKET_IFNAME": "lo",
-    "TORCH_COMPILE_DISABLE": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 
 
-def measure(contender, name, model, folder, steps, device):
-    """Medians over the steps after the first, which warms up; and the process's peak memory."""
+def measure(contender, name, model, folder, warm_up, steps, device):
+    """Medians over the steps after any that warm up; and the process's peak memory."""
     python = VLLM_PYTHON if contender == "vllm" else sys.executable
-    command = [python, HERE / "contenders.py", contender, name, model, folder, str(1 + steps)]
+    command = [python, HERE / "contenders.py", contender, name, model, folder, str(warm_up + steps)]
     environment = os.environ | OFFLINE | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    environment |= {"TORCH_COMPILE_DISABLE": "1"} if contender == "vllm" else {}
     with (folder / "log").open("w+") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"{contender} failed on {name}:\n{(folder / 'log').read_text()[-3000:]}")
-    timed = json.loads((folder / "result.json").read_text())[1:]
+    timed = json.loads((folder / "result.json").read_text())[warm_up:]
     medians = {key: median(step.get(key, 0) for step in timed) for key in timed[0]}
     return medians | {"steps": [step["seconds"] for step in timed], "peak_gib": usage.ru_maxrss / 2**20}
 
@@ -84,8 +85,11 @@ def main():
             *((peer, args.peer_steps) for peer in peers if args.peer_steps),
         ]:
             with tempfile.TemporaryDirectory() as scratch:
-                model = workloads.prepare(workload, 1 + steps, Path(scratch))
-                report[name][contender] = measure(contender, name, model, Path(scratch), steps, args.device)
+                warm_up = int(contender == ours or workload.peer_warms_up)
+                model = workloads.prepare(workload, warm_up + steps, Path(scratch))
+                report[name][contender] = measure(
+                    contender, name, model, Path(scratch), warm_up, steps, args.device
+                )
         show(name, report[name])
         args.json.write_text(json.dumps(report, indent=2))
 

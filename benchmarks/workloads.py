@@ -50,14 +50,19 @@ class Workload:
     exact: bool = True  # every response has `new_tokens`; otherwise it ends when the model does
     images: bool = False
     peer_batch: int = 8  # TRL's micro-batch
+    peer_warms_up: bool = True  # not worth its minutes where the ratio is far from any target
 
 
-SMALL = Workload(prompts=2, samples=4, prompt_tokens=96, new_tokens=32)
+SMALL = Workload(prompts=1, samples=4, prompt_tokens=96, new_tokens=32)
 WORKLOADS = {
     "reference": Workload(),
-    "long-prompt": Workload(prompts=1, prompt_tokens=1024, new_tokens=8, peer_batch=2),
-    "uneven": Workload(prompts=2, prompt_tokens=40, new_tokens=192, exact=False, peer_batch=4),
-    "moe": Workload(model="small-moe", prompts=4, prompt_tokens=128, new_tokens=32),
+    "long-prompt": Workload(
+        prompts=1, samples=4, prompt_tokens=1024, new_tokens=8, peer_batch=2, peer_warms_up=False
+    ),
+    "uneven": Workload(
+        prompts=2, prompt_tokens=40, new_tokens=128, exact=False, peer_batch=4, peer_warms_up=False
+    ),
+    "moe": Workload(model="small-moe", prompts=2, prompt_tokens=128, new_tokens=32),
     "vlm": Workload(
         model="HuggingFaceTB/SmolVLM-256M-Instruct",
         prompts=1,
@@ -65,13 +70,14 @@ WORKLOADS = {
         new_tokens=16,
         images=True,
         peer_batch=4,
+        peer_warms_up=False,
     ),
-    "sft": Workload("sft", prompts=16, samples=1, prompt_tokens=128, new_tokens=128, peer_batch=4),
+    "sft": Workload("sft", prompts=8, samples=1, prompt_tokens=128, new_tokens=128, peer_batch=4),
     "sampler": Workload("sample"),
 }
 GROWTH = {
     "small": SMALL,
-    "10x-batch": replace(SMALL, prompts=20),
+    "10x-batch": replace(SMALL, prompts=10),
     "10x-length": replace(SMALL, prompt_tokens=960, new_tokens=320),
 }
 GPU_WORKLOADS = {
