@@ -134,6 +134,9 @@ class AutoBridge:
         in_source = self.location.keys() - self.architecture.new_head.keys()
         shards = [shard for shard in self.shards(chunks) if shard.weight.rows[0].name in in_source]
         covered: dict[Tensor, int] = {shard.tensor: 0 for shard in self.shards(chunks)}
+        covered |= {
+            parameter: 0 for chunk in chunks for parameter in chunk.parameters()
+        }  # some have no shard
         for shard in shards:
             covered[shard.tensor] += prod(shard.box.size)
         for tensor, count in covered.items():

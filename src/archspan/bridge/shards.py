@@ -107,13 +107,15 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Box, int]]
             start = end
 
 
-def find_shards(chunks: Sequence[Any], weights: Sequence[Weight]) -> list[Shard]:
-    """Every tensor of this rank's model chunks must come from the family's mappings."""
+def find_tensors(chunks: Sequence[Any], weights: Sequence[Weight]) -> list[tuple[Tensor, list[Weight], bool]]:
+    """Each of this rank's tensors, its weight or stack of experts, and whether it is a tied head's copy.
+
+    A tensor can be all padding, and then has no shard.
+    """
     by_key: dict[str, list[Weight]] = {}
     for weight in weights:
         by_key.setdefault(weight.key, []).append(weight)
-    shards: list[Shard] = []
-    unfilled = []
+    tensors, unfilled = [], []
     for chunk in chunks:
         for name, tensor in chunk.state_dict(keep_vars=True).items():
             if not isinstance(tensor, Tensor):
@@ -123,12 +125,20 @@ def find_shards(chunks: Sequence[Any], weights: Sequence[Weight]) -> list[Shard]
                 name = LAYER.sub(f"decoder.layers.{number}.", name)
             is_tied_copy = name == "output_layer.weight" and chunk.share_embeddings_and_output_weights
             if stack := by_key.get(EMBEDDING if is_tied_copy else name):
-                shards += _split(stack, tensor, chunk.pg_collection, is_tied_copy)
+                tensors.append((tensor, stack, is_tied_copy))
             else:
                 unfilled.append(name)
     if unfilled:
         raise UserError(f"No mapping of the family fills these Megatron parameters: {some(unfilled)}.")
-    return shards
+    return tensors
+
+
+def find_shards(chunks: Sequence[Any], weights: Sequence[Weight]) -> list[Shard]:
+    return [
+        shard
+        for tensor, stack, is_tied_copy in find_tensors(chunks, weights)
+        for shard in _split(stack, tensor, chunks[0].pg_collection, is_tied_copy)
+    ]
 
 
 def _split(stack: list[Weight], tensor: Any, groups: Any, is_tied_copy: bool) -> Iterator[Shard]:

@@ -1,9 +1,12 @@
 """A model with no family, for the FSDP engine. Its tensors keep their names, and transformers runs it."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from archspan.bridge.family import Family
 from archspan.bridge.mappings import Rows, Shape, Weight
@@ -17,6 +20,7 @@ class Unbridged(Family):
         super().__init__(skeleton)
         if reason := _why_not_packable(skeleton, self.config):
             raise UserError(f"{type(skeleton).__name__} cannot be trained here: {reason}.")
+        self.renames = _older_names(skeleton)
         self.projections = {
             f"{self.prefix}{name}.weight"
             for name, module in decoder.named_modules()
@@ -28,6 +32,21 @@ class Unbridged(Family):
 
     def weights(self, shapes: dict[str, Shape]) -> Iterator[Weight]:
         return (Weight(name, shape, (Rows(name, 0, shape[0]),)) for name, shape in shapes.items() if shape)
+
+
+def _older_names(skeleton: Any) -> dict[str, str]:
+    """What transformers renames as it loads. A pattern that also matches a name of today's is left out."""
+    renames = {
+        pattern: transform.target_patterns[0]
+        for transform in get_checkpoint_conversion_mapping(skeleton.config.model_type) or ()
+        if isinstance(transform, WeightRenaming)
+        for pattern in transform.source_patterns
+    }
+    renames |= {
+        rf"(\.experts\.\d+)\.w{n}\.": rf"\1.{name}_proj." for n, name in enumerate(("gate", "down", "up"), 1)
+    }
+    names = "\n".join(skeleton.state_dict())
+    return {pattern: new for pattern, new in renames.items() if not re.search(pattern, names, re.MULTILINE)}
 
 
 def _why_not_packable(skeleton: Any, config: Any) -> str | None:

@@ -38,7 +38,9 @@ class Encoder:
                 raise UserError(f"data.chat_template cannot be read: {error}") from None
         self.templater.chat_template = self.templater.chat_template or self.tokenizer.chat_template
         self._check_processor_options()
-        self.stop_ids = _stop_ids(folder, self.tokenizer)
+        model = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self.vocab_size: int = model.get_text_config().vocab_size
+        self.stop_ids = _stop_ids(folder, model, self.tokenizer)
         self.special = tuple(
             token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special
         )
@@ -95,9 +97,15 @@ class Encoder:
         return text
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
-        return self.tokenizer(
+        encoded = self.tokenizer(
             list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
         )["input_ids"]
+        if (largest := max(map(max, filter(None, encoded)), default=0)) >= self.vocab_size:
+            raise UserError(
+                f"The tokenizer gives {self.decode([largest], special=True)!r} the id {largest}, but the model has "
+                f"only {self.vocab_size} embeddings. Use the model's own tokenizer, or resize its embeddings."
+            )
+        return encoded
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not special)
@@ -132,9 +140,8 @@ class Encoder:
             )
 
 
-def _stop_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
+def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> frozenset[int]:
     """Every id that the model, its generation config or its tokenizer calls an end."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     holders = [tokenizer, config, config.get_text_config()]
     if (folder / "generation_config.json").exists():
         holders.append(transformers.GenerationConfig.from_pretrained(folder))
