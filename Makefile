@@ -9,8 +9,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/archspan train quickstart trainer.output_dir=runs/quickstart
 
+# glibc fills new memory with huge floats, so that a tensor that is read before it is set fails a test.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 MALLOC_PERTURB_=128 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-slow: install
 	$(BIN)/pytest -m slow

@@ -3,9 +3,11 @@
 import oracle
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from archspan import native
 from archspan.episode import Prompt
+from archspan.rollout import graphs
 from archspan.rollout.draw import draw
 from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Request, Sampling
@@ -40,6 +42,30 @@ def test_greedy_equals_generate(model, monkeypatch, name, compiled):
         )
         assert completion.ids == ids[0, len(prompt.ids) :].tolist()
         assert completion.finish_reason == ("stop" if completion.ids[-1] in stops else "length")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma2"])
+def test_recorded_steps_give_the_same_responses(model, monkeypatch, name):
+    """Like a CUDA graph, a trace fixes every shape and Python value, and refuses to read a tensor's values."""
+    monkeypatch.setattr(native, "library", lambda: None)
+    monkeypatch.setattr(graphs, "KEY_BLOCK", 8)
+    recorded = []
+
+    def trace(step, *inputs):
+        recorded.append(len(inputs[0]))
+        return make_fx(lambda *own: step(*own))(*inputs)
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("archspan.rollout.sampler.CudaRecorder", lambda: trace)
+    theirs, sampling = oracle.load(model(name)), Sampling(stop_ids=frozenset(range(25)))
+    requests = [Request(p, sampling, 14, 0, (row, n)) for row, p in enumerate(PROMPTS) for n in range(3)]
+    replaying = sampler(theirs, 2e-4)
+    replaying.graphs = True
+    for found, expected in zip(
+        complete(replaying, requests), complete(sampler(theirs), requests), strict=True
+    ):
+        assert found.ids == expected.ids and found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    assert torch.cuda.is_available() or 2 < len(recorded) <= 10
 
 
 def test_a_response_depends_on_neither_the_batch_nor_the_cache_budget(model):

@@ -1,5 +1,7 @@
 """A whole step, from the data file to the exported model, against transformers on the same episodes."""
 
+from functools import partial
+
 import oracle
 import pytest
 import tiny
@@ -8,6 +10,7 @@ from support import CP2, DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags, te
 
 from archspan.config.layout import Layout
 from archspan.errors import UserError
+from archspan.megatron import core
 
 ROWS = [{"prompt": "p" * (3 + 4 * n), "answer": "flat" if n == 1 else "x"} for n in range(4)]
 STEP = ("trainer.prompts_per_step=4", "rollout.temperature=0.5", *oracle.PLAIN_DESCENT)
@@ -71,6 +74,39 @@ def test_a_rank_with_nothing_to_compute(job, model, shared_ranks, layout, backen
     assert_same_tensors(runs[0].model, runs[1].model, 1e-5)
 
 
+def set_bucket_size(parameters):
+    kind = getattr(core.DistributedDataParallelConfig, "func", core.DistributedDataParallelConfig)
+    core.DistributedDataParallelConfig = partial(kind, bucket_size=parameters)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("qwen2", DP2),
+        ("qwen3-moe", CP2),
+        ("qwen2", Layout(dp=2, pp=2)),
+        ("deepseek-v3", Layout(dp=2, pp=2, vpp=2, ep=2)),
+    ],
+    ids=str,
+)
+def test_reducing_during_the_backward_pass_changes_nothing(job, shared_ranks, name, layout):
+    """Megatron overlaps from the second update on, a bucket at a time."""
+    options = (
+        "trainer.steps=3",
+        "optim.eps=1e-3",
+        "engine.max_tokens_per_microbatch=45",
+        "engine.recompute=true",
+    )
+    shared_ranks.run(layout, set_bucket_size, 3000)
+    try:
+        spread = job.train(*options, *flags(layout), name="spread", model=name)
+    finally:
+        shared_ranks.run(layout, set_bucket_size, None)
+    alone = job.train(*options, model=name)
+    assert spread.column("actor/grad_norm") == pytest.approx(alone.column("actor/grad_norm"), rel=1e-4)
+    assert_same_tensors(spread.model, alone.model, 2e-6)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_rate_of_zero_leaves_the_weights(job, tmp_path, dtype):
     source = tiny.write("qwen2", tmp_path / "source", dtype=getattr(torch, dtype))
@@ -130,6 +166,19 @@ def test_adamw_clipping_and_schedule_equal_torchs(job, model):
             group["lr"] = lr
         optimizer.step()
     assert_same_tensors(tensors(run.model), theirs.state_dict(), 2e-6)
+
+
+@pytest.mark.parametrize("layout", [Layout(tp=4)], ids=str)
+@pytest.mark.parametrize("lora", [0, 2])
+def test_a_rank_whose_heads_are_all_padding(job, shared_ranks, lora, layout):
+    options = ("trainer.steps=2", f"model.lora.rank={lora}", "optim.eps=1e-3")
+    runs = [job.train(*options, *flags(own), name=str(own), model="llama-odd-heads") for own in (layout, ONE)]
+    assert_same_tensors(runs[0].model, runs[1].model, 2e-6)
+
+
+def test_an_id_that_the_model_has_no_embedding_for(job):
+    with pytest.raises(UserError, match="only 65 embeddings"):
+        job.train(model="llama-tied")
 
 
 def test_a_frozen_router_stays(job, model):

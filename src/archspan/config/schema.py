@@ -1,71 +1,28 @@
-"""Every setting of a run, with its default and meaning."""
+"""The settings of a run, with their defaults and meanings."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
+from archspan.config.fields import (
+    Amount,
+    Beta,
+    Count,
+    Fraction,
+    Function,
+    LocalPath,
+    Number,
+    Positive,
+    Section,
+    Size,
+    Source,
+    Sources,
+    Text,
+)
 from archspan.config.layout import Layout
-from archspan.files import split_function
+from archspan.config.rollout import RolloutConfig
 
 GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "reinforce_pp_baseline", "opo", "gpg")
-
-
-def _no_truth_value(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
-
-
-def _absolute_if_local(name: str) -> str:
-    """A name may be a hub id or a built-in. Paths are pinned, so that the saved config runs anywhere."""
-    return _absolute(name) if name.startswith(("~", ".")) or Path(name).exists() else name
-
-
-def _absolute_function(spec: str) -> str:
-    path, name = split_function(spec)
-    return _absolute(path) + (f":{name}" if name else "") if path.endswith((".py", ".yaml", ".yml")) else spec
-
-
-def _listed(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) else value
-
-
-Number = BeforeValidator(_no_truth_value)
-Count = Annotated[int, Field(ge=0), Number]
-Size = Annotated[int, Field(ge=1), Number]
-Amount = Annotated[float, Field(ge=0), Number]
-Positive = Annotated[float, Field(gt=0), Number]
-Fraction = Annotated[float, Field(ge=0, le=1), Number]
-Beta = Annotated[float, Field(ge=0, lt=1), Number]
-Text = Annotated[str, Field(min_length=1, max_length=4096)]
-LocalPath = Annotated[Text, AfterValidator(_absolute)]
-Source = Annotated[Text, AfterValidator(_absolute_if_local)]
-Function = Annotated[Text, AfterValidator(_absolute_function)]
-Sources = Annotated[list[Source], BeforeValidator(_listed)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
-        validate_default=True,
-    )
 
 
 class LoraConfig(Section):
@@ -149,90 +106,6 @@ class RewardConfig(Section):
     @property
     def functions(self) -> dict[str, float]:
         return {self.function: 1.0} if isinstance(self.function, str) else self.function or {}
-
-
-class ServersConfig(Section):
-    urls: Annotated[list[Text], BeforeValidator(_listed)] = []
-    """Running servers to attach to. Without any, Archspan launches and supervises its own."""
-    python: LocalPath | None = None
-    """The Python of the environment that has the server installed; by default our own."""
-    placement: Literal["shared", "separate"] = "shared"
-    """`shared` replicas use the trainer's GPUs, and sleep while it trains. `separate` ones have their own."""
-    replicas: Size | None = None
-    """By default as many as fill the trainer's GPUs if they are shared, and else 1."""
-    tp: Size = 1
-    """GPUs for each replica."""
-    memory_fraction: Annotated[Fraction, Field(gt=0)] = 0.5
-    """The share of a GPU's memory that a replica may take."""
-    args: list[str] = []
-    """Further command-line arguments for the server."""
-    start_timeout_s: Positive = 900
-    """How long a replica may take to start."""
-    request_timeout_s: Positive = 1800
-    """A replica that takes longer over a request counts as dead."""
-
-
-class RolloutConfig(Section):
-    backend: Literal["builtin", "vllm", "sglang"] = "builtin"
-    """What samples the responses."""
-    servers: ServersConfig = ServersConfig()
-    samples_per_prompt: Size = 8
-    """The size of a group."""
-    max_new_tokens: Size = 256
-    """The limit on a response."""
-    min_new_tokens: Count = 0
-    """No stop token is drawn until a response is this long."""
-    temperature: Positive = 1.0
-    """Divides the logits, in the sampler and the trainer alike."""
-    top_k: Count = 0
-    """Draw only from this many of the likeliest tokens; 0 for all."""
-    top_p: Annotated[Fraction, Field(gt=0)] = 1.0
-    """Draw only from the likeliest tokens that make up this much probability."""
-    val_samples: Size = 1
-    """Responses for each validation row."""
-    val_temperature: Amount = 0.0
-    """The temperature of validation; 0 is greedy."""
-    val_top_k: Count = 0
-    """`top_k` for validation."""
-    val_top_p: Annotated[Fraction, Field(gt=0)] = 1.0
-    """`top_p` for validation."""
-    cache_gib: Positive | None = None
-    """The sampler's key/value cache on each rank. By default 1 on a CPU, and half a GPU's free memory."""
-    max_staleness: Count = 0
-    """How many steps sampling may run ahead of training."""
-    agent: Function | None = None
-    """`single_turn`, `tools`, or `file.py:function`. By default `tools` if there are any. A row's
-    `agent_name` column can choose between the two built-in ones."""
-    tools: Annotated[list[Function], BeforeValidator(_listed)] = []
-    """Typed functions, as `file.py:function` or `calculator`; or YAML files that list tool classes."""
-    max_turns: Size = 8
-    """How often the model may speak in an episode."""
-    max_calls_per_turn: Size = 8
-    """Further tool calls in one turn are answered with an error."""
-    tool_timeout_s: Positive = 30
-    """A tool call that takes longer is answered with an error."""
-    max_tool_chars: Size = 2000
-    """Longer tool output loses its middle."""
-    agent_timeout_s: Positive = 600
-    """An episode that spends longer outside sampling is left out, as if its reward had failed."""
-
-    @model_validator(mode="after")
-    def _check_lengths(self) -> Self:
-        if self.min_new_tokens > self.max_new_tokens:
-            raise ValueError("min_new_tokens is above max_new_tokens")
-        if self.backend == "vllm" and self.temperature != 1 and (self.top_k or self.top_p < 1):
-            raise ValueError(
-                "vLLM cannot report log-probs after a temperature but before top_k or top_p, as the trainer "
-                "scores them. Set temperature to 1, or drop top_k and top_p"
-            )
-        if self.backend == "builtin" and self.servers.urls:
-            raise ValueError("servers.urls needs backend vllm or sglang")
-        return self
-
-    @property
-    def shares_gpus(self) -> bool:
-        """Whether servers take turns with the trainer on its GPUs, if it has any."""
-        return self.backend != "builtin" and self.servers.placement == "shared" and not self.servers.urls
 
 
 class AlgorithmConfig(Section):

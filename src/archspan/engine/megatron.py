@@ -12,7 +12,7 @@ from torch import Tensor
 from archspan.bridge import AutoBridge, checkpoint
 from archspan.bridge.exchange import current_values, together
 from archspan.bridge.layout import RECOMPUTE
-from archspan.bridge.shards import Shard
+from archspan.bridge.shards import Shard, find_tensors
 from archspan.bridge.spelling import Stored
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.engine.microbatch import apply_loss
@@ -38,9 +38,9 @@ class MegatronEngine:
         self.bridge, self.dtype = bridge, dtype
         self.chunks = bridge.build_model(dtype, **(RECOMPUTE if config.recompute else {}) | config.megatron)
         bridge.load_weights(self.chunks)
-        for shard in bridge.shards(self.chunks):
-            if optim is None or is_frozen(shard.weight.key):
-                shard.tensor.requires_grad_(False)
+        for tensor, (weight, *_), _ in find_tensors(self.chunks, bridge.architecture.weights):
+            if optim is None or is_frozen(weight.key):
+                tensor.requires_grad_(False)
         self.groups = self.chunks[0].pg_collection
         self.wrapped = list(self.chunks)
         if optim is not None:
@@ -54,12 +54,21 @@ class MegatronEngine:
         self._park()
 
     def _distribute(self) -> None:
-        config = self.chunks[0].config
+        config, tower = self.chunks[0].config, getattr(self.chunks[0], "vision", torch.nn.Identity())
+        trains_tower = any(parameter.requires_grad for parameter in tower.parameters())
+        # A bucket is reduced as soon as all of it has a gradient, which a tower without an image never has.
+        overlap = self.groups.dp_cp.size() > 1 and not trains_tower
         settings = core.DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, use_distributed_optimizer=True
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=overlap
         )
         with core.constructing():
             self.wrapped = [core.DistributedDataParallel(config, settings, chunk) for chunk in self.chunks]
+        if overlap:
+            pauses = [chunk.no_sync for chunk in self.wrapped]
+            config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+        else:  # no hook waits for these gradients, so a product may add straight to the sum
+            for parameter in (p for chunk in self.wrapped for p in chunk.params_with_grad):
+                parameter.direct_grad = parameter.main_grad
         # The loss is already divided, so Megatron is given no token count to divide by.
         config.finalize_model_grads_func = lambda chunks, _, **options: core.finalize_model_grads(
             chunks, **options

@@ -77,8 +77,7 @@ class _Head(torch.autograd.Function):
 
         ctx.save_for_backward(hidden, weight, columns, here, lse, entropy)
         ctx.chunks, ctx.real_rows, ctx.cap = chunks, len(real), cap
-        # Megatron's float32 sum. On a GPU its hooks must see the gradient, to overlap communication.
-        ctx.main_grad = getattr(weight, "main_grad", None) if weight.is_cpu else None
+        ctx.direct_grad = getattr(weight, "direct_grad", None)  # a float32 sum that we may add to
         ctx.last_logits = logits  # the backward pass starts with this chunk, so it need not be made again
         return chosen - lse, entropy
 
@@ -89,12 +88,8 @@ class _Head(torch.autograd.Function):
         factors = torch.stack(
             [lse, -grad_logprobs - grad_entropy * entropy, -grad_entropy, grad_logprobs * here]
         )
-        real, grad_hidden, grad_weight, sums = (
-            weight[: ctx.real_rows],
-            torch.zeros_like(hidden),
-            None,
-            ctx.main_grad,
-        )
+        real, grad_hidden = weight[: ctx.real_rows], torch.zeros_like(hidden)
+        sums, grad_weight = ctx.direct_grad, None
         if ctx.needs_input_grad[1] and sums is None:
             sums = grad_weight = torch.zeros_like(weight, dtype=torch.float32)
         for rows in reversed(ctx.chunks):

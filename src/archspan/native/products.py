@@ -85,21 +85,21 @@ class PackedWeight:
 
 
 class Linear(torch.autograd.Function):
-    """A weight that has a float32 `main_grad` gets its gradient added there, and none from autograd."""
+    """A weight that has a float32 `direct_grad` gets its gradient added there, and none from autograd."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         rows = hidden.reshape(-1, weight.shape[1]).contiguous()
         ctx.save_for_backward(rows, weight)
-        ctx.main_grad = getattr(weight, "main_grad", None)
+        ctx.direct_grad = getattr(weight, "direct_grad", None)
         return matmul(rows, weight.T).view(*hidden.shape[:-1], len(weight))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None]:
         rows, weight = ctx.saved_tensors
         grad, grad_weight = grads[0].reshape(-1, len(weight)).contiguous(), None
-        if ctx.needs_input_grad[1] and ctx.main_grad is None:
+        if ctx.needs_input_grad[1] and ctx.direct_grad is None:
             grad_weight = matmul(grad.T, rows)
         elif ctx.needs_input_grad[1]:
-            add_product(ctx.main_grad, grad.T, rows)
+            add_product(ctx.direct_grad, grad.T, rows)
         return matmul(grad, weight).view(*grads[0].shape[:-1], weight.shape[1]), grad_weight

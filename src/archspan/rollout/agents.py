@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from archspan.config.schema import RolloutConfig
+from archspan.config.rollout import RolloutConfig
 from archspan.errors import UserError, suggest
 from archspan.files import find_function
 from archspan.rollout.conversation import Conversation

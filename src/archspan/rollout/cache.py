@@ -38,14 +38,20 @@ class Cache:
 
     def decode(self, slots: Sequence[int], lanes: Sequence[int], held: Sequence[int]) -> None:
         """For each row: its slot, its lane, and how many of its tokens are here already."""
-        self.filling, self.masks = [], dict[int | None, tuple[Tensor | None, Tensor | None]]()
-        self.slot, self.lane, self.held = (
-            torch.tensor(values, device=self.device) for values in (slots, lanes, held)
+        slot, lane, counts, lengths = (
+            torch.tensor(values, device=self.device)
+            for values in (slots, lanes, held, self.prompt_lengths[: max(slots) + 1])
         )
+        self.decode_fixed(slot, lane, counts, lengths, max(held) + 1)
         self.places = torch.tensor([(s, self.prompt_lengths[s], n) for s, n in zip(slots, held, strict=True)])
-        self.row = torch.arange(len(slots), device=self.device)
-        self.used_slots, self.own_keys = max(slots) + 1, max(held) + 1
-        self.prompt_keys = max(self.prompt_lengths[slot] for slot in slots)
+        self.prompt_keys, self.is_fixed = max(self.prompt_lengths[s] for s in slots), False
+
+    def decode_fixed(self, slot: Tensor, lane: Tensor, held: Tensor, lengths: Tensor, own_keys: int) -> None:
+        """The same, such that no shape or branch of the forward pass depends on a tensor's values."""
+        self.filling, self.masks = [], dict[int | None, tuple[Tensor | None, Tensor | None]]()
+        self.slot, self.lane, self.held, self.lengths = slot, lane, held, lengths
+        self.row, self.used_slots = torch.arange(len(slot), device=self.device), len(lengths)
+        self.own_keys, self.prompt_keys, self.is_fixed = own_keys, self.sizes[0][1], True
 
     def move(self, sources: list[int], targets: list[int], tokens: int) -> None:
         """Move responses into the rows of finished ones."""
@@ -117,7 +123,7 @@ class Cache:
     def _masks(
         self, window: int | None, sharing: int, dtype: torch.dtype
     ) -> tuple[Tensor | None, Tensor | None]:
-        lengths = torch.tensor(self.prompt_lengths[: self.used_slots], device=self.device)[:, None, None]
+        lengths = self.lengths[:, None, None]
         behind = self.held[:, None, None] - torch.arange(self.own_keys, device=self.device)
         places = torch.arange(self.prompt_keys, device=self.device)
         own, prompt = behind >= 0, places < lengths
@@ -128,6 +134,8 @@ class Cache:
             prompt = prompt & (held.view(self.used_slots, -1, 1) + lengths - places < window)
 
         def additive(seen: Tensor) -> Tensor | None:
-            return None if seen.all() else torch.where(seen, 0, UNSEEN).to(dtype).unsqueeze(1)
+            if not self.is_fixed and seen.all():
+                return None
+            return torch.where(seen, 0, UNSEEN).to(dtype).unsqueeze(1)
 
         return additive(own), additive(prompt)

@@ -77,10 +77,14 @@ class SamplingModel:
         self, tokens: list[int], positions: Tensor, sequences: list[int], images: dict[str, Tensor]
     ) -> Tensor:
         """At the last token of each sequence. `sequences` gives their lengths."""
-        return self.model(
-            input_ids=torch.tensor([tokens], device=self.device),
-            position_ids=positions.to(self.device).unsqueeze(-2),
+        return self.forward(
+            torch.tensor(tokens, device=self.device),
+            positions.to(self.device),
             logits_to_keep=torch.tensor(sequences, device=self.device).cumsum(0) - 1,
-            use_cache=False,
             **{name: tensor.to(self.device) for name, tensor in images.items()},
+        )
+
+    def forward(self, tokens: Tensor, positions: Tensor, **inputs: Tensor) -> Tensor:
+        return self.model(
+            input_ids=tokens.unsqueeze(0), position_ids=positions.unsqueeze(-2), use_cache=False, **inputs
         ).logits[0]

@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from archspan.config.schema import RolloutConfig
+from archspan.config.rollout import RolloutConfig
 from archspan.data.encoder import Encoder
 from archspan.episode import Episode
 from archspan.errors import RunError, UserError

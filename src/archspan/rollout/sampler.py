@@ -12,6 +12,7 @@ from torch import Tensor
 from archspan.episode import Prompt
 from archspan.rollout.cache import Cache
 from archspan.rollout.draw import draw
+from archspan.rollout.graphs import CudaRecorder, RecordedSteps
 from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Completion, Request
 
@@ -45,8 +46,8 @@ class _Sequence:
 
 
 class Sampler:
-    def __init__(self, model: SamplingModel, cache_gib: float | None = None) -> None:
-        self.model, self.cache_gib = model, cache_gib
+    def __init__(self, model: SamplingModel, cache_gib: float | None = None, graphs: bool = False) -> None:
+        self.model, self.cache_gib, self.graphs = model, cache_gib, graphs
         self.banned = model.vision.reserved_ids if model.vision else []
         self.token_bytes = 0
 
@@ -62,11 +63,12 @@ class Sampler:
 
     def _run(self, sequences: list[_Sequence]) -> Iterator[list[tuple[int, Completion]]]:
         waiting, cache = self._allocate(sequences)
+        recorded = RecordedSteps(self.model, cache, CudaRecorder()) if self.graphs else None
         live: list[_Sequence] = []
         while waiting or live:
             free = sorted(set(range(len(cache.prompt_lengths))) - {sequence.slot for sequence in live})
             if live:
-                self._decode(cache, live)
+                self._extend(live, self._decode(cache, recorded, live))
             while free and waiting:
                 live += self._prefill(cache, waiting, free)
             ended = [sequence for sequence in live if sequence.done]
@@ -122,15 +124,14 @@ class Sampler:
         self._extend(admitted, logits[[index for index, group in enumerate(groups) for _ in group]])
         return admitted
 
-    def _decode(self, cache: Cache, live: list[_Sequence]) -> None:
-        held = [len(sequence.ids) - 1 for sequence in live]
-        cache.decode([sequence.slot for sequence in live], [sequence.lane for sequence in live], held)
-        positions = torch.tensor(
-            [sequence.position + count for sequence, count in zip(live, held, strict=True)]
-        )
+    def _decode(self, cache: Cache, recorded: RecordedSteps | None, live: list[_Sequence]) -> Tensor:
+        rows = [(s.slot, s.lane, len(s.ids) - 1, s.ids[-1], s.position + len(s.ids) - 1) for s in live]
         axes = self.model.positions_of(Prompt([0])).shape[:-1]
-        tokens = [sequence.ids[-1] for sequence in live]
-        self._extend(live, self.model.logits(tokens, positions.expand(*axes, -1), [1] * len(live), {}))
+        if recorded:
+            return recorded.logits(rows, axes)
+        slots, lanes, held, tokens, positions = map(list, zip(*rows, strict=True))
+        cache.decode(slots, lanes, held)
+        return self.model.logits(tokens, torch.tensor(positions).expand(*axes, -1), [1] * len(live), {})
 
     def _extend(self, sequences: list[_Sequence], logits: Tensor) -> None:
         uniform = torch.tensor([sequence.uniform() for sequence in sequences], dtype=torch.float64)

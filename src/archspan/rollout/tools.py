@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pydantic
 
 from archspan.config.load import read_sections
-from archspan.config.schema import RolloutConfig
+from archspan.config.rollout import RolloutConfig
 from archspan.errors import UserError, some
 from archspan.files import find_function
 from archspan.rollout.calculator import calculator

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from archspan.config.schema import ClusterConfig, RolloutConfig
+from archspan.config.rollout import RolloutConfig
+from archspan.config.schema import ClusterConfig
 from archspan.errors import UserError
 from archspan.rollout.servers.host import Host
 from archspan.workers.executor import Place, RankLost

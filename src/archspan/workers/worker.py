@@ -53,7 +53,8 @@ class Worker:
         if isinstance(config, Config) and config.rollout.backend == "builtin":
             architecture = self.bridges[ACTOR].architecture
             model = SamplingModel(architecture.skeleton, architecture.blueprint.vision, self.dtype)
-            self.sampler = Sampler(model, config.rollout.cache_gib)
+            graphs = config.rollout.cuda_graphs and torch.cuda.is_available()
+            self.sampler = Sampler(model, config.rollout.cache_gib, graphs)
         self.broadcaster: Broadcaster | None = None
         self.sampling: Iterator[list[tuple[int, Completion]]] = iter(())
 

@@ -1,0 +1,58 @@
+"""The kinds of value that a setting can have."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from archspan.files import split_function
+
+
+def _no_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _absolute_if_local(name: str) -> str:
+    """A name may be a hub id or a built-in. Paths are pinned, so that the saved config runs anywhere."""
+    return _absolute(name) if name.startswith(("~", ".")) or Path(name).exists() else name
+
+
+def _absolute_function(spec: str) -> str:
+    path, name = split_function(spec)
+    return _absolute(path) + (f":{name}" if name else "") if path.endswith((".py", ".yaml", ".yml")) else spec
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+Number = BeforeValidator(_no_truth_value)
+Count = Annotated[int, Field(ge=0), Number]
+Size = Annotated[int, Field(ge=1), Number]
+Amount = Annotated[float, Field(ge=0), Number]
+Positive = Annotated[float, Field(gt=0), Number]
+Fraction = Annotated[float, Field(ge=0, le=1), Number]
+Beta = Annotated[float, Field(ge=0, lt=1), Number]
+Text = Annotated[str, Field(min_length=1, max_length=4096)]
+LocalPath = Annotated[Text, AfterValidator(_absolute)]
+Source = Annotated[Text, AfterValidator(_absolute_if_local)]
+Function = Annotated[Text, AfterValidator(_absolute_function)]
+Listed = BeforeValidator(_listed)
+Sources = Annotated[list[Source], Listed]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        validate_default=True,
+    )

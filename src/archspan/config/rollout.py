@@ -1,0 +1,104 @@
+"""The settings of sampling: back ends, their servers, agents and tools."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from archspan.config.fields import (
+    Amount,
+    Count,
+    Fraction,
+    Function,
+    Listed,
+    LocalPath,
+    Positive,
+    Section,
+    Size,
+    Text,
+)
+
+
+class ServersConfig(Section):
+    urls: Annotated[list[Text], Listed] = []
+    """Running servers to attach to. Without any, Archspan launches and supervises its own."""
+    python: LocalPath | None = None
+    """The Python of the environment that has the server installed; by default our own."""
+    placement: Literal["shared", "separate"] = "shared"
+    """`shared` replicas use the trainer's GPUs, and sleep while it trains. `separate` ones have their own."""
+    replicas: Size | None = None
+    """By default as many as fill the trainer's GPUs if they are shared, and else 1."""
+    tp: Size = 1
+    """GPUs for each replica."""
+    memory_fraction: Annotated[Fraction, Field(gt=0)] = 0.5
+    """The share of a GPU's memory that a replica may take."""
+    args: list[str] = []
+    """Further command-line arguments for the server."""
+    start_timeout_s: Positive = 900
+    """How long a replica may take to start."""
+    request_timeout_s: Positive = 1800
+    """A replica that takes longer over a request counts as dead."""
+
+
+class RolloutConfig(Section):
+    backend: Literal["builtin", "vllm", "sglang"] = "builtin"
+    """What samples the responses."""
+    servers: ServersConfig = ServersConfig()
+    samples_per_prompt: Size = 8
+    """The size of a group."""
+    max_new_tokens: Size = 256
+    """The limit on a response."""
+    min_new_tokens: Count = 0
+    """No stop token is drawn until a response is this long."""
+    temperature: Positive = 1.0
+    """Divides the logits, in the sampler and the trainer alike."""
+    top_k: Count = 0
+    """Draw only from this many of the likeliest tokens; 0 for all."""
+    top_p: Annotated[Fraction, Field(gt=0)] = 1.0
+    """Draw only from the likeliest tokens that make up this much probability."""
+    val_samples: Size = 1
+    """Responses for each validation row."""
+    val_temperature: Amount = 0.0
+    """The temperature of validation; 0 is greedy."""
+    val_top_k: Count = 0
+    """`top_k` for validation."""
+    val_top_p: Annotated[Fraction, Field(gt=0)] = 1.0
+    """`top_p` for validation."""
+    cache_gib: Positive | None = None
+    """The sampler's key/value cache on each rank. By default 1 on a CPU, and half a GPU's free memory."""
+    cuda_graphs: bool = False
+    """On a GPU, the built-in sampler replays each decoding step as a CUDA graph. Not yet run on one."""
+    max_staleness: Count = 0
+    """How many steps sampling may run ahead of training."""
+    agent: Function | None = None
+    """`single_turn`, `tools`, or `file.py:function`. By default `tools` if there are any. A row's
+    `agent_name` column can choose between the two built-in ones."""
+    tools: Annotated[list[Function], Listed] = []
+    """Typed functions, as `file.py:function` or `calculator`; or YAML files that list tool classes."""
+    max_turns: Size = 8
+    """How often the model may speak in an episode."""
+    max_calls_per_turn: Size = 8
+    """Further tool calls in one turn are answered with an error."""
+    tool_timeout_s: Positive = 30
+    """A tool call that takes longer is answered with an error."""
+    max_tool_chars: Size = 2000
+    """Longer tool output loses its middle."""
+    agent_timeout_s: Positive = 600
+    """An episode that spends longer outside sampling is left out, as if its reward had failed."""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("min_new_tokens is above max_new_tokens")
+        if self.backend == "vllm" and self.temperature != 1 and (self.top_k or self.top_p < 1):
+            raise ValueError(
+                "vLLM cannot report log-probs after a temperature but before top_k or top_p, as the trainer "
+                "scores them. Set temperature to 1, or drop top_k and top_p"
+            )
+        if self.backend == "builtin" and self.servers.urls:
+            raise ValueError("servers.urls needs backend vllm or sglang")
+        return self
+
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether servers take turns with the trainer on its GPUs, if it has any."""
+        return self.backend != "builtin" and self.servers.placement == "shared" and not self.servers.urls
