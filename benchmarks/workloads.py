@@ -99,6 +99,7 @@ def write_random_model(shape, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     config = transformers.AutoConfig.for_model(**shape, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
