@@ -1,6 +1,9 @@
 """Checkpoints as they are published, the converters, and whether `verify` catches mistakes."""
 
+import io
 import json
+import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -16,7 +19,7 @@ from published import DEEPSEEK_V3, QWEN3_30B_A3B, write_config
 from safetensors.torch import save_file
 from support import EP2, ONE, PP2, SMOLLM, TP2, Command, assert_same_tensors, flags, tensors
 
-from archspan.bridge import AutoBridge, Episode, GateUp, Layout, Prompt, families
+from archspan.bridge import AutoBridge, Episode, GateUp, Layout, Prompt, checkpoint, families
 from archspan.bridge.architecture import Architecture
 from archspan.bridge.convert import to_checkpoint, to_hugging_face
 from archspan.bridge.family import FAMILIES
@@ -24,7 +27,7 @@ from archspan.bridge.folder import locate
 from archspan.bridge.layout import megatron_settings
 from archspan.bridge.memory import rank_memory
 from archspan.bridge.shards import flat_boxes
-from archspan.errors import UserError
+from archspan.errors import RunError, UserError
 from archspan.megatron.rope import Rope
 from archspan.verify import verify_model
 
@@ -200,6 +203,25 @@ def test_a_prediction_layer_is_carried_through_training_and_export(job, model, t
 def test_unknown_means_error(model, tmp_path, change, config, message):
     with pytest.raises(UserError, match=message):
         AutoBridge.from_pretrained(rewritten(model("llama"), tmp_path / "source", change, **config))
+
+
+def test_tensors_pickle_but_a_checkpoints_metadata_runs_no_code(model, tmp_path):
+    class Call:
+        def __init__(self, function, *arguments):
+            self.call = function, arguments
+
+        def __reduce__(self):
+            return self.call
+
+    to_checkpoint(AutoBridge.from_pretrained(model("llama")), tmp_path / "checkpoint")
+    assert pickle.loads(pickle.dumps(torch.ones(2))).tolist() == [1, 1]
+    torch.save(Call(os.mkdir, str(tmp_path / "ran")), inner := io.BytesIO())
+    (tmp_path / "checkpoint/.metadata").write_bytes(
+        pickle.dumps(Call(torch.storage._load_from_bytes, inner.getvalue()))
+    )
+    with pytest.raises((RunError, pickle.UnpicklingError), match="disallowed"):
+        checkpoint.load([], tmp_path / "checkpoint")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_pickles_are_not_read(model, tmp_path):

@@ -3,14 +3,22 @@
 from pathlib import Path
 from typing import Any
 
+from archspan.quiet import silence_libraries
+
 ConfigSource = str | Path | dict[str, Any]
+
+
+def _load(config: ConfigSource, overrides: tuple[str, ...], supervised: bool = False) -> Any:
+    """Called before torch is imported, so that a typo is answered at once."""
+    silence_libraries()
+    from archspan.recipes import load_rl, load_sft
+
+    return (load_sft if supervised else load_rl)(config, overrides)
 
 
 def train(config: ConfigSource, *overrides: str) -> Path:
     """Run or resume RL, and give the folder of the final model."""
-    from archspan.recipes import load_rl
-
-    checked = load_rl(config, overrides)  # before torch is imported, so that a typo is answered at once
+    checked = _load(config, overrides)
     from archspan.trainer import rl
 
     return rl.train(checked)
@@ -18,9 +26,7 @@ def train(config: ConfigSource, *overrides: str) -> Path:
 
 def sft(config: ConfigSource, *overrides: str) -> Path:
     """Run or resume supervised fine-tuning, and give the folder of the final model."""
-    from archspan.recipes import load_sft
-
-    checked = load_sft(config, overrides)
+    checked = _load(config, overrides, supervised=True)
     from archspan.trainer.sft import fine_tune
 
     return fine_tune(checked)
@@ -28,9 +34,7 @@ def sft(config: ConfigSource, *overrides: str) -> Path:
 
 def evaluate(config: ConfigSource, *overrides: str) -> list[dict[str, Any]]:
     """Sample and score the validation set. Gives a record for each data source and measure."""
-    from archspan.recipes import load_rl
-
-    checked = load_rl(config, overrides)
+    checked = _load(config, overrides)
     from archspan.trainer import evaluation
 
     return evaluation.evaluate(checked)
@@ -38,9 +42,7 @@ def evaluate(config: ConfigSource, *overrides: str) -> list[dict[str, Any]]:
 
 def dry_run(config: ConfigSource, *overrides: str, supervised: bool = False) -> None:
     """Check the config, data, reward and layout without loading weights, and print what a run would do."""
-    from archspan.recipes import load_rl, load_sft
-
-    checked = (load_sft if supervised else load_rl)(config, overrides)
+    checked = _load(config, overrides, supervised)
     from archspan.trainer import rehearsal
 
     rehearsal.rehearse(checked)

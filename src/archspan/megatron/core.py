@@ -14,10 +14,12 @@ from archspan.megatron import cpu
 for name in ("megatron", "torch.utils.cpp_extension"):
     logging.getLogger(name).setLevel(logging.ERROR)
 
+load_pickled_storage = torch.storage._load_from_bytes
+
 # Megatron wraps small functions in torch.compile as it is imported. Packs differ in length and a
 # machine may have no compiler, so they stay eager. The warnings are about Transformer Engine.
 with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
-    from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+    from megatron.core import dist_checkpointing, parallel_state, safe_globals, tensor_parallel
     from megatron.core.dist_checkpointing.strategies import torch as torch_dist
     from megatron.core.distributed import (
         DistributedDataParallel,
@@ -54,6 +56,12 @@ with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ, TORCH
         TransformerLayerSubmodules,
         get_transformer_layer_offset,
     )
+
+# Megatron swaps torch's loader for one that newer torch refuses, so no tensor could pass between processes.
+# Its readers of checkpoints trust that swap, and must not reach the original.
+torch.storage._load_from_bytes = load_pickled_storage
+for unpickler in (safe_globals.SafeUnpickler, safe_globals.SafeDCPUnpickler):
+    unpickler._SAFE_CLASSES -= {("torch.storage", "_load_from_bytes")}
 
 # Without Transformer Engine this name is None, and latent attention passes it to isinstance.
 multi_latent_attention.QuantizedTensor = multi_latent_attention.QuantizedTensor or ()
