@@ -5,10 +5,12 @@ import ipaddress
 from pathlib import Path
 
 import httpx
+import oracle
 import psutil
 import pytest
 import tiny
 import torch
+import transformers
 from PIL import Image
 from support import SMOLLM, Run, wait_for
 
@@ -185,4 +187,16 @@ def test_images(job, tmp_path, backend):
         [{"prompt": "<image>", "images": [f"{colour}.png"], "answer": "x"} for colour in ("black", "white")]
     )
     run = job.train(f"model.path={source}", "trainer.steps=2", *choose(backend))
-    assert max(run.column("rollout/logprob_gap")) < 0.01
+    theirs, processor = oracle.load(source), transformers.AutoProcessor.from_pretrained(source)
+    for episode in run.episodes():
+        picture = Image.open(tmp_path / f"{('black', 'white')[episode['row']]}.png")
+        every = oracle.all_logprobs(
+            theirs, episode, **processor.image_processor([picture], return_tensors="pt")
+        )
+        if backend == "sglang":  # it reports log-probs after the ban on placeholders
+            every = every.index_fill(1, torch.tensor([5, 6]), -torch.inf).log_softmax(1)
+        expected = every[range(len(every)), episode["response_ids"]]
+        assert episode["rollout_logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
+    for episode in run.episodes(2):  # the ban can only raise a log-prob, and stale weights would not
+        gaps = torch.tensor(episode["rollout_logprobs"]) - torch.tensor(episode["logprobs"])
+        assert -1e-3 < gaps.min() <= gaps.max() < (0.1 if backend == "sglang" else 1e-3)
