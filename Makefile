@@ -14,7 +14,7 @@ test: install
 	OMP_NUM_THREADS=1 MALLOC_PERTURB_=128 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
 
 test-engines: install .engines/.installed
 	$(BIN)/pytest -m engines

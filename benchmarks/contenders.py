@@ -206,4 +206,8 @@ if __name__ == "__main__":
     contender, name, model, folder, steps, *overrides = sys.argv[1:]
     run = {function.__name__: function for function in (archspan, trl, sampler, generate, vllm)}[contender]
     results = run(workloads.EVERY[name], model, Path(folder), int(steps), *overrides)
+    import torch
+
+    if torch.cuda.is_available():
+        results = [step | {"peak_gib": torch.cuda.max_memory_allocated() / 2**30} for step in results]
     (Path(folder) / "result.json").write_text(json.dumps(results))

@@ -25,7 +25,7 @@ OFFLINE = {
 
 
 def measure(contender, name, model, folder, warm_up, steps, device):
-    """Medians over the steps after any that warm up; and the process's peak memory."""
+    """Medians over the steps after any that warm up; and the process's peak memory, or its GPU's."""
     python = VLLM_PYTHON if contender == "vllm" else sys.executable
     command = [python, HERE / "contenders.py", contender, name, model, folder, str(warm_up + steps)]
     environment = os.environ | OFFLINE | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
@@ -37,7 +37,7 @@ def measure(contender, name, model, folder, warm_up, steps, device):
             sys.exit(f"{contender} failed on {name}:\n{(folder / 'log').read_text()[-3000:]}")
     timed = json.loads((folder / "result.json").read_text())[warm_up:]
     medians = {key: median(step.get(key, 0) for step in timed) for key in timed[0]}
-    return medians | {"steps": [step["seconds"] for step in timed], "peak_gib": usage.ru_maxrss / 2**20}
+    return {"steps": [step["seconds"] for step in timed], "peak_gib": usage.ru_maxrss / 2**20} | medians
 
 
 def contenders(name, workload):

@@ -285,6 +285,7 @@ def test_verify_names_a_dropped_tensor(model, monkeypatch):
         verify_model(str(model("llama")), ONE)
 
 
+@pytest.mark.slow
 def test_verify_finds_a_later_layer_across_ranks_in_a_users_family(model, tmp_path):
     family = tmp_path / "family.py"
     family.write_text(

@@ -127,6 +127,7 @@ def test_pass_at_k_and_intervals():
     assert (round(wilson["low"], 4), round(wilson["high"], 4)) == (0.2553, 0.3662)
 
 
+@pytest.mark.slow
 def test_trackers(job, monkeypatch):
     import mlflow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -13,8 +13,11 @@ AWKWARD = ["llama-tied", "llama-odd-heads", "deepseek-v3", "qwen3-vl-moe"]
 CASES = [
     *((name, layout) for name in tiny.MODELS for layout in (ONE, TP2, PP2, CP2)),
     *((name, layout) for name in WITH_EXPERTS for layout in (EP2, Layout(tp=2, etp=2))),
-    *((name, Layout(tp=2, cp=2, ep=2, etp=2)) for name in WITH_EXPERTS),
-    *((name, Layout(dp=2, pp=2, vpp=2, ep=2)) for name in WITH_EXPERTS),
+    *(
+        pytest.param(name, layout, marks=[] if name in AWKWARD else pytest.mark.slow)
+        for name in WITH_EXPERTS
+        for layout in (Layout(tp=2, cp=2, ep=2, etp=2), Layout(dp=2, pp=2, vpp=2, ep=2))
+    ),
     *(
         pytest.param(name, layout, marks=[] if name in AWKWARD else pytest.mark.slow)
         for name in tiny.MODELS

@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from archspan import native
 from archspan.engine.planning import plan, tokens
 from archspan.episode import Episode, Prompt
+from archspan.errors import RunError
 from archspan.megatron import head, kernels
 from archspan.megatron.device import current_device
 from archspan.megatron.pack import pack
 from archspan.megatron.rope import rotate
 from archspan.megatron.tiles import TilePlan, Tree, tree_attention
 from archspan.native import operators, products
+from archspan.workers.self_check import check_attention
 
 DTYPES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -172,6 +174,19 @@ def test_a_nan_is_not_lost(dtype):
     assert all(output[1].isnan().any() for output in outputs)
 
 
+def test_start_up_finds_a_wrong_backward_kernel(job, monkeypatch):
+    backward = kernels.attend_backward
+
+    def wrong(grad, *rest):
+        return backward(grad * (1.2 if grad.dtype == torch.bfloat16 else 1), *rest)
+
+    monkeypatch.setattr(native, "library", lambda: None)
+    check_attention()
+    monkeypatch.setattr(kernels, "attend_backward", wrong)
+    with pytest.raises(RunError, match="does not agree with float32"):
+        job.train("model.dtype=bfloat16")
+
+
 GROUPS = st.lists(
     st.tuples(st.integers(1, 30), st.lists(st.integers(1, 30), min_size=1, max_size=5)), max_size=8
 )
@@ -222,6 +237,7 @@ def test_replicas_get_equal_work():
     assert max(loads) < 1.05 * min(loads)
 
 
+@pytest.mark.slow
 def test_a_machine_without_a_compiler_trains_alike(job):
     job.start("trainer.steps=2", name="plain", env={"CXX": "no-such-compiler"}).finish()
     assert job.run("plain").column("actor/grad_norm") == pytest.approx(

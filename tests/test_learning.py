@@ -1,4 +1,4 @@
-"""Real models learn, and transformers sees the same gain. Run with -s for the figures."""
+"""Real models learn, and transformers sees the same gain. Run with -rP for the figures."""
 
 import io
 import random

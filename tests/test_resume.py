@@ -136,7 +136,7 @@ KILLS += [(TP2, ONE), (PP2, TP2), (DP2, TP2), (ONE, DP2), (EP2, ONE), (EP2, PP2)
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[] if n in (0, 1, 12) else pytest.mark.slow) for n in range(20)]
+    "seed", [pytest.param(n, marks=[] if n in (0, 1, 3) else pytest.mark.slow) for n in range(20)]
 )
 def test_sigkill_at_a_random_moment(job, shared_ranks, seed):
     """Odd seeds kill while a checkpoint is being written."""
@@ -156,7 +156,7 @@ def test_sigkill_at_a_random_moment(job, shared_ranks, seed):
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_signal_saves_and_exits(job, number):
     job.reward(REWARD.replace("    return", "    time.sleep(0.05)\n    return") + "import time")
     command = job.start(*LONG, "trainer.save_every=0")

@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from archspan import native
 from archspan.episode import Prompt
+from archspan.errors import UserError
 from archspan.rollout import graphs
 from archspan.rollout.draw import draw
 from archspan.rollout.model import SamplingModel
@@ -66,6 +67,13 @@ def test_recorded_steps_give_the_same_responses(model, monkeypatch, name):
     ):
         assert found.ids == expected.ids and found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     assert torch.cuda.is_available() or 2 < len(recorded) <= 10
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "llama-longrope"])
+def test_steps_that_depend_on_values_are_not_recorded(job, name):
+    job.rows([{"prompt": "a", "answer": "x"}])
+    with pytest.raises(UserError, match="cuda_graphs needs"):
+        job.train("rollout.cuda_graphs=true", "data.string_prompts=raw", model=name)
 
 
 def test_a_response_depends_on_neither_the_batch_nor_the_cache_budget(model):

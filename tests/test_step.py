@@ -47,7 +47,7 @@ def test_log_probs_and_raw_gradient(uneven, shared_ranks, name, layout):
         ("llama", ONE, ["rollout.top_k=5", "rollout.top_p=0.8", "algorithm.importance=token"]),
         ("deepseek-v3", TP2, ["engine.recompute=true"]),
         ("qwen2", PP2, ["engine.offload=[parameters, gradients, optimizer]", "engine.recompute=true"]),
-        ("qwen2", Layout(pp=3), []),
+        pytest.param("qwen2", Layout(pp=3), [], marks=pytest.mark.slow),
         ("qwen2", Layout(pp=2, vpp=2), ["engine.max_tokens_per_microbatch=45"]),
         ("qwen3-moe", EP2, ["engine.max_tokens_per_microbatch=45"]),
         ("llama", ONE, ["engine.backend=fsdp", "engine.recompute=true"]),
@@ -179,6 +179,26 @@ def test_a_rank_whose_heads_are_all_padding(job, shared_ranks, lora, layout):
 def test_an_id_that_the_model_has_no_embedding_for(job):
     with pytest.raises(UserError, match="only 65 embeddings"):
         job.train(model="llama-tied")
+
+
+@pytest.mark.parametrize("layout", [EP2], ids=str)
+def test_a_loss_that_is_a_constant_on_one_rank(job, shared_ranks, layout):
+    source = """import torch
+def loss(tokens, config):
+    scaled = tokens.logprobs{} * 0 if torch.distributed.get_rank() else tokens.logprobs
+    return -tokens.advantages * scaled, 0 * tokens.mask
+"""
+    options = ("trainer.steps=2", *flags(layout))
+    runs = [
+        job.train(
+            *options,
+            f"algorithm.loss={job.file(f'{name}.py', source.format(call))}",
+            name=name,
+            model="qwen3-moe",
+        )
+        for name, call in (("constant", ".detach()"), ("zero", ""))
+    ]
+    assert_same_tensors(runs[0].model, runs[1].model)
 
 
 def test_a_frozen_router_stays(job, model):

@@ -66,7 +66,8 @@ class RolloutConfig(Section):
     cache_gib: Positive | None = None
     """The sampler's key/value cache on each rank. By default 1 on a CPU, and half a GPU's free memory."""
     cuda_graphs: bool = False
-    """On a GPU, the built-in sampler replays each decoding step as a CUDA graph. Not yet run on one."""
+    """On a GPU, the built-in sampler replays a dense model's decoding steps as CUDA graphs. They are recorded
+    again for each batch, so it suits long responses. It has not run on a GPU."""
     max_staleness: Count = 0
     """How many steps sampling may run ahead of training."""
     agent: Function | None = None

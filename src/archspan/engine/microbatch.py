@@ -28,4 +28,4 @@ def apply_loss(
     value, sums = loss({name: tensor.to(first.device) for name, tensor in given.items()} | outputs)
     for name, part in sums.items():
         result.sums[name] = result.sums.get(name, 0.0) + part.item()
-    return value
+    return value if value.requires_grad else value + first.sum() * 0  # so does one whose loss is a constant

@@ -31,7 +31,9 @@ class CudaRecorder:
             with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
                 output = step(*inputs)
         except RuntimeError as error:
-            raise RunError(f"Set rollout.cuda_graphs=false: a step could not be recorded.\n{error}") from None
+            raise RunError(
+                f"Set rollout.cuda_graphs=false: a step could not be recorded.\n{error}"
+            ) from error
 
         def replay(*given: Tensor) -> Tensor:
             for recorded, tensor in zip(inputs, given, strict=True):

@@ -140,6 +140,12 @@ class RlJob(Job):
                 raise UserError(
                     "critic.path has another vocabulary than model.path. The critic reads the policy's ids."
                 )
+        actor = bridges[ACTOR].architecture
+        varies = actor.fixed_up_to < torch.inf or any(".experts." in name for name in actor.shapes)
+        if self.config.rollout.cuda_graphs and varies:
+            raise UserError(
+                "rollout.cuda_graphs needs a model without experts, and a RoPE that does not vary."
+            )
         greeting = [{"role": "user", "content": "."}]
         tools = self.agents.toolbox.schemas
         if tools and encoder.render(greeting, True, tools=tools) == encoder.render(greeting, True):

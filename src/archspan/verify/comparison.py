@@ -143,7 +143,8 @@ class Comparison:
 
     def _gradients(self) -> Check:
         head = Head("values") if self.architecture.is_classifier else Head(temperature=TEMPERATURE)
-        self.engine.forward_backward(self._share(), head, _weighted_sum)
+        for _ in range(2):  # replicas overlap their reduction from the second time on
+            self.engine.forward_backward(self._share(), head, _weighted_sum)
         parameters, floor = {}, 0.0
         if self.is_judge:
             for episode in self.episodes:

@@ -23,6 +23,7 @@ from archspan.rollout.servers.broadcast import Broadcaster
 from archspan.rollout.servers.replica import Endpoint
 from archspan.workers import hardware
 from archspan.workers.roles import ACTOR, Role
+from archspan.workers.self_check import check_attention
 
 ENGINES: dict[str, Callable[..., Engine]] = {"megatron": MegatronEngine, "fsdp": FsdpEngine}
 REPORT_S = 0.2  # how often a sampling rank hands over what has ended
@@ -36,6 +37,8 @@ class Worker:
             import_file(Path(path), source)
         ranks.initialize(config.parallel, config.trainer.worker_timeout_s)
         self.dtype = min(gather_objects(resolve_dtype(config.model.dtype)), key=lambda dtype: -dtype.itemsize)
+        if self.dtype == torch.bfloat16:
+            check_attention()
         self.bridges = {name: role.open() for name, role in roles.items()}
         settings = config.engine
         self.shares_gpu = (
