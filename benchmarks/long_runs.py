@@ -79,9 +79,10 @@ def data(folder):
 
 
 def steps(folder):
-    seen = train(folder, 1000, "trainer.steps=300")
+    seen = train(folder, 1000, "trainer.steps=1500")
     print(
-        "resident GiB:", ", ".join(f"{seen[step - 1][1]:.3f} at step {step}" for step in (25, 100, 200, 299))
+        "resident GiB:",
+        ", ".join(f"{seen[step - 1][1]:.3f} at step {step}" for step in (25, 100, 300, 500, 1499)),
     )
 
 
