@@ -219,7 +219,7 @@ def test_tensors_pickle_but_a_checkpoints_metadata_runs_no_code(model, tmp_path)
     (tmp_path / "checkpoint/.metadata").write_bytes(
         pickle.dumps(Call(torch.storage._load_from_bytes, inner.getvalue()))
     )
-    with pytest.raises((RunError, pickle.UnpicklingError), match="disallowed|metadata is None"):
+    with pytest.raises((RunError, pickle.UnpicklingError), match=r"disallowed|metadata is None"):
         checkpoint.load([], tmp_path / "checkpoint")
     assert not (tmp_path / "ran").exists()
 
