@@ -1,5 +1,6 @@
 """Joins the ranks of a job into Megatron's process groups."""
 
+import gc
 import os
 import warnings
 from datetime import timedelta
@@ -39,9 +40,11 @@ def initialize(layout: Layout, timeout_s: float = 3600) -> None:
             f"The layout ({layout}) needs {layout.ranks} ranks, and {dist.get_world_size()} are running."
         )
     warnings.filterwarnings("ignore", module=r"megatron\.")
-    if core.parallel_state.model_parallel_is_initialized() and current_layout() == layout:
-        return
-    core.parallel_state.destroy_model_parallel()
+    if core.parallel_state.model_parallel_is_initialized():
+        if current_layout() == layout:
+            return
+        core.parallel_state.destroy_model_parallel()
+        gc.collect()  # a group's threads run until the last model that used it is gone
     core.parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,

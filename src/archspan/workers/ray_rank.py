@@ -1,13 +1,13 @@
 """What runs inside each Ray actor."""
 
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -76,7 +76,12 @@ class Rank:
         if gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own[0] for own in neighbours)
         os.environ.update(interface_settings(address) | dict(os.environ))
-        torch.set_num_threads(max(1, len(psutil.Process().cpu_affinity()) // len(neighbours)))
+        cores = os.cpu_count() or 1
+        if sys.platform == "linux":
+            cores = len(os.sched_getaffinity(0))
+            if not gpus:  # each of gloo's many threads wakes often, and should not preempt the work
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        torch.set_num_threads(max(1, cores // len(neighbours)))
 
         from archspan.megatron.ranks import join
 
@@ -85,6 +90,7 @@ class Rank:
 
     def build(self, factory: Callable[[], object]) -> Failure | None:
         def build() -> None:
+            self.worker = None  # so that its memory and process groups can go first
             self.worker = factory()
 
         return _guarded("start-up", build)
