@@ -60,19 +60,22 @@ class Counter:
 CLASSES = "tools:\n- {class_name: 'tools.py:Counter', config: {step: 2}, tool_schema: {type: function, function: {name: count}}}\n"
 
 
-@pytest.mark.parametrize("layout", [ONE, CP2], ids=str)
-def test_a_multi_turn_step_equals_transformers(job, tmp_path, shared_ranks, layout):
-    source = tiny.write("qwen3", tmp_path / "source")
+def assert_multi_turn_step(job, source, *overrides):
     (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, *range(200, 260)]}))
     options = (
         f"rollout.agent={job.file('agent.py', AGENT)}",
         "rollout.max_new_tokens=90",
         "rollout.max_turns=3",
     )
-    run = job.train(f"model.path={source}", *options, *flags(layout), *oracle.PLAIN_DESCENT)
+    run = job.train(f"model.path={source}", *options, *overrides, *oracle.PLAIN_DESCENT)
     assert run.column("response/turns")[0] > 2
     assert all(episode["response_mask"][-1] == 1 for episode in run.episodes())
     oracle.assert_grpo_step(run, source)
+
+
+@pytest.mark.parametrize("layout", [ONE, CP2], ids=str)
+def test_a_multi_turn_step_equals_transformers(job, tmp_path, shared_ranks, layout):
+    assert_multi_turn_step(job, tiny.write("qwen3", tmp_path / "source"), *flags(layout))
 
 
 class Script:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import json
 from pathlib import Path
 
 import httpx
@@ -14,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 from support import SMOLLM, Run, wait_for
-from test_agents import AGENT
+from test_agents import assert_multi_turn_step
 
 import archspan
 from archspan.algorithms.objectives import likelihood_objective
@@ -207,12 +206,4 @@ def test_images(job, tmp_path, backend):
 @pytest.mark.parametrize("backend", SERVERS)
 def test_several_turns(job, tmp_path, backend):
     source = tiny.write("LlamaForCausalLM", tmp_path / "source", **SHAPE)
-    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, *range(200, 260)]}))
-    options = (
-        f"rollout.agent={job.file('agent.py', AGENT)}",
-        "rollout.max_new_tokens=90",
-        "rollout.max_turns=3",
-    )
-    run = job.train(f"model.path={source}", *options, *choose(backend), *oracle.PLAIN_DESCENT)
-    assert run.column("response/turns")[0] > 2
-    oracle.assert_grpo_step(run, source)
+    assert_multi_turn_step(job, source, *choose(backend))
