@@ -12,7 +12,7 @@ import workloads
 
 
 def fast_dtype():
-    from archspan.megatron.device import resolve_dtype
+    from archspan.device import resolve_dtype
 
     return resolve_dtype("auto")
 
@@ -163,7 +163,7 @@ def generate(workload, model, folder, steps):
     import torch
     import transformers
 
-    from archspan.megatron.device import current_device
+    from archspan.device import current_device
 
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=fast_dtype()).to(current_device())
     lengths = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens}

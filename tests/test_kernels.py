@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from archspan import native
+from archspan.device import current_device
 from archspan.engine.planning import plan, tokens
 from archspan.episode import Episode, Prompt
 from archspan.errors import RunError
 from archspan.megatron import head, kernels
-from archspan.megatron.device import current_device
 from archspan.megatron.pack import pack
 from archspan.megatron.rope import rotate
 from archspan.megatron.tiles import TilePlan, Tree, tree_attention

@@ -11,7 +11,7 @@ from support import SMOLLM, SMOLVLM, Run
 
 import archspan
 from archspan.data.tasks import shapes, sums
-from archspan.megatron.device import resolve_dtype
+from archspan.device import resolve_dtype
 from archspan.rewards.builtin import last_number
 
 pytestmark = pytest.mark.slow

@@ -26,8 +26,8 @@ from archspan.bridge.source import COMPANIONS_FOLDER, TENSOR_LIST, Source, check
 from archspan.bridge.spelling import Part, Stored
 from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights
 from archspan.config.layout import Layout
+from archspan.device import current_device, dtype_name
 from archspan.errors import UserError
-from archspan.megatron.device import current_device, dtype_name
 
 Chunks = Sequence[Any]  # a rank's PackedModels, one for each virtual pipeline stage
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from archspan.bridge.shards import Box, Shard
 from archspan.bridge.spelling import Part
+from archspan.device import current_device
 from archspan.errors import RunError, UserError
-from archspan.megatron.device import current_device
 
 Values = Callable[[Shard], Tensor]
 

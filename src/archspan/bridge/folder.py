@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from archspan.bridge.spelling import Stored
+from archspan.device import dtype_name
 from archspan.errors import UserError, some
-from archspan.megatron.device import dtype_name
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -20,13 +20,13 @@ from archspan.bridge.shards import Box, Shard, weight_runs
 from archspan.bridge.spelling import Stored
 from archspan.bridge.unbridged import Unbridged
 from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.device import current_device
 from archspan.engine.hugging_face import PackedTransformer
 from archspan.engine.microbatch import apply_loss
 from archspan.engine.optimizer import MOMENTS
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
-from archspan.megatron.device import current_device
 
 AGREEMENT = {torch.float32: 1e-3, torch.bfloat16: 0.25}  # the mean difference of a token's log-prob
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from archspan.bridge.architecture import Architecture
+from archspan.device import choose_experts, current_device
 from archspan.engine.protocol import Head, Tensors
 from archspan.episode import Episode
-from archspan.megatron.device import choose_experts, current_device
 from archspan.megatron.head import logprobs_and_entropy
 from archspan.megatron.kernels import settings_of
 from archspan.megatron.pack import MASKED, Pack, pack, text_positions

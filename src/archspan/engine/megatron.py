@@ -15,12 +15,12 @@ from archspan.bridge.layout import RECOMPUTE
 from archspan.bridge.shards import Shard, find_tensors
 from archspan.bridge.spelling import Stored
 from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.device import current_device
 from archspan.engine.microbatch import apply_loss
 from archspan.engine.offload import Parking
 from archspan.engine.optimizer import Optimizer
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.megatron import core
-from archspan.megatron.device import current_device
 from archspan.megatron.pipeline import KnownShapes
 
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archspan import native
+from archspan.device import current_device
 from archspan.megatron import core
-from archspan.megatron.device import current_device
 from archspan.native import operators, products
 
 

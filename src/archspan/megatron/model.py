@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from archspan.device import current_device
 from archspan.episode import Episode
 from archspan.errors import UserError
 from archspan.megatron import adapters, core
 from archspan.megatron.attention import PackView
 from archspan.megatron.blueprint import Blueprint
-from archspan.megatron.device import current_device
 from archspan.megatron.head import logprobs_and_entropy
 from archspan.megatron.pack import Pack, pack, text_positions
 from archspan.megatron.spec import block_spec

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from archspan.device import current_device, has_grouped_product
 from archspan.megatron import core
-from archspan.megatron.device import current_device, has_grouped_product
 from archspan.megatron.layers import gated
 
 

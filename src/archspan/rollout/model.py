@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from archspan.bridge.spelling import Stored
+from archspan.device import choose_experts, current_device
 from archspan.episode import Prompt
 from archspan.errors import RunError, some
-from archspan.megatron.device import choose_experts, current_device
 from archspan.megatron.kernels import settings_of
 from archspan.megatron.pack import text_positions
 from archspan.megatron.tiles import equal_channels

@@ -5,8 +5,8 @@ import torch
 
 from archspan.bridge.memory import rank_memory
 from archspan.config.schema import Config, RunConfig
+from archspan.device import dtype_name, resolve_dtype
 from archspan.errors import UserError
-from archspan.megatron.device import dtype_name, resolve_dtype
 from archspan.trainer import console
 from archspan.trainer.job import Job, RlJob
 from archspan.workers.roles import ACTOR

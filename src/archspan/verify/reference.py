@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from archspan.bridge.architecture import Architecture
+from archspan.device import current_device
 from archspan.episode import Episode
-from archspan.megatron.device import current_device
 
 
 class Reference:

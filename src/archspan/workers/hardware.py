@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from archspan.megatron.device import current_device
+from archspan.device import current_device
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 

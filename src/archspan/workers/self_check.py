@@ -2,8 +2,8 @@
 
 import torch
 
+from archspan.device import current_device
 from archspan.errors import RunError
-from archspan.megatron.device import current_device
 from archspan.megatron.tiles import TilePlan, Tree, tree_attention
 
 LIMIT = 0.05  # of a tensor's norm; rounding gives about a tenth of it

@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from archspan.bridge.exchange import gather_objects
 from archspan.config.schema import Config, RunConfig
+from archspan.device import current_device, dtype_name, resolve_dtype
 from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Engine, Head, Loss, Microbatches, Result
 from archspan.files import import_file
 from archspan.megatron import ranks
-from archspan.megatron.device import current_device, dtype_name, resolve_dtype
 from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.sampler import Sampler

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from archspan.bridge.writer import BUCKET_BYTES
+from archspan.device import current_device, dtype_name
 from archspan.errors import RunError
-from archspan.megatron.device import current_device, dtype_name
 from archspan.rollout.servers.replica import Endpoint
 from archspan.stores import host_store
 
