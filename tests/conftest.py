@@ -7,7 +7,10 @@ import pytest
 from archspan.quiet import silence_libraries
 
 silence_libraries()
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # so that ranks can import the tests' functions
+# So that ranks can import the tests' functions.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
+)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
 )
@@ -33,16 +36,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """Gives a tiny model's folder by its name. Do not change what is in it."""
-    import tiny
+    from support import TinyModels
 
-    folders = {}
-
-    def get(name):
-        if name not in folders:
-            folders[name] = tiny.write(name, tmp_path_factory.mktemp(name))
-        return folders[name]
-
-    return get
+    return TinyModels(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture(scope="session")

@@ -36,6 +36,21 @@ def flags(layout):
     return [f"parallel.{name}={size}" for name, size in vars(layout).items()]
 
 
+class TinyModels:
+    """Writes each tiny model on first use. It can be pickled, and so passed to the simulated device's process."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def __call__(self, name):
+        import tiny
+
+        folder = self.root / name
+        if not folder.exists():
+            tiny.write(name, folder)
+        return folder
+
+
 def _apply(function, *arguments):
     return function(*arguments)
 

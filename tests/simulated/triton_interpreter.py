@@ -1,0 +1,135 @@
+"""Runs a Triton kernel in Triton's interpreter, directly on the device's memory.
+
+TRITON_INTERPRET stays unset, so that the same kernels can also be compiled.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from torch import Tensor
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+from triton.runtime.jit import JITFunction
+
+from simulated import memory, triton_math
+
+builder = interpreter.interpreter_builder
+_lock = threading.RLock()  # the interpreter's state is global
+_ABSENT = object()
+
+
+@dataclass
+class Launch:
+    function: JITFunction
+    arguments: dict[str, Any]
+    signature: dict[str, str]
+    grid: tuple[int, int, int]
+
+    def __post_init__(self) -> None:
+        self.tensors = {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
+        for name, tensor in self.tensors.items():
+            if not tensor.is_cuda and not tensor.is_pinned():
+                raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
+
+
+@contextmanager
+def replacing(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Set attributes for a while. `mock.patch` is too slow for hundreds of them at every launch."""
+    originals = []
+    for owner, name, value in replacements:
+        originals.append((owner, name, vars(owner).get(name, _ABSENT)))
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for owner, name, value in reversed(originals):
+            if value is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
+
+
+_rewritten: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def _call(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
+    if function.fn not in _rewritten:
+        _rewritten[function.fn] = interpreter.FunctionRewriter(function.fn).rewrite_ast()
+    return _rewritten[function.fn](*args, **kwargs)
+
+
+@cache
+def _language_patches() -> list[tuple[Any, str, Any]]:
+    """What the interpreter changes in `triton.language`, which it would search for again at every call."""
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    patches = [(owner, name, getattr(owner, name)) for owner, name, _ in scope._changes]
+    scope.restore()
+    return [*patches, *triton_math.libdevice_patches(), (JITFunction, "__call__", _call)]
+
+
+def _kernel_value(value: Any, type_name: str) -> Any:
+    if type_name == "constexpr":
+        return value
+    dtype = tl.str_to_ty(type_name, None)
+    return tl.tensor(TensorHandle(np.array([value], dtype=interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+
+def run_programs(
+    launch: Launch, programs: Iterable[tuple[int, ...]], addresses: dict[str, int], overrides: dict[str, Any]
+) -> None:
+    """Run some of a launch's programs, with its tensors at `addresses`, and some of the builder replaced."""
+    values = {
+        name: _kernel_value(addresses.get(name, value), launch.signature.get(name, "constexpr"))
+        for name, value in launch.arguments.items()
+    }
+    patches = [(builder, name, value) for name, value in overrides.items()]
+    with _lock, replacing([*_language_patches(), *patches]), np.errstate(all="ignore"):
+        builder.set_grid_dim(*launch.grid)
+        for program in programs:
+            builder.set_grid_idx(*program)
+            _call(launch.function, **values)
+
+
+def run(launch: Launch, check_bounds: bool = False) -> None:
+    views = {name: memory.to_host(tensor) for name, tensor in launch.tensors.items()}
+    addresses = {name: view.data_ptr() for name, view in views.items()}
+    overrides = _bounds_checks(launch, views.values()) if check_bounds else {}
+    run_programs(launch, itertools.product(*map(range, launch.grid)), addresses, overrides)
+
+
+def _bounds_checks(launch: Launch, tensors: Iterable[Tensor]) -> dict[str, Any]:
+    """Loads and stores that raise where the interpreter's would corrupt the process."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    ranges = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+    real_load, real_store = builder.create_masked_load, builder.create_masked_store
+
+    def check(pointers: TensorHandle, mask: TensorHandle) -> None:
+        outside = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
+        for start, stop in ranges:
+            outside &= (pointers.data < start) | (pointers.data >= stop)
+        if outside.any():
+            raise RuntimeError(f"CUDA error: an illegal memory access in {launch.function.__name__}.")
+
+    def load(pointers: TensorHandle, mask: TensorHandle, *rest: Any) -> TensorHandle:
+        check(pointers, mask)
+        return real_load(pointers, mask, *rest)
+
+    def store(pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any) -> None:
+        check(pointers, mask)
+        real_store(pointers, value, mask, *rest)
+
+    return {"create_masked_load": load, "create_masked_store": store}
+
+
+def install() -> None:
+    # `debug` turns on Inductor's checks of indirect indices. Checking for overflow would triple the time.
+    builder.options = interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)
+    triton_math.install()
