@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from archspan.config.schema import ClusterConfig
-from archspan.errors import RunError
+from archspan.errors import RunError, UserError
 
 MEMORY_ADVICE = {
     "sample": "Lower rollout.cache_gib or rollout.max_new_tokens, or set engine.offload.",
@@ -84,7 +84,12 @@ class InProcess:
 def start_ranks(size: int, together: int, cluster: ClusterConfig, timeout_s: float) -> Executor:
     """Each run of `together` ranks is kept on one node."""
     if size == 1 and not cluster.address:
-        return InProcess()
+        has_gpu = torch.cuda.is_available()
+        if cluster.device == "cuda" and not has_gpu:
+            raise UserError("cluster.device is cuda, and torch finds no GPU on this machine.")
+        # Once a process has seen its GPUs it cannot hide them, so a CPU rank then needs a new one.
+        if not (cluster.device == "cpu" and has_gpu):
+            return InProcess()
     from archspan.workers.ray_executor import RayExecutor
 
     return RayExecutor(size, together, cluster, timeout_s)

@@ -27,17 +27,18 @@ class RayExecutor:
         self.size, self.timeout_s, self.broken = size, timeout_s, False
         self.actors: list[Any] = []
         with ExitStack() as stack:
-            self._connect(cluster.address, stack)
+            self._connect(cluster, stack)
             found = "GPU" if self.ray.cluster_resources().get("GPU") else "CPU"
             self.resource = {"cuda": "GPU", "cpu": "CPU"}.get(cluster.device, found)
             self._start_actors(self._reserve(together, cluster.wait_s), together)
             self._join()
             self.stack = stack.pop_all()
 
-    def _connect(self, address: str | None, stack: ExitStack) -> None:
+    def _connect(self, cluster: ClusterConfig, stack: ExitStack) -> None:
+        address = cluster.address
         os.environ.update(local_ray.QUIET)
         if address is None:
-            gpus = torch.cuda.device_count()
+            gpus = 0 if cluster.device == "cpu" else torch.cuda.device_count()
             if 0 < gpus < self.size:
                 raise UserError(f"The layout needs {self.size} GPUs, and this machine has {gpus}.")
             os.environ.update(local_ray.PRIVATE)

@@ -73,8 +73,9 @@ class Rank:
         """`neighbours` holds the GPUs of each rank on this node. NCCL must see them all to use their links."""
         _, address, gpus = self.place()
         os.environ["LOCAL_RANK"] = str(local)
-        if gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own[0] for own in neighbours)
+        # Ray leaves a node's GPUs visible to an actor that reserved none.
+        visible = [reserved[0] for reserved in neighbours] if gpus else []
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
         os.environ.update(interface_settings(address) | dict(os.environ))
         cores = os.cpu_count() or 1
         if sys.platform == "linux":
@@ -82,6 +83,12 @@ class Rank:
             if not gpus:  # each of gloo's many threads wakes often, and should not preempt the work
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         torch.set_num_threads(max(1, cores // len(neighbours)))
+
+        if not gpus and torch.cuda.is_available():
+            raise RunError(
+                "This rank reserved no GPU, but CUDA started before the node's GPUs could be hidden. "
+                "Start Ray with CUDA_VISIBLE_DEVICES= on that node."
+            )
 
         from archspan.megatron.ranks import join
 
