@@ -45,7 +45,7 @@ class MegatronEngine:
         self.wrapped = list(self.chunks)
         if optim is not None:
             self._distribute()
-            self.optimizer = Optimizer(self.wrapped, optim, dtype)
+            self.optimizer = Optimizer(self.wrapped, optim)
         self.parking = {
             kind: Parking(keep_values=kind != "gradients")
             for kind in config.offload
@@ -190,4 +190,4 @@ class MegatronEngine:
         with self._using("parameters", "optimizer"):
             checkpoint.load((checkpoint.Block(s.weight, s.box, current_values(s)) for s in shards), folder)
             common = checkpoint.load((block for s in shards for block in self.optimizer.blocks(s)), folder)
-            self.optimizer.set_steps(common["optimizer_steps"])
+            self.optimizer.steps = common["optimizer_steps"]

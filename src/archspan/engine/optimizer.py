@@ -1,91 +1,148 @@
-"""Megatron's distributed optimizer, and its state as blocks that any layout can load."""
+"""AdamW over Megatron's gradient buffers. Each data-parallel rank updates the range that it reduced."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from archspan.bridge.checkpoint import Block
 from archspan.bridge.shards import Shard
 from archspan.config.schema import OptimConfig
+from archspan.device import current_device
 from archspan.megatron import core
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+@dataclass(frozen=True)
+class Range:
+    """A flat run of a parameter, with its gradient and its float32 state."""
+
+    start: int  # in the flattened parameter
+    weights: Tensor
+    gradient: Tensor
+    master: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    decays: bool
+
+
+def gradient_buffers(wrapped: Sequence[Any]) -> list[Any]:
+    return [buffer for chunk in wrapped for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+
+
+def _reduced_here(buffer: Any) -> Iterator[tuple[Tensor, slice]]:
+    """Megatron's reduce-scatter leaves each rank the sum for an equal part of every bucket."""
+    group = buffer.data_parallel_group
+    for parameter, (start, stop, bucket_index) in buffer.param_index_map.items():
+        bucket = buffer.buckets[bucket_index]
+        size = bucket.grad_data.numel() // group.size()
+        first = bucket.offset + size * group.rank()
+        low, high = max(start, first), min(stop, first + size)
+        if low < high:
+            yield parameter, slice(low - start, high - start)
+
+
+def _counts_in_norm(parameter: Tensor) -> bool:
+    """Of the copies on several tensor-parallel ranks or pipeline stages, only one counts."""
+    is_tied_copy = getattr(parameter, "shared", False)
+    return not is_tied_copy and core.tensor_parallel.param_is_not_tensor_parallel_duplicate(parameter)
+
+
 class Optimizer:
     """Build it after the weights are loaded: it takes its float32 master copy from them."""
 
-    def __init__(self, wrapped: Sequence[Any], config: OptimConfig, dtype: torch.dtype) -> None:
-        self.clip = config.clip_grad
-        settings = core.OptimizerConfig(
-            lr=config.lr,
-            adam_beta1=config.betas[0],
-            adam_beta2=config.betas[1],
-            adam_eps=config.eps,
-            weight_decay=config.weight_decay,
-            bf16=dtype == torch.bfloat16,
-            params_dtype=dtype,
-            use_distributed_optimizer=True,
-        )
-        with core.constructing():
-            self.megatron = core.get_megatron_optimizer(
-                settings, list(wrapped), use_gloo_process_groups=False
-            )
-        self.parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
-        self.steps = 0
-        # For each parameter: this rank's flat range of it as master weights and moments, and where it starts.
-        self.ranges: dict[Tensor, tuple[Tensor, dict[str, Tensor], int]] = {}
-        for part in self.parts:
-            self._use_fused_adam(part, config)
-
-    def _use_fused_adam(self, part: Any, config: OptimConfig) -> None:
-        """The same optimizer with or without Transformer Engine, and its state there from the start."""
-        groups = [
-            {"params": group["params"], "weight_decay": config.weight_decay * group["wd_mult"]}
-            for group in part.optimizer.param_groups
+    def __init__(self, wrapped: Sequence[Any], config: OptimConfig) -> None:
+        self.wrapped, self.config, self.steps = wrapped, config, 0
+        self.ranges = {
+            parameter: self._range(parameter, span)
+            for buffer in gradient_buffers(wrapped)
+            for parameter, span in _reduced_here(buffer)
+        }
+        self.in_norm = [
+            held.gradient for parameter, held in self.ranges.items() if _counts_in_norm(parameter)
         ]
-        part.optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
-        for parameter, (group, order) in part.model_param_group_index_map.items():
-            master = part.optimizer.param_groups[group]["params"][order]
-            state = {name: torch.zeros_like(master) for name in MOMENTS}
-            part.optimizer.state[master] = state
-            state["step"] = torch.zeros((), device=master.device)  # one each: Adam advances them one by one
-            self.ranges[parameter] = master, state, part._get_model_param_range_map(parameter)["param"].start
+
+    def _range(self, parameter: Any, span: slice) -> Range:
+        weights = parameter.detach().view(-1)[span]
+        master = self._master(weights)
+        return Range(
+            start=span.start,
+            weights=weights,
+            gradient=parameter.main_grad.view(-1)[span],
+            master=master,
+            exp_avg=torch.zeros_like(master),
+            exp_avg_sq=torch.zeros_like(master),
+            decays=parameter.dim() > 1,
+        )
+
+    def _master(self, weights: Tensor) -> Tensor:
+        return weights.float()  # float32 weights are their own master
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        self.megatron.prepare_grads()
-        norm = float(self.megatron.get_grad_norm())
+        norm = self._gradient_norm()
         if math.isfinite(norm):
-            if 0 < self.clip < norm:
-                for master, _, _ in self.ranges.values():
-                    master.grad.mul_(self.clip / (norm + 1e-6))  # type: ignore[union-attr]
-            for part in self.parts:
-                for group in part.optimizer.param_groups:
-                    group["lr"] = lr
-            self.megatron.step_with_ready_grads()
+            if 0 < self.config.clip_grad < norm:
+                for held in self.ranges.values():
+                    held.gradient.mul_(self.config.clip_grad / (norm + 1e-6))
+            self._update(lr)
             self.steps += 1
+            for chunk in self.wrapped:
+                chunk.start_param_sync()  # gathers the other ranks' ranges, in the current stream's order
         return norm
 
-    def set_steps(self, steps: int) -> None:
-        self.steps = steps
-        for _, state, _ in self.ranges.values():
-            state["step"].fill_(steps)
+    def _gradient_norm(self) -> float:
+        squared = torch.nn.utils.get_total_norm(self.in_norm).square().to(current_device())
+        dist.all_reduce(squared)
+        return math.sqrt(squared.item())
+
+    def _update(self, lr: float) -> None:
+        self._adamw(list(self.ranges.values()), lr)
+        for held in self.ranges.values():
+            if held.master is not held.weights:
+                held.weights.copy_(held.master)
+
+    def _adamw(self, ranges: Sequence[Range], lr: float) -> None:
+        """Update the masters and moments, on the device that holds them."""
+        config = self.config
+        for decays in (True, False):
+            if not (group := [held for held in ranges if held.decays == decays]):
+                continue
+            steps = torch.full((len(group),), self.steps, dtype=torch.float32, device=group[0].master.device)
+            adamw(
+                params=[held.master for held in group],
+                grads=[held.gradient for held in group],
+                exp_avgs=[held.exp_avg for held in group],
+                exp_avg_sqs=[held.exp_avg_sq for held in group],
+                max_exp_avg_sqs=[],
+                state_steps=list(steps.unbind()),  # one each, since it advances them all
+                fused=True,
+                amsgrad=False,
+                beta1=config.betas[0],
+                beta2=config.betas[1],
+                lr=lr,
+                weight_decay=config.weight_decay if decays else 0.0,
+                eps=config.eps,
+                maximize=False,
+            )
 
     def blocks(self, shard: Shard) -> Iterator[Block]:
         """This rank's part of a shard's master weights, under the weight's own key, and of its moments."""
-        if shard.tensor in self.ranges:
-            master, state, start = self.ranges[shard.tensor]
-            for prefix, flat in {"": master, **{f"optimizer.state.{n}.": state[n] for n in MOMENTS}}.items():
-                for box, data in shard.within(flat.detach(), start):
+        if held := self.ranges.get(shard.tensor):
+            moments = {f"optimizer.state.{name}.": getattr(held, name) for name in MOMENTS}
+            for prefix, flat in ({"": held.master} | moments).items():
+                for box, data in shard.within(flat, held.start):
                     yield Block(shard.weight, box, data, prefix)
 
     def tensors(self) -> Iterator[Tensor]:
-        """The memory that is the optimizer's alone."""
-        for parameter, (master, state, _) in self.ranges.items():
-            yield from (state[name] for name in MOMENTS)
-            if parameter.dtype != torch.float32:
-                yield master
+        """The device memory that is the optimizer's alone."""
+        for held in self.ranges.values():
+            yield from (held.exp_avg, held.exp_avg_sq)
+            if held.master is not held.weights:
+                yield held.master
