@@ -43,6 +43,6 @@ def evaluate(config: ConfigSource, *overrides: str) -> list[dict[str, Any]]:
 def dry_run(config: ConfigSource, *overrides: str, supervised: bool = False) -> None:
     """Check the config, data, reward and layout without loading weights, and print what a run would do."""
     checked = _load(config, overrides, supervised)
-    from archspan.trainer import rehearsal
+    from archspan.trainer.dry_run import describe_run
 
-    rehearsal.rehearse(checked)
+    describe_run(checked)

@@ -11,11 +11,11 @@ def current_device() -> torch.device:
     return torch.device("cpu")
 
 
-def resolve_dtype(name: str) -> torch.dtype:
+def resolve_dtype(name: str, device_type: str | None = None) -> torch.dtype:
     """Emulated bfloat16 is several times slower than float32, so `auto` asks for real instructions."""
     if name != "auto":
         return getattr(torch, name)
-    if torch.cuda.is_available():
+    if (device_type or current_device().type) == "cuda":
         fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         capabilities = torch.cpu.get_capabilities()

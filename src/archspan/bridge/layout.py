@@ -4,6 +4,7 @@ Padding is zeros at the end of a dimension. A padded head or MLP column has zero
 weights, so it adds nothing, gets a zero gradient, and stays zero. It is in no checkpoint or export.
 """
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -26,7 +27,6 @@ ENGINE_SETTINGS = {
     "moe_router_dtype": "fp32",
     "hetereogenous_dist_checkpoint": True,  # one key for each layer (the spelling is Megatron's)
 }
-RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 def megatron_settings(
@@ -96,6 +96,14 @@ def _tensor_settings(settings: dict[str, Any], layout: Layout) -> dict[str, Any]
     if experts and experts % layout.ep:
         raise UserError(f"ep={layout.ep} does not divide {experts} experts. ep can be {_divisors(experts)}.")
     return padded
+
+
+def chunk_layers(blueprint: Blueprint, layout: Layout) -> list[range]:
+    """The layers of each stage or virtual stage, in the model's order. Chunk n is on stage n % pp."""
+    if layout.pp == 1:
+        return [range(len(blueprint.sparse))]
+    ends = accumulate((names.count("decoder") for names in _stages(blueprint, layout)), initial=0)
+    return [range(first, end) for first, end in pairwise(ends)]
 
 
 def _stages(blueprint: Blueprint, layout: Layout) -> list[list[str]]:

@@ -1,8 +1,9 @@
 """The settings of a run, with their defaults and meanings."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, StrictBool, ValidationError, ValidationInfo, field_validator, model_validator
 
 from archspan.config.fields import (
     Amount,
@@ -23,6 +24,10 @@ from archspan.config.layout import Layout
 from archspan.config.rollout import RolloutConfig
 
 GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "reinforce_pp_baseline", "opo", "gpg")
+
+CheapPart = Literal["activation", "rope", "norm"]
+CHEAP_PARTS: tuple[CheapPart, ...] = get_args(CheapPart)  # the cheapest to recompute first
+RecomputeSetting = Literal["auto"] | StrictBool | Count | list[CheapPart]
 
 
 class LoraConfig(Section):
@@ -180,14 +185,32 @@ class OptimConfig(Section):
 class EngineConfig(Section):
     backend: Literal["megatron", "fsdp"] = "megatron"
     """What trains the model. `fsdp` needs no family in the bridge, and has only `parallel.dp`."""
-    max_tokens_per_microbatch: Size = 4096
-    """Bounds activation memory and changes no result. A longer sequence gets a micro-batch to itself."""
-    recompute: bool = False
-    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    max_tokens_per_microbatch: Literal["auto"] | Size = "auto"
+    """Bounds activation memory and changes no result. A longer sequence gets a micro-batch to itself.
+    `auto` is the fastest size that fits."""
+    recompute: RecomputeSetting = "auto"
+    """What the backward pass computes again instead of keeping: `false`; a list of cheap parts among
+    `activation`, `rope` and `norm`; a number n, for those parts and n whole layers of each pipeline stage; or
+    `true`, for all layers. `auto` is the least that fits."""
     offload: list[Literal["parameters", "gradients", "optimizer"]] = []
-    """What waits in host memory while the engine is idle."""
+    """What waits in host memory while the sampler or another role has the device."""
+    optimizer_on: Literal["auto", "device", "host"] = "auto"
+    """Where the optimizer's state lives and is updated. `auto` is `host` only if nothing else fits."""
     megatron: dict[str, Any] = {}
     """Further settings for Megatron's `TransformerConfig`."""
+
+    @field_validator("max_tokens_per_microbatch", "recompute", mode="wrap")
+    @classmethod
+    def _explain_choices(cls, value: Any, check: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        """One message, in place of one for each member of the union."""
+        try:
+            return check(value)
+        except ValidationError:
+            if info.field_name == "recompute":
+                raise ValueError(
+                    f"expected auto, false, true, a number of layers, or a list among {', '.join(CHEAP_PARTS)}"
+                ) from None
+            raise ValueError("expected auto, or a number of tokens that is 1 or more") from None
 
 
 class TrainerConfig(Section):
@@ -279,6 +302,12 @@ class RunConfig(Section):
             )
         if self.engine.backend == "fsdp" and (self.engine.offload or self.engine.megatron):
             raise ValueError("engine.offload and engine.megatron apply only to engine.backend=megatron")
+        if self.engine.backend == "fsdp" and self.engine.optimizer_on == "host":
+            raise ValueError("engine.optimizer_on=host applies only to engine.backend=megatron")
+        if self.engine.backend == "fsdp" and isinstance(self.engine.recompute, list):
+            raise ValueError(
+                "engine.backend=fsdp recomputes only whole layers; give engine.recompute a number"
+            )
         return self
 
 

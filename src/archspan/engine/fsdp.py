@@ -25,6 +25,7 @@ from archspan.engine.hugging_face import PackedTransformer
 from archspan.engine.microbatch import apply_loss
 from archspan.engine.optimizer import MOMENTS
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
+from archspan.engine.recompute import Recompute
 from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
 
@@ -51,7 +52,7 @@ class FsdpEngine:
         for name, parameter in inner.named_parameters():
             first_part = bridge.architecture.spell({name: tuple(parameter.shape)})[name][0]
             parameter.requires_grad_(optim is not None and not is_frozen(self.weight_of[first_part.name].key))
-        self._shard(config.recompute)
+        self._shard(Recompute.from_setting(config.recompute).layers)
 
         persistent = inner.state_dict().keys()
         buffers = {name: buffer for name, buffer in inner.named_buffers() if name in persistent}
@@ -67,12 +68,12 @@ class FsdpEngine:
         if isinstance(bridge.architecture.family, Unbridged) and not bridge.blueprint.labels:
             self._check_packing()
 
-    def _shard(self, recompute: bool) -> None:
+    def _shard(self, recomputed_layers: int) -> None:
         policy = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         mesh = dist.init_device_mesh(current_device().type, (dist.get_world_size(),))
         kinds = self.model.model._no_split_modules or ()
         layers = [module for module in self.model.decoder.modules() if type(module).__name__ in kinds]
-        for layer in layers if recompute else ():
+        for layer in layers[:recomputed_layers]:
             layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
         for module in (*layers, self.model):
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not self.model)
@@ -224,3 +225,9 @@ class FsdpEngine:
         self.steps = checkpoint.load((block for _, block in self._blocks()), folder)["optimizer_steps"]
         for state in self.optimizer.state.values():
             state["step"].fill_(self.steps)
+
+    def start_offload(self) -> None:
+        """FSDP's shards stay on the device."""
+
+    def offload(self) -> None:
+        """FSDP's shards stay on the device."""

@@ -1,7 +1,6 @@
-"""The Megatron engine: its pipeline schedules, DistributedDataParallel and distributed optimizer."""
+"""The Megatron engine: its pipeline schedules and DistributedDataParallel, with a sharded optimizer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,16 @@ from torch import Tensor
 
 from archspan.bridge import AutoBridge, checkpoint
 from archspan.bridge.exchange import current_values, together
-from archspan.bridge.layout import RECOMPUTE
 from archspan.bridge.shards import Shard, find_tensors
 from archspan.bridge.spelling import Stored
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
+from archspan.engine.host_optimizer import HostOptimizer
 from archspan.engine.microbatch import apply_loss
-from archspan.engine.offload import Parking
-from archspan.engine.optimizer import Optimizer
+from archspan.engine.offload import Offloaded
+from archspan.engine.optimizer import Optimizer, gradient_buffers
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
+from archspan.engine.recompute import Recompute
 from archspan.megatron import core
 from archspan.megatron.pipeline import KnownShapes
 
@@ -36,7 +36,10 @@ class MegatronEngine:
         is_frozen: Callable[[str], bool] = lambda name: False,
     ) -> None:
         self.bridge, self.dtype = bridge, dtype
-        self.chunks = bridge.build_model(dtype, **(RECOMPUTE if config.recompute else {}) | config.megatron)
+        recompute = Recompute.from_setting(config.recompute)
+        self.chunks = bridge.build_model(dtype, **recompute.megatron_settings() | config.megatron)
+        for chunk in self.chunks:
+            chunk.recomputed_parts = recompute.parts
         bridge.load_weights(self.chunks)
         for tensor, (weight, *_), _ in find_tensors(self.chunks, bridge.architecture.weights):
             if optim is None or is_frozen(weight.key):
@@ -45,13 +48,9 @@ class MegatronEngine:
         self.wrapped = list(self.chunks)
         if optim is not None:
             self._distribute()
-            self.optimizer = Optimizer(self.wrapped, optim)
-        self.parking = {
-            kind: Parking(keep_values=kind != "gradients")
-            for kind in config.offload
-            if optim is not None or kind == "parameters"
-        }
-        self._park()
+            kind = HostOptimizer if config.optimizer_on == "host" else Optimizer
+            self.optimizer = kind(self.wrapped, optim)
+        self._prepare_offload(config.offload, is_trained=optim is not None)
 
     def _distribute(self) -> None:
         config, tower = self.chunks[0].config, getattr(self.chunks[0], "vision", torch.nn.Identity())
@@ -74,39 +73,41 @@ class MegatronEngine:
             chunks, **options
         )
 
-    def _buffers(self) -> list[Any]:
-        return [
-            buffer for chunk in self.wrapped for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)
-        ]
+    def _prepare_offload(self, kinds: Sequence[str], is_trained: bool) -> None:
+        """A kind that is not offloaded has an empty set, which every call leaves alone."""
+        parameters, gradients, state = [], [], []
+        if "parameters" in kinds:
+            parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+        if "gradients" in kinds and is_trained:
+            gradients = [buffer.grad_data for buffer in gradient_buffers(self.wrapped)]
+        if "optimizer" in kinds and is_trained:
+            state = list(self.optimizer.tensors())
+        self.frozen_weights = Offloaded(parameter for parameter in parameters if not parameter.requires_grad)
+        self.trained_weights = Offloaded(parameter for parameter in parameters if parameter.requires_grad)
+        self.gradients = Offloaded(gradients, keep_values=False)
+        self.optimizer_state = Offloaded(state)
 
-    def _park(self) -> None:
-        owners: dict[str, Callable[[], Any]] = {
-            "parameters": lambda: (
-                parameter.data for chunk in self.chunks for parameter in chunk.parameters()
-            ),
-            "gradients": lambda: (buffer.grad_data for buffer in self._buffers()),
-            "optimizer": lambda: self.optimizer.tensors(),
-        }
-        for kind, parking in self.parking.items():
-            parking.park(owners[kind]())
+    def _reload_weights(self) -> None:
+        self.frozen_weights.reload()
+        self.trained_weights.reload()
 
-    def _restore(self, *kinds: str) -> None:
-        for kind in self.parking.keys() & kinds:
-            self.parking[kind].restore()
+    def start_offload(self) -> None:
+        self.trained_weights.start_offload()
+        self.optimizer_state.start_offload()
 
-    @contextmanager
-    def _using(self, *kinds: str) -> Iterator[None]:
-        self._restore(*kinds)
-        yield
-        self._park()
+    def offload(self) -> None:
+        for tensors in (self.frozen_weights, self.trained_weights, self.gradients, self.optimizer_state):
+            tensors.offload()
 
     @torch.no_grad()
     def forward(self, microbatches: Microbatches, head: Head) -> Result:
-        with self._using("parameters"):
-            return self._run(microbatches, head, None)
+        self._reload_weights()
+        return self._run(microbatches, head, None)
 
     def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result:
-        self._restore("parameters", "gradients")  # they stay until the step
+        self._reload_weights()
+        self.gradients.reload()
+        self.optimizer_state.start_reload()  # it arrives during the passes
         for chunk in self.wrapped:
             chunk.zero_grad_buffer()
         return self._run(microbatches, head, loss)
@@ -119,7 +120,7 @@ class MegatronEngine:
         lengths = [len(pack.tokens) for pack in packs]
         if loss and (config := self.chunks[0].config).num_moe_experts:
             # Megatron weights a router's auxiliary loss by its micro-batch's tokens, and leaves the mean to us.
-            tokens = torch.tensor([float(sum(lengths))], device=current_device())
+            tokens = torch.full((1,), float(sum(lengths)), device=current_device())
             dist.all_reduce(tokens, group=self.groups.dp)
             config.moe_grad_scale_func = lambda: 1 / tokens
 
@@ -145,16 +146,18 @@ class MegatronEngine:
         return result if self.groups.tp_cp.rank() == 0 else Result()
 
     def step(self, lr: float) -> float:
-        with self._using("optimizer"):
-            return self.optimizer.step(lr)
+        assert self.gradients.is_on_device, "offloading drops the gradients, so the step must come first"
+        self.trained_weights.reload(for_writing=True)
+        self.optimizer_state.reload(for_writing=True)
+        return self.optimizer.step(lr)
 
     def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]:
-        with self._using("parameters"):
-            yield from self.bridge.export_weights(self.chunks, self.dtype, like)
+        self._reload_weights()
+        return self.bridge.export_weights(self.chunks, self.dtype, like)
 
     def export_gradients(self, like: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
         """The gradient that the optimizer would apply, between `forward_backward` and `step`."""
-        for buffer in self._buffers():  # each replica holds the sum for its own range only
+        for buffer in gradient_buffers(self.wrapped):  # each replica holds the sum for its own range only
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
@@ -167,27 +170,29 @@ class MegatronEngine:
         return self.bridge.export_gradients(self.chunks, like, gradient)
 
     def save_pretrained(self, folder: Path) -> None:
-        with self._using("parameters"):
-            self.bridge.save_pretrained(self.chunks, folder, self.dtype)
+        self._reload_weights()
+        self.bridge.save_pretrained(self.chunks, folder, self.dtype)
 
     def save(self, folder: Path) -> None:
         """Trained weights are saved once, as the float32 masters, each rank writing the range it owns."""
+        self._reload_weights()
+        self.optimizer_state.reload()
         blocks: list[checkpoint.Block] = []
-        with self._using("parameters", "optimizer"):
-            for shard in self.bridge.shards(self.chunks):
-                replicas = self.groups.dp_cp if shard.slot is None else self.groups.expt_dp
-                if shard.first_copy and shard.tensor.requires_grad:
-                    blocks += self.optimizer.blocks(shard)
-                elif shard.first_copy and replicas.rank() == 0:
-                    blocks.append(checkpoint.Block(shard.weight, shard.box, current_values(shard)))
-            together(lambda: folder.mkdir(exist_ok=True))
-            checkpoint.save(blocks, folder, {"optimizer_steps": self.optimizer.steps})
-            self.bridge.save_companions(folder, self.dtype, self.bridge.export_adapter(self.chunks))
+        for shard in self.bridge.shards(self.chunks):
+            replicas = self.groups.dp_cp if shard.slot is None else self.groups.expt_dp
+            if shard.first_copy and shard.tensor.requires_grad:
+                blocks += self.optimizer.blocks(shard)
+            elif shard.first_copy and replicas.rank() == 0:
+                blocks.append(checkpoint.Block(shard.weight, shard.box, current_values(shard)))
+        together(lambda: folder.mkdir(exist_ok=True))
+        checkpoint.save(blocks, folder, {"optimizer_steps": self.optimizer.steps})
+        self.bridge.save_companions(folder, self.dtype, self.bridge.export_adapter(self.chunks))
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
+        for tensors in (self.frozen_weights, self.trained_weights, self.optimizer_state):
+            tensors.reload(for_writing=True)
         shards = self.bridge.shards(self.chunks)
-        with self._using("parameters", "optimizer"):
-            checkpoint.load((checkpoint.Block(s.weight, s.box, current_values(s)) for s in shards), folder)
-            common = checkpoint.load((block for s in shards for block in self.optimizer.blocks(s)), folder)
-            self.optimizer.steps = common["optimizer_steps"]
+        checkpoint.load((checkpoint.Block(s.weight, s.box, current_values(s)) for s in shards), folder)
+        common = checkpoint.load((block for s in shards for block in self.optimizer.blocks(s)), folder)
+        self.optimizer.steps = common["optimizer_steps"]

@@ -6,6 +6,8 @@ from itertools import groupby
 
 from archspan.episode import Episode
 
+CPU_FILL = 1024  # tokens on a rank; larger micro-batches are no faster on a CPU, and take more memory
+
 Unit = list[Episode]  # episodes that share one copy of their prompt
 
 

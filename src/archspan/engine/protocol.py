@@ -59,3 +59,9 @@ class Engine(Protocol):
     def save(self, folder: Path) -> None: ...
 
     def load(self, folder: Path) -> None: ...
+
+    def start_offload(self) -> None:
+        """Begin copying what `offload` will need to. The engine can still be used meanwhile."""
+
+    def offload(self) -> None:
+        """Free the device of what `engine.offload` names. Each call brings back what it needs, to stay."""

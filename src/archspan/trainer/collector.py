@@ -51,6 +51,7 @@ class Collector:
         """Servers that share the trainer's GPUs sleep meanwhile."""
         self.backend.make_room()
         yield
+        self.workers.yield_to_servers()
         self.backend.resume()
 
     def submit(self, prompts: dict[int, Prompt], purpose: int, temperatures: Sequence[float]) -> Pending:

@@ -23,7 +23,7 @@ def evaluate(config: Config) -> list[dict[str, Any]]:
     scores = Scores()
     with (
         RlJob(config, training=False) as job,
-        Workers(config, job.roles, job.bridges) as workers,
+        Workers(config, job.roles, job.bridges, planner=job.memory_planner()) as workers,
         Collector(job, workers) as collector,
     ):
         for episodes in collector.validation():

@@ -18,6 +18,7 @@ from archspan.rewards.pool import RewardPool
 from archspan.rollout.agents import Agents
 from archspan.trainer import console
 from archspan.trainer.reward_model import RewardModel
+from archspan.workers.memory import MemoryPlanner
 from archspan.workers.roles import ACTOR, CRITIC, REWARD_MODEL, roles_of
 
 
@@ -44,7 +45,8 @@ class Job:
             else trainer.steps
         )
         new_tokens = config.rollout.max_new_tokens if isinstance(config, Config) else 0
-        self.longest_episode = max(self.train.longest, self.val.longest) + new_tokens
+        self.longest_row = max(self.train.longest, self.val.longest)
+        self.longest_episode = self.longest_row + new_tokens
         if self.longest_episode > (fixed := actor.architecture.fixed_up_to) and (
             new_tokens or config.engine.backend == "fsdp"
         ):
@@ -88,6 +90,9 @@ class Job:
         return rows_at(
             position, trainer.prompts_per_step, len(self.train), trainer.seed, self.config.data.shuffle
         )
+
+    def memory_planner(self, earlier: dict[str, Any] | None = None) -> MemoryPlanner:
+        return MemoryPlanner(self.config, self.roles, self.bridges, self.longest_row, earlier)
 
     def identity(self) -> dict[str, Any]:
         """What must not change in the course of a run, by the name that a user knows it under."""

@@ -91,9 +91,17 @@ class Run:
 
     def _attempt(self, loop: Callable[[Workers], None]) -> None:
         job = self.job
+        planner = job.memory_planner(self.folder.state.get("memory") if self.saved_step else None)
         with Workers(
-            job.config, job.roles, job.bridges, self.folder.path / RUN_FILE, self.cluster
+            job.config,
+            job.roles,
+            job.bridges,
+            self.folder.path / RUN_FILE,
+            self.cluster,
+            planner,
+            on_choice=lambda choice: console.note(str(choice)),
         ) as self.workers:
+            self.folder.remember(memory=planner.record(self.workers.choice, self.workers.dtype))
             hardware, size = self.workers.hardware[0], job.bridges[ACTOR].architecture.parameters
             console.note(
                 f"{job.config.model.path} ({size / 1e6:,.1f}M parameters) on {hardware.device} in {hardware.dtype}, "

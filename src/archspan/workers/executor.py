@@ -15,7 +15,10 @@ MEMORY_ADVICE = {
     "forward": "Lower engine.max_tokens_per_microbatch.",
     "update": "Lower engine.max_tokens_per_microbatch, or set engine.recompute=true.",
 }
-MODEL_TOO_LARGE = "Raise parallel.tp, pp or ep, or set model.lora.rank. `--dry-run` estimates what is needed."
+MODEL_TOO_LARGE = (
+    "Raise parallel.tp, pp or ep, or set engine.optimizer_on=host or model.lora.rank. "
+    "`--dry-run` estimates what is needed."
+)
 
 
 class RankLost(RunError):

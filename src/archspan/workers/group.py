@@ -1,15 +1,19 @@
 """The controller's handle on all ranks. It divides the work among them and puts the results together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from archspan.bridge import AutoBridge
 from archspan.config.schema import ClusterConfig, Config, RunConfig
-from archspan.engine.planning import plan
+from archspan.engine.auto import Choice
+from archspan.engine.memory import Device
+from archspan.engine.planning import CPU_FILL, plan
 from archspan.engine.protocol import Head, Loss, Result, Tensors
 from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
@@ -18,11 +22,10 @@ from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.replica import Endpoint
 from archspan.workers.executor import start_ranks
 from archspan.workers.flops import FlopCounter
-from archspan.workers.hardware import Hardware
+from archspan.workers.hardware import Hardware, Probe
+from archspan.workers.memory import MemoryPlanner
 from archspan.workers.placement import server_hosts
 from archspan.workers.roles import ACTOR, Role
-
-CPU_FILL = 1024  # larger micro-batches are no faster on a CPU, and take more memory
 
 
 def _build_worker(*arguments: Any) -> object:
@@ -39,8 +42,15 @@ class Workers:
         bridges: dict[str, AutoBridge],
         shared: Path | None = None,
         cluster: ClusterConfig | None = None,
+        planner: MemoryPlanner | None = None,
+        on_choice: Callable[[Choice], None] = lambda choice: None,
     ) -> None:
-        """Every rank must see the file `shared`. `cluster` stands in for the config's."""
+        """Every rank must see the file `shared`. `cluster` stands in for the config's.
+
+        Without a `planner`, memory is planned for the longest prompt that the config allows. `on_choice`
+        is called before the models are built, which is when a job that is too large fails.
+        """
+        planner = planner or MemoryPlanner(config, roles, bridges, config.data.max_prompt_tokens)
         self.config, self.layout = config, config.parallel
         self.counters = {role: FlopCounter(bridge.architecture) for role, bridge in bridges.items()}
         self.flops = 0.0
@@ -49,11 +59,25 @@ class Workers:
         try:
             if shared and config.cluster.address:
                 self._require_shared(shared)
-            self.executor.build(partial(_build_worker, config, roles, _user_sources(config)))
+            device, self.dtype = self._probe()
+            self.choice = planner.choose(device, self.dtype)
+            on_choice(self.choice)
+            sources = _user_sources(config)
+            self.executor.build(
+                partial(_build_worker, config, self.choice.engine, self.dtype, roles, sources)
+            )
             self.hardware: list[Hardware] = self.everywhere("describe")
         except BaseException:
             self.executor.close()
             raise
+
+    def _probe(self) -> tuple[Device, torch.dtype]:
+        """The smallest of the ranks' devices, and a dtype that suits them all."""
+        self.executor.build(Probe)
+        nodes = [place.node for place in self.executor.places]
+        devices: list[Device] = self.executor.call("device", [(nodes.count(node),) for node in nodes])
+        dtypes: list[torch.dtype] = self.everywhere("dtype", self.config.model.dtype)
+        return min(devices, key=lambda device: device.memory), max(dtypes, key=lambda dtype: dtype.itemsize)
 
     def _require_shared(self, path: Path) -> None:
         self.executor.build(partial(Path, path))
@@ -81,7 +105,7 @@ class Workers:
     def _spread(self, method: str, role: str, episodes: Sequence[Episode], *arguments: Any) -> Result:
         """The outputs come in the order of `episodes`."""
         layout, sent = self.layout, _essentials(episodes)
-        budget = self.config.engine.max_tokens_per_microbatch
+        budget = int(self.choice.engine.max_tokens_per_microbatch)
         fill = CPU_FILL * layout.tp * layout.cp if self.hardware[0].device == "cpu" else None
         shares = plan(sent, layout.dp, budget, layout.microbatch_multiple, fill)
         own = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
@@ -100,6 +124,9 @@ class Workers:
 
     def refresh_sampler(self) -> None:
         self.everywhere("refresh_sampler")
+
+    def yield_to_servers(self) -> None:
+        self.everywhere("yield_to_servers")
 
     def save_pretrained(self, folder: Path) -> None:
         self.everywhere("save_pretrained", folder)

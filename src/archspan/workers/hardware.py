@@ -7,9 +7,11 @@ import time
 from dataclasses import dataclass
 from functools import cache
 
+import psutil
 import torch
 
-from archspan.device import current_device
+from archspan.device import current_device, resolve_dtype
+from archspan.engine.memory import Device
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -19,6 +21,23 @@ class Hardware:
     device: str
     dtype: str
     matrix_rate: float  # FLOP/s
+
+
+class Probe:
+    """Stands on each rank before its worker, whose settings depend on what it finds."""
+
+    def device(self, neighbours: int) -> Device:
+        return local_device(current_device().type, neighbours)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return resolve_dtype(name)
+
+
+def local_device(kind: str, ranks: int) -> Device:
+    """One rank's, of the `ranks` on this machine."""
+    if kind == "cuda":
+        return Device(kind, torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
+    return Device(kind, psutil.virtual_memory().total // ranks)
 
 
 def keep_freed_memory() -> None:

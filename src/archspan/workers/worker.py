@@ -8,9 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from archspan.bridge.exchange import gather_objects
-from archspan.config.schema import Config, RunConfig
-from archspan.device import current_device, dtype_name, resolve_dtype
+from archspan.config.schema import Config, EngineConfig, RunConfig
+from archspan.device import current_device, dtype_name
 from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Engine, Head, Loss, Microbatches, Result
@@ -30,28 +29,31 @@ REPORT_S = 0.2  # how often a sampling rank hands over what has ended
 
 
 class Worker:
-    def __init__(self, config: RunConfig, roles: dict[str, Role], sources: dict[str, bytes]) -> None:
-        """`sources` holds the user's Python files, which a node may not have."""
+    def __init__(
+        self,
+        config: RunConfig,
+        settings: EngineConfig,
+        dtype: torch.dtype,
+        roles: dict[str, Role],
+        sources: dict[str, bytes],
+    ) -> None:
+        """`settings` has no `auto` left. `sources` holds the user's Python files, which a node may not have."""
         hardware.keep_freed_memory()
         for path, source in sources.items():
             import_file(Path(path), source)
         ranks.initialize(config.parallel, config.trainer.worker_timeout_s)
-        self.dtype = min(gather_objects(resolve_dtype(config.model.dtype)), key=lambda dtype: -dtype.itemsize)
+        self.dtype = dtype
         if self.dtype == torch.bfloat16:
             check_attention()
         self.bridges = {name: role.open() for name, role in roles.items()}
-        settings = config.engine
         self.shares_gpu = (
             isinstance(config, Config) and config.rollout.shares_gpus and torch.cuda.is_available()
         )
-        if self.shares_gpu:
-            settings = settings.model_copy(update={"offload": ["parameters", "gradients", "optimizer"]})
-        self.engines: dict[str, Engine] = {
-            name: ENGINES[settings.backend](
-                self.bridges[name], self.dtype, settings, role.optim, role.is_frozen
-            )
-            for name, role in roles.items()
-        }
+        self.engines: dict[str, Engine] = {}
+        for name, role in roles.items():
+            self._offload_engines()
+            engine = ENGINES[settings.backend]
+            self.engines[name] = engine(self.bridges[name], dtype, settings, role.optim, role.is_frozen)
         self.trained = [name for name, role in roles.items() if role.optim]
         if isinstance(config, Config) and config.rollout.backend == "builtin":
             architecture = self.bridges[ACTOR].architecture
@@ -69,31 +71,44 @@ class Worker:
     def peak_memory(self) -> int:
         return hardware.peak_memory()
 
-    def forward(self, role: str, microbatches: Microbatches, head: Head) -> Result:
-        result = self.engines[role].forward(microbatches, head)
-        self._leave_room()
-        return result
+    def _offload_engines(self, keep: str | None = None) -> None:
+        for role, engine in self.engines.items():
+            if role != keep:
+                engine.offload()
 
-    def _leave_room(self) -> None:
+    def _switch_to(self, role: str) -> Engine:
+        """The other roles leave the device. This one stays until something else needs the room."""
+        self._offload_engines(keep=role)
+        return self.engines[role]
+
+    def yield_to_servers(self) -> None:
+        """Servers that share the GPU are about to wake. They cannot use memory that torch has cached."""
         if self.shares_gpu:
+            self._offload_engines()
             torch.cuda.empty_cache()
 
+    def forward(self, role: str, microbatches: Microbatches, head: Head) -> Result:
+        return self._switch_to(role).forward(microbatches, head)
+
     def update(self, role: str, microbatches: Microbatches, head: Head, loss: Loss, lr: float) -> Result:
-        result = self.engines[role].forward_backward(microbatches, head, loss)
-        result.grad_norm = self.engines[role].step(lr)
+        engine = self._switch_to(role)
+        result = engine.forward_backward(microbatches, head, loss)
+        result.grad_norm = engine.step(lr)
         return result
 
     def refresh_sampler(self) -> None:
-        model = self.sampler.model
-        model.load_weights(self.engines[ACTOR].export_weights(model.wanted()))
+        actor, model = self._switch_to(ACTOR), self.sampler.model
+        actor.start_offload()  # the step's updates are done, and the copies overlap the export
+        model.load_weights(actor.export_weights(model.wanted()))
 
     def broadcast_weights(self, endpoints: list[Endpoint], address: str, tp: int) -> dict[Endpoint, str]:
         self.broadcaster = self.broadcaster or Broadcaster(address, tp)
         return self.broadcaster.send(
-            self.engines[ACTOR].export_weights(), endpoints if dist.get_rank() == 0 else []
+            self._switch_to(ACTOR).export_weights(), endpoints if dist.get_rank() == 0 else []
         )
 
     def start_sampling(self, requests: list[Request]) -> None:
+        self._offload_engines()
         self.sampling = self.sampler.generate(requests)
 
     def sample(self) -> list[tuple[int, Completion]] | None:
@@ -107,16 +122,18 @@ class Worker:
 
     def save(self, folder: Path) -> None:
         for role in self.trained:
-            self.engines[role].save(folder / role)
-        self._leave_room()
+            self._switch_to(role).save(folder / role)
 
     def load(self, folder: Path) -> None:
         for role in self.trained:
-            self.engines[role].load(folder / role)
+            self._switch_to(role).load(folder / role)
 
     def save_pretrained(self, folder: Path) -> None:
-        self.engines[ACTOR].save_pretrained(folder)
-        self._leave_room()  # servers that share the GPU wake next
+        actor = self._switch_to(ACTOR)
+        if self.shares_gpu:
+            actor.start_offload()
+        actor.save_pretrained(folder)
+        self.yield_to_servers()  # they load this folder next
 
     def start_profile(self) -> None:
         self.profiler: Any = torch.profiler.profile(activities=torch.profiler.supported_activities())

@@ -1,20 +1,20 @@
 """`--dry-run`: what a run would do and need, found without loading any weights."""
 
-import psutil
 import torch
 
-from archspan.bridge.memory import rank_memory
 from archspan.config.schema import Config, RunConfig
 from archspan.device import dtype_name, resolve_dtype
+from archspan.engine.memory import GIB, Device
 from archspan.errors import UserError
 from archspan.trainer import console
 from archspan.trainer.job import Job, RlJob
-from archspan.workers.roles import ACTOR
+from archspan.workers.hardware import local_device
 
 SHOWN_CHARACTERS = 2000
+ASSUMED_GPU = Device("cuda", 79 * GIB)  # what torch finds on an 80 GB A100 or H100
 
 
-def rehearse(config: RunConfig) -> None:
+def describe_run(config: RunConfig) -> None:
     with RlJob(config) if isinstance(config, Config) else Job(config) as job:
         prompt = job.train.prompt(job.rows_at(0)[0])
         text = job.encoder.decode(prompt.ids, special=True)
@@ -48,42 +48,42 @@ def _arithmetic(job: Job) -> str:
     else:
         step = f"Each step makes one update on {trainer.prompts_per_step} chats."
     return (
-        f"{step}\nAn update is divided among {config.parallel.dp} replica(s), in micro-batches of up to "
-        f"{config.engine.max_tokens_per_microbatch} tokens. The longest row has {job.train.longest}.\n"
+        f"{step}\nAn update is divided among {config.parallel.dp} replica(s). The longest row has "
+        f"{job.train.longest} tokens.\n"
         f"{job.steps} steps are {job.steps * trainer.prompts_per_step / len(job.train):.2f} passes over the "
         f"{len(job.train):,} training rows.\n"
     )
 
 
+def _expected_device(config: RunConfig) -> tuple[Device, torch.dtype, str]:
+    """What the ranks will probably have, and a sentence that says so."""
+    cluster, name, has_gpu = config.cluster, config.model.dtype, torch.cuda.is_available()
+    if cluster.device != "cpu" and has_gpu:
+        return local_device("cuda", 1), resolve_dtype(name, "cuda"), "This is for GPUs like this machine's."
+    if cluster.device == "cuda" or (cluster.device == "auto" and cluster.address):
+        dtype = torch.bfloat16 if name == "auto" else resolve_dtype(name)
+        return ASSUMED_GPU, dtype, "This machine has no GPU, so this is for GPUs of 80 GB."
+    device = local_device("cpu", config.parallel.ranks)
+    return (
+        device,
+        resolve_dtype(name, "cpu"),
+        "This is for this machine's CPU. cluster.device=cuda plans for GPUs.",
+    )
+
+
 def _memory(job: Job) -> str:
-    config, dtype = job.config, resolve_dtype(job.config.model.dtype)
-    ranks = config.parallel.ranks
-    totals = torch.zeros(ranks, 3, dtype=torch.float64)
-    for name, role in job.roles.items():
-        architecture = job.bridges[name].architecture
-        totals += torch.tensor(
-            rank_memory(architecture, config.parallel, config.engine.backend, dtype, role.is_frozen)
-        )
-    has_sampler = isinstance(config, Config) and config.rollout.backend == "builtin"
-    sampler = has_sampler * job.bridges[ACTOR].architecture.parameters * dtype.itemsize
+    device, dtype, assumption = _expected_device(job.config)
+    planner, layout = job.memory_planner(), job.config.parallel
+    choice = planner.choose(device, dtype)
+    columns = ("weights", "gradients", "optimizer", "sampler", "activations", "peak", "host")
     lines = [
-        f"GiB on each rank in {dtype_name(dtype)}, before activations, the sampler's cache and any offload:"
+        f"Modelled GiB on each rank in {dtype_name(dtype)}, while it trains. {assumption}",
+        f"{'rank':>7}  " + "  ".join(f"{name:>7}" for name in columns),
     ]
-    lines.append("rank  weights  gradients  optimizer  sampler    total")
-    for rank, (weights, gradients, optimizer) in enumerate((totals / 2**30).tolist()):
-        if rank == 0 or not torch.equal(totals[rank], totals[rank - 1]):
-            last = next(
-                (n - 1 for n in range(rank, ranks) if not torch.equal(totals[n], totals[rank])), ranks - 1
-            )
-            label = f"{rank}-{last}" if last > rank else str(rank)
-            total = weights + gradients + optimizer + sampler / 2**30
-            lines.append(
-                f"{label:<5}{weights:8.2f}{gradients:11.2f}{optimizer:11.2f}{sampler / 2**30:9.2f}{total:9.2f}"
-            )
-    if torch.cuda.is_available():
-        lines.append(f"Each GPU here has {torch.cuda.get_device_properties(0).total_memory / 2**30:.1f} GiB.")
-    else:
-        lines.append(
-            f"This machine has no GPU, and {psutil.virtual_memory().total / 2**30:.1f} GiB for all its ranks."
-        )
-    return "\n".join(lines)
+    per_stage = layout.ranks // layout.pp
+    for stage, footprint in enumerate(planner.model(device, dtype).stages(choice.engine)):
+        first = stage * per_stage
+        ranks = f"{first}-{first + per_stage - 1}" if per_stage > 1 else str(first)
+        cells = (f"{getattr(footprint, name) / GIB:{max(7, len(name))}.2f}" for name in columns)
+        lines.append(f"{ranks:>7}  " + "  ".join(cells))
+    return "\n".join([*lines, str(choice)])

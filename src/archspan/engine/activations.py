@@ -1,0 +1,167 @@
+"""How many bytes of activations a rank holds at the peak of a backward pass, from a model's config alone."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from archspan.bridge.architecture import Architecture
+from archspan.bridge.layout import chunk_layers, megatron_settings
+from archspan.config.layout import Layout
+from archspan.engine.recompute import Recompute
+
+KEPT_LOGITS = 4 * 2**30  # the head keeps at most this many bytes of logits,
+HEAD_CHUNK = 2**30  # and works on this many at a time
+IMBALANCE = 1.25  # routed tokens on the busiest expert-parallel rank, over the mean
+
+
+@dataclass(frozen=True)
+class Widths:
+    """Of a whole layer, in elements a token."""
+
+    hidden: int
+    query: int
+    key_value: int
+    attended: int
+    has_qk_norm: bool
+    mlp: int
+    chosen_experts: int
+    expert: int
+    shared_expert: int
+
+
+def _widths(settings: dict[str, Any]) -> Widths:
+    heads, head_dim = settings["num_attention_heads"], settings["kv_channels"]
+    widths = Widths(
+        hidden=settings["hidden_size"],
+        query=heads * head_dim,
+        key_value=2 * settings["num_query_groups"] * head_dim,
+        attended=heads * head_dim,
+        has_qk_norm=bool(settings.get("qk_layernorm")),
+        mlp=settings["ffn_hidden_size"],
+        chosen_experts=settings.get("moe_router_topk") or 0,
+        expert=settings.get("moe_ffn_hidden_size") or settings["ffn_hidden_size"],
+        shared_expert=settings.get("moe_shared_expert_intermediate_size") or 0,
+    )
+    if settings.get("multi_latent_attention"):
+        key = heads * (settings["qk_head_dim"] + settings["qk_pos_emb_head_dim"])
+        value = heads * settings["v_head_dim"]
+        return replace(widths, query=key, key_value=key + value, attended=value)
+    return widths
+
+
+def _settings_without_family(config: Any) -> dict[str, Any]:
+    """From the names that most configs use. Experts count as one MLP of their joint width."""
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    mlp = getattr(config, "intermediate_size", None)
+    if not isinstance(mlp, int):
+        mlp = 4 * hidden
+    if isinstance(chosen := getattr(config, "num_experts_per_tok", None), int):
+        mlp = chosen * (getattr(config, "moe_intermediate_size", None) or mlp)
+    return {
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_query_groups": getattr(config, "num_key_value_heads", None) or heads,
+        "kv_channels": getattr(config, "head_dim", None) or hidden // heads,
+        "ffn_hidden_size": mlp,
+    }
+
+
+class Activations:
+    def __init__(self, architecture: Architecture, layout: Layout, backend: str, dtype: torch.dtype) -> None:
+        self.architecture, self.layout, self.backend = architecture, layout, backend
+        self.itemsize, blueprint = dtype.itemsize, architecture.blueprint
+        if "kv_channels" in blueprint.settings:
+            self.widths = _widths(megatron_settings(blueprint, layout, dtype))
+        else:
+            self.widths = _widths(_settings_without_family(architecture.text_config))
+        self.chunks = [
+            [blueprint.sparse[index] for index in layers] for layers in chunk_layers(blueprint, layout)
+        ]
+
+    def saved_by_layer(self, is_sparse: bool, recomputed: frozenset[str]) -> float:
+        """Elements for each token of this context-parallel rank."""
+        widths, layout = self.widths, self.layout
+        h, tp, qkv = widths.hidden, layout.tp, widths.query + widths.key_value
+        keeps_projection = widths.has_qk_norm or "rope" in recomputed
+        mlp = widths.shared_expert if is_sparse else widths.mlp
+        # Each tensor's size, and the cheap part whose recomputation drops it.
+        table: list[tuple[float, str | None]] = [
+            (2 * h / tp, None),  # the two residual inputs
+            (h, "norm"),  # attention's input, gathered
+            (qkv / tp if keeps_projection else 0, None),  # the projection
+            (qkv / tp, "rope"),  # the rotated query, key and value
+            (widths.key_value * layout.cp / tp if layout.cp > 1 else 0, None),  # all ranks' keys and values
+            (widths.attended / tp, None),  # attention's output
+            (h if mlp else 0, "norm"),  # the MLP's input, gathered
+            (2 * mlp / tp, None),  # gate and up
+            (mlp / tp, "activation"),
+        ]
+        if is_sparse:
+            routed = widths.chosen_experts / tp * layout.etp * (IMBALANCE if layout.ep > 1 else 1)
+            table += [
+                (h / tp, None),  # the router's input
+                (routed * h, None),  # the experts' input
+                (routed * 2 * widths.expert / layout.etp, None),  # gate and up
+                (routed * widths.expert / layout.etp, "activation"),
+            ]
+        if self.backend == "fsdp":  # transformers' layers are not fused, and have no cheap parts
+            unfused = [
+                2 * h * (4 / self.itemsize + 1),  # each norm's input in float32, and its unscaled output
+                mlp + (widths.chosen_experts * (h + widths.expert) if is_sparse else 0),  # the activated gate
+            ]
+            return sum(size for size, _ in table) + sum(unfused)
+        return sum(size for size, part in table if part not in recomputed)
+
+    def peak(self, stage: int, tokens: int, recompute: Recompute, image_tokens: float = 0) -> float:
+        """In micro-batches of `tokens`, of which `image_tokens` come from a vision tower that is trained."""
+        layout, chunks = self.layout, self.chunks[stage :: self.layout.pp]
+        token_bytes = tokens / layout.cp * self.itemsize
+        saved = {kind: self.saved_by_layer(kind, recompute.parts) for kind in (False, True)}
+
+        def saved_by_chunk(chunk: list[bool]) -> float:
+            inputs = len(chunk[: recompute.layers]) * self.widths.hidden / layout.tp
+            return inputs + sum(saved[is_sparse] for is_sparse in chunk[recompute.layers :])
+
+        held = self._in_flight(stage) * max(map(saved_by_chunk, chunks)) * token_bytes
+        # Beside that, the largest of what the steps of a backward pass need for a moment.
+        moments = [0.0]
+        for is_sparse in {kind for chunk in chunks for kind in chunk}:
+            gradients = self.saved_by_layer(is_sparse, frozenset())  # about one for each of a layer's tensors
+            moments.append((gradients + (saved[is_sparse] if recompute.layers else 0)) * token_bytes)
+        if stage == layout.pp - 1:
+            moments.append(self._head(tokens / layout.cp))
+        if stage == 0 and image_tokens:
+            microbatches = layout.pp * (2 if layout.vpp > 1 else 1)
+            held += microbatches * image_tokens * self._saved_by_tower() * self.itemsize
+        return held + max(moments)
+
+    def forward_peak(self, stage: int, tokens: int) -> float:
+        """Of a pass that saves nothing."""
+        kinds = {kind for chunk in self.chunks[stage :: self.layout.pp] for kind in chunk}
+        layer = max((self.saved_by_layer(is_sparse, frozenset()) for is_sparse in kinds), default=0)
+        held = tokens / self.layout.cp
+        return max(layer * held * self.itemsize, self._head(held) if stage == self.layout.pp - 1 else 0)
+
+    def _in_flight(self, stage: int) -> int:
+        """The forward passes of a chunk that Megatron's schedules run before the first backward pass."""
+        pp, vpp = self.layout.pp, self.layout.vpp
+        if vpp == 1:
+            return pp - stage
+        return 2 * (pp - stage - 1) + (vpp - 1) * pp + 1
+
+    def _head(self, tokens: float) -> float:
+        blueprint = self.architecture.blueprint
+        hidden = 2 * tokens * self.widths.hidden * self.itemsize  # gathered, and its gradient
+        if blueprint.labels:
+            return hidden
+        logits = tokens * blueprint.vocab_size / self.layout.tp
+        return hidden + min(KEPT_LOGITS, logits * self.itemsize) + min(HEAD_CHUNK, logits * 8)
+
+    def _saved_by_tower(self) -> float:
+        """Elements for each image token, roughly. Every rank of the first stage encodes whole images."""
+        config = self.architecture.config
+        tower = config.vision_config
+        merged = getattr(tower, "spatial_merge_size", None) or getattr(config, "scale_factor", 1)
+        layers = getattr(tower, "depth", None) or tower.num_hidden_layers
+        return merged**2 * layers * (10 * tower.hidden_size + 3 * tower.intermediate_size)

@@ -1,0 +1,165 @@
+"""The memory model: what a rank holds at its peak, from the config alone. It needs no GPU and no Megatron."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from archspan.bridge.architecture import Architecture
+from archspan.bridge.memory import rank_memory
+from archspan.config.layout import Layout
+from archspan.config.schema import EngineConfig
+from archspan.engine.activations import Activations
+from archspan.engine.planning import CPU_FILL
+from archspan.engine.recompute import Recompute
+
+GIB = 2**30
+USABLE = 0.9  # of a device; the rest is left for fragmentation, NCCL and workspaces
+KINDS = ("parameters", "gradients", "optimizer")
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # cpu or cuda
+    memory: int  # bytes for one rank
+
+    @property
+    def usable(self) -> float:
+        return USABLE * self.memory
+
+
+@dataclass(frozen=True)
+class Model:
+    """One role's model. `is_frozen` takes a weight's key."""
+
+    architecture: Architecture
+    is_frozen: Callable[[str], bool] = lambda key: False
+
+    def trains(self, prefix: str = "") -> bool:
+        keys = (weight.key for weight in self.architecture.weights)
+        return any(key.startswith(prefix) and not self.is_frozen(key) for key in keys)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the ranks hold and compute. Lengths are in tokens."""
+
+    models: Sequence[Model]  # the actor first
+    layout: Layout
+    dtype: torch.dtype
+    longest_episode: int
+    longest_prompt: int = 0
+    longest_group: int | None = None  # a prompt and all its responses, if that is known
+    has_sampler: bool = False  # the built-in one, which has its own copy of the actor's weights
+    cache_bytes: float = 0  # that the sampler is told to take
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one rank. The first five are on its device together, while it trains."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    sampler: float
+    activations: float
+    sampling: float  # all that is on the device while it samples
+    host: float  # offloaded tensors, and an optimizer on the host
+
+    @property
+    def peak(self) -> float:
+        training = self.weights + self.gradients + self.optimizer + self.sampler + self.activations
+        return max(training, self.sampling)
+
+
+class _Role:
+    """What a model takes, whatever the settings."""
+
+    def __init__(self, model: Model, workload: Workload, backend: str) -> None:
+        architecture, layout, dtype = model.architecture, workload.layout, workload.dtype
+        by_rank = rank_memory(architecture, layout, backend, dtype, model.is_frozen)
+        self.state = [dict(zip(KINDS, sizes, strict=True)) for sizes in by_rank[:: layout.ranks // layout.pp]]
+        self.activations = Activations(architecture, layout, backend, dtype)
+        self.is_trained, self.trains_tower = model.trains(), model.trains("vision.")
+        embedding = prod(architecture.shapes[architecture.embedding])
+        # The embedding's gradient is made whole before it is added to the sum.
+        self.embedding_gradient = embedding / layout.tp * dtype.itemsize
+        self.unsharded = _unsharded(architecture, dtype) if backend == "fsdp" else 0.0
+
+
+def _unsharded(architecture: Architecture, dtype: torch.dtype) -> float:
+    """FSDP gathers all that is outside the layers, and two layers. Gradients are reduced in float32."""
+    in_layers = sum(prod(shape) for name, shape in architecture.shapes.items() if ".layers." in name)
+    layer = in_layers / len(architecture.blueprint.sparse)
+    return (architecture.parameters - in_layers + 2 * layer) * (2 * dtype.itemsize + 4)
+
+
+class MemoryModel:
+    def __init__(self, workload: Workload, backend: str, device: Device) -> None:
+        self.workload, self.device = workload, device
+        self.roles = [_Role(model, workload, backend) for model in workload.models]
+        self.sampler = 0
+        if workload.has_sampler:
+            self.sampler = workload.models[0].architecture.parameters * workload.dtype.itemsize
+
+    @property
+    def layers_per_chunk(self) -> int:
+        return max(len(chunk) for role in self.roles for chunk in role.activations.chunks)
+
+    def fits(self, engine: EngineConfig) -> bool:
+        return self.peak(engine) <= self.device.usable
+
+    def peak(self, engine: EngineConfig) -> float:
+        return max(footprint.peak for footprint in self.stages(engine))
+
+    def stages(self, engine: EngineConfig) -> list[Footprint]:
+        """For a rank of each pipeline stage, while the role that needs the most is at work."""
+        return [
+            max((self._footprint(stage, role, engine) for role in self.roles), key=lambda found: found.peak)
+            for stage in range(self.workload.layout.pp)
+        ]
+
+    def _footprint(self, stage: int, working: _Role, engine: EngineConfig) -> Footprint:
+        on_device = dict.fromkeys(KINDS, 0.0)
+        staying = host = 0.0
+        has_host = self.device.kind == "cuda"  # a CPU has nowhere else to put anything
+        for role in self.roles:
+            for kind, size in role.state[stage].items():
+                if has_host and kind == "optimizer" and engine.optimizer_on == "host":
+                    has_masters = self.workload.dtype != torch.float32  # else they are the weights
+                    host += size if has_masters else 1.5 * size
+                elif has_host and kind in engine.offload:
+                    on_device[kind] += size if role is working else 0
+                    host += 0 if kind == "gradients" else size
+                else:
+                    on_device[kind] += size
+                    staying += size
+        return Footprint(
+            weights=on_device["parameters"],
+            gradients=on_device["gradients"],
+            optimizer=on_device["optimizer"],
+            sampler=self.sampler,
+            activations=self._activations(stage, working, engine),
+            sampling=staying + self.sampler + self.workload.cache_bytes,
+            host=host,
+        )
+
+    def _activations(self, stage: int, role: _Role, engine: EngineConfig) -> float:
+        workload, tokens = self.workload, self._largest_microbatch(engine)
+        if not role.is_trained:
+            return role.activations.forward_peak(stage, tokens) + role.unsharded
+        image_tokens = tokens * workload.longest_prompt / workload.longest_episode if role.trains_tower else 0
+        peak = role.activations.peak(stage, tokens, Recompute.from_setting(engine.recompute), image_tokens)
+        if stage == 0 and workload.layout.pp > 1:  # other micro-batches are still in flight
+            peak += role.embedding_gradient
+        elif stage == 0:
+            peak = max(peak, role.embedding_gradient)
+        return peak + role.unsharded
+
+    def _largest_microbatch(self, engine: EngineConfig) -> int:
+        workload, layout, budget = self.workload, self.workload.layout, engine.max_tokens_per_microbatch
+        assert budget != "auto", "a budget must be chosen first"
+        if self.device.kind == "cpu" and workload.longest_group:  # only a single group goes past the fill
+            budget = min(budget, max(CPU_FILL * layout.tp * layout.cp, workload.longest_group))
+        return max(budget, workload.longest_episode)

@@ -1,0 +1,239 @@
+"""The memory model and `auto`, recomputation, offload, and the optimizer on the host."""
+
+import json
+import shutil
+
+import oracle
+import published
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags
+
+from archspan import api
+from archspan.bridge.architecture import Architecture
+from archspan.config.layout import Layout
+from archspan.config.load import dump_config, load_config, parse_yaml
+from archspan.config.schema import CHEAP_PARTS, Config, EngineConfig
+from archspan.engine import auto, offload
+from archspan.engine.auto import choose, choose_for_model
+from archspan.engine.memory import GIB, Device, MemoryModel, Model, Workload
+from archspan.engine.recompute import ALL_LAYERS, Recompute
+from archspan.errors import UserError
+
+H100 = Device("cuda", 79 * GIB)
+EVERYTHING = ["parameters", "gradients", "optimizer"]
+OFFLOAD = "engine.offload=[parameters, gradients, optimizer]"
+PPO = ("algorithm.advantage=gae", "algorithm.kl_coef=0.1", "trainer.updates_per_step=3")
+QWEN3_8B = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "head_dim": 128,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 36,
+    "num_key_value_heads": 8,
+    "vocab_size": 151936,
+}
+
+
+@pytest.fixture(scope="module")
+def qwen3_8b(tmp_path_factory):
+    return Architecture(published.write_config(QWEN3_8B, tmp_path_factory.mktemp("8b")))
+
+
+def chosen(architecture, layout, longest, gib=79, **settings):
+    engine = EngineConfig(**settings)
+    return choose_for_model(architecture, layout, torch.bfloat16, longest, int(gib * GIB), engine)
+
+
+def remembered(run):
+    return json.loads((run.path / "run.json").read_text())["memory"]["settings"]
+
+
+@pytest.mark.parametrize(
+    ("text", "meaning"),
+    [
+        ("false", Recompute()),
+        ("true", Recompute(layers=ALL_LAYERS)),
+        ("0", Recompute(frozenset(CHEAP_PARTS))),
+        ("1", Recompute(frozenset(CHEAP_PARTS), 1)),
+        ("[rope, norm]", Recompute(frozenset({"rope", "norm"}))),
+    ],
+)
+def test_numbers_of_layers_are_not_truth_values(job, text, meaning):
+    config = load_config(Config, job.config, [f"engine.recompute={text}"])
+    reread = load_config(Config, parse_yaml(dump_config(config), "config.yaml"))
+    assert Recompute.from_setting(config.engine.recompute) == meaning
+    assert Recompute.from_setting(reread.engine.recompute) == meaning
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["engine.recompute=[attention]"], "a list among activation, rope, norm"),
+        (["engine.recompute=-1"], "a number of layers"),
+        (["engine.max_tokens_per_microbatch=true"], "auto, or a number of tokens"),
+        (["engine.backend=fsdp", "engine.recompute=[norm]"], "only whole layers"),
+        (["engine.backend=fsdp", "engine.optimizer_on=host"], "only to engine.backend=megatron"),
+    ],
+)
+def test_a_wrong_setting_gets_one_message(job, overrides, message):
+    with pytest.raises(UserError, match=message) as caught:
+        load_config(Config, job.config, overrides)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_smaller_device_climbs_the_ladder_and_always_fits(qwen3_8b):
+    choices = [chosen(qwen3_8b, Layout(dp=4, tp=2), 16384, gib) for gib in range(110, 35, -1)]
+    assert all(choice.fits and choice.engine.max_tokens_per_microbatch == 16384 for choice in choices)
+    on_device = [choice.engine.recompute for choice in choices if choice.engine.optimizer_on == "device"]
+    rungs = list(dict.fromkeys(map(repr, on_device)))
+    assert rungs[:4] == ["False", *(repr(list(CHEAP_PARTS[:count])) for count in (1, 2, 3))]
+    layers = [Recompute.from_setting(setting).layers for setting in on_device]
+    assert layers == sorted(layers) and layers[-1] > 30
+    assert choices[-1].engine.optimizer_on == "host"
+
+
+def test_the_budget_shrinks_before_anything_is_recomputed(qwen3_8b):
+    engines = [chosen(qwen3_8b, Layout(dp=4, tp=2), 1000, gib).engine for gib in (140, 79, 50)]
+    roomy, middle, tight = ((engine.max_tokens_per_microbatch, engine.recompute) for engine in engines)
+    assert roomy == (16384, False)
+    assert 4096 < middle[0] < 16384 and middle[1] is False
+    assert tight[0] >= 4096 and tight[1] is not False
+
+
+def test_settings_that_are_given_stay(qwen3_8b):
+    layout = Layout(dp=4, tp=2)
+    budget = chosen(qwen3_8b, layout, 1000, max_tokens_per_microbatch=32768)
+    assert budget.fits and budget.engine.max_tokens_per_microbatch == 32768 and budget.engine.recompute
+    recomputed = chosen(qwen3_8b, layout, 1000, recompute=True).engine
+    assert recomputed.recompute is True and recomputed.max_tokens_per_microbatch == 16384
+
+
+def test_a_job_that_cannot_fit_saves_all_it_can_and_says_so(qwen3_8b):
+    choice = chosen(qwen3_8b, ONE, 32768, gib=24)
+    assert choice.engine.optimizer_on == "host"
+    assert Recompute.from_setting(choice.engine.recompute).layers >= 36
+    assert not choice.fits and "may not fit" in str(choice)
+
+
+def test_other_roles_and_the_sampler_count_unless_they_are_offloaded(qwen3_8b):
+    def peak(models, has_sampler=False, **settings):
+        workload = Workload(models, Layout(tp=2), torch.bfloat16, 4096, has_sampler=has_sampler)
+        engine = EngineConfig(max_tokens_per_microbatch=4096, **settings)
+        return MemoryModel(workload, "megatron", H100).peak(engine)
+
+    actor, reference, weights = Model(qwen3_8b), Model(qwen3_8b, lambda key: True), 2 * qwen3_8b.parameters
+    alone = peak([actor])
+    assert peak([actor], has_sampler=True) - alone == pytest.approx(weights)
+    assert peak([actor, reference]) - alone == pytest.approx(weights / 2, rel=0.01)
+    assert peak([actor, reference, actor], offload=EVERYTHING) == alone
+    assert alone - peak([actor], optimizer_on="host") == pytest.approx(6 * weights / 2, rel=0.01)
+
+
+def test_early_pipeline_stages_hold_more_micro_batches(qwen3_8b):
+    memory = MemoryModel(Workload([Model(qwen3_8b)], Layout(pp=4), torch.bfloat16, 8192), "megatron", H100)
+    _, second, third, _ = memory.stages(EngineConfig(max_tokens_per_microbatch=8192))
+    saved_by_layer = 8192 * 2 * (4 * 4096 + 2 * 6144 + 4096 + 3 * 12288)
+    assert second.activations - third.activations == 9 * saved_by_layer
+
+
+def test_a_cpu_keeps_its_budget_unless_memory_is_short(qwen3_8b):
+    def settings(gib):
+        workload = Workload([Model(qwen3_8b)], ONE, torch.float32, 500, 100, 8100)
+        return choose(MemoryModel(workload, "megatron", Device("cpu", gib * GIB)), EngineConfig()).settings
+
+    assert settings(512) == {"max_tokens_per_microbatch": 4096, "recompute": False, "optimizer_on": "device"}
+    assert settings(145)["recompute"] and settings(145)["optimizer_on"] == "device"
+
+
+def test_a_dry_run_plans_for_gpus_that_are_elsewhere(job, capsys):
+    api.dry_run(job.config, "cluster.device=cuda", "parallel.pp=2")
+    output = "".join(capsys.readouterr())
+    assert "engine.max_tokens_per_microbatch=8192 engine.recompute=false" in output
+    assert "activations" in output and "80 GB" in output
+
+
+def test_a_resumed_run_keeps_its_choice_until_the_settings_change(job, monkeypatch, capsys):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(auto, "CPU_BUDGET", 40)
+        assert remembered(job.train())["max_tokens_per_microbatch"] == 40
+    capsys.readouterr()
+    assert remembered(job.train("trainer.steps=2"))["max_tokens_per_microbatch"] == 40
+    assert "".join(capsys.readouterr()).count("engine.max_tokens_per_microbatch=40 ") == 1
+    changed = remembered(job.train("trainer.steps=3", "engine.recompute=1"))
+    assert json.dumps(changed, sort_keys=True) == json.dumps(
+        {"max_tokens_per_microbatch": 4096, "optimizer_on": "device", "recompute": 1}
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "overrides"),
+    [
+        ("qwen3", ONE, ["engine.recompute=1"]),
+        ("llama", ONE, ["engine.recompute=1", "engine.backend=fsdp"]),
+        ("qwen2", PP2, ["engine.optimizer_on=host", "engine.recompute=1", OFFLOAD]),
+        ("llama", TP2, ["engine.optimizer_on=host"]),
+        ("qwen3-moe", EP2, ["engine.optimizer_on=host"]),
+    ],
+    ids=str,
+)
+def test_saving_memory_leaves_the_gradient_as_it_is(job, model, shared_ranks, name, layout, overrides):
+    run = job.train(*oracle.PLAIN_DESCENT, *flags(layout), *overrides, model=name)
+    oracle.assert_grpo_step(run, model(name))
+
+
+@pytest.mark.parametrize("backend", ["megatron", "fsdp"])
+def test_only_the_first_layers_run_twice(model, backend):
+    from archspan.bridge import AutoBridge
+    from archspan.config.schema import OptimConfig
+    from archspan.engine.protocol import Head
+    from archspan.episode import Episode, Prompt
+    from archspan.megatron import ranks
+    from archspan.workers.worker import ENGINES
+
+    ranks.initialize(ONE)
+    bridge, calls = AutoBridge.from_pretrained(model("llama")), []
+    engine = ENGINES[backend](bridge, torch.float32, EngineConfig(recompute=1), OptimConfig())
+    for index, layer in enumerate(engine.chunks[0].decoder.layers):
+        layer.mlp.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
+    episode = Episode(Prompt([5, 6, 7]), [8, 9])
+    engine.forward_backward([[episode]], Head(), lambda batch: (batch["logprobs"].sum(), {}))
+    assert calls == [*range(len(bridge.blueprint.sparse)), 0]
+
+
+@pytest.mark.parametrize(("layout", "dtype"), [(ONE, "bfloat16"), (DP2, "float32")], ids=str)
+def test_a_run_resumes_with_its_optimizer_in_the_other_place(job, monkeypatch, shared_ranks, layout, dtype):
+    monkeypatch.setattr("archspan.engine.host_optimizer.STAGED", 1024)  # so that tensors are cut
+    options = (*flags(layout), f"model.dtype={dtype}", "optim.eps=1e-4", "optim.clip_grad=0.1")
+    for steps, place in enumerate(("device", "host", "device"), 1):
+        moved = job.train(*options, f"trainer.steps={steps}", f"engine.optimizer_on={place}")
+    unbroken = job.train(*options, "trainer.steps=3", name="unbroken")
+    assert min(unbroken.column("actor/grad_norm")) > 0.1
+    assert_same_tensors(moved.model, unbroken.model, 1e-6)
+
+
+@pytest.mark.parametrize("options", [PPO, ("model.lora.rank=2", "model.dtype=bfloat16")], ids=["ppo", "lora"])
+def test_offload_changes_no_weight_and_no_checkpoint(job, options):
+    options = (*options, "trainer.steps=3", "trainer.save_every=1", "trainer.val_every=1")
+    options += (f"data.val={job.folder / 'rows.jsonl'}",)  # so each save comes after an offload
+    plain, offloaded = job.train(*options, name="plain"), job.train(*options, OFFLOAD)
+    assert_same_tensors(offloaded.model, plain.model)
+    for later in (offloaded.checkpoint(3), offloaded.checkpoint(2), offloaded.model):
+        shutil.rmtree(later)
+    assert_same_tensors(job.train(*options, OFFLOAD).model, plain.model)
+
+
+@given(st.integers(1, 2**36))
+def test_pinned_blocks_waste_almost_nothing(size):
+    sizes = offload.block_sizes(size)
+    allocated = sum(2 ** (block - 1).bit_length() for block in sizes)
+    assert sum(sizes) == size and allocated - size < offload.SMALLEST_BLOCK
+
+
+def test_cuda_without_a_gpu_is_refused(job):
+    with pytest.raises(UserError, match="finds no GPU"):
+        job.train("cluster.device=cuda")
