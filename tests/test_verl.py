@@ -131,6 +131,10 @@ def test_print_config_gives_the_equal_yaml():
             {"engine.recompute": True},
         ),
         (
+            "model_engine=megatron +~.actor.optim.override_optimizer_config.optimizer_cpu_offload=True",
+            {"engine.optimizer_on": "host", "engine.recompute": False},
+        ),
+        (
             "~.rollout.n=2 ~.actor.clip_ratio_high=0.28 algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc +reward_model.reward_kwargs.overlong_buffer_cfg={enable:True,len:64,penalty_factor:1.0}",
             {
                 "algorithm.clip_high": 0.28,

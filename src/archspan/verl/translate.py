@@ -200,17 +200,19 @@ def _layout(given: Given) -> Native:
         given.number("~.actor.megatron.expert_model_parallel_size") > 1,
     )
     offload = {"parameters": ["param"], "gradients": ["param", "grad"], "optimizer": ["optimizer"]}
+    on_host = given.flag("~.actor.optim.override_optimizer_config.optimizer_cpu_offload")
     granularity = given["~.actor.megatron.override_transformer_config.recompute_granularity"]
     return {
         "engine.backend": backend,
         "engine.recompute": granularity == "full"
         if backend == "megatron"
-        else given["~.model.enable_gradient_checkpointing"],
+        else given.flag("~.model.enable_gradient_checkpointing"),
         "engine.offload": [
             ours
             for ours, theirs in offload.items()
             if any(given.flag(f"~.actor.megatron.{one}_offload") for one in theirs) and backend == "megatron"
         ],
+        "engine.optimizer_on": "host" if on_host and backend == "megatron" else "auto",
         "parallel.dp": ranks // replica,
         "parallel.etp": given["~.actor.megatron.expert_tensor_parallel_size"] or (tp if has_experts else 1),
         "engine.max_tokens_per_microbatch": _token_budget(given),
