@@ -20,7 +20,6 @@ algorithm:
   overlong_penalty: 0.5 # the paper's 1.0, for rewards of 0 and 1 instead of -1 and 1
   importance: token # the server and the trainer do not always pick the same experts
 optim: {lr: 1.0e-6, warmup_steps: 20, weight_decay: 0.1}
-engine: {max_tokens_per_microbatch: 22528, recompute: true}
 parallel: {dp: 8, tp: 4, ep: 8}
 cluster: {address: auto}
 trainer: {steps: 300, prompts_per_step: 512, updates_per_step: 16, val_every: 10, save_every: 10, output_dir: runs/dapo-qwen3-30b-a3b}

@@ -6,6 +6,5 @@ reward: {function: geometry3k, workers: 8}
 rollout: {backend: vllm, samples_per_prompt: 5, max_new_tokens: 2048}
 algorithm: {advantage: grpo, kl_coef: 0.01}
 optim: {lr: 1.0e-6}
-engine: {max_tokens_per_microbatch: 8192}
 parallel: {dp: 4, tp: 2}
 trainer: {epochs: 15, prompts_per_step: 512, updates_per_step: 4, val_every: 5, output_dir: runs/geometry3k-qwen2.5-vl-7b}

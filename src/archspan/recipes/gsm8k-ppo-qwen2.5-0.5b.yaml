@@ -6,5 +6,4 @@ rollout: {samples_per_prompt: 1, max_new_tokens: 512}
 algorithm: {advantage: gae, kl_coef: 0.001, kl_in: reward, kl_estimator: k1}
 optim: {lr: 1.0e-6}
 critic: {optim: {lr: 1.0e-5}}
-engine: {max_tokens_per_microbatch: 16384}
 trainer: {epochs: 15, prompts_per_step: 256, updates_per_step: 4, val_every: 10, output_dir: runs/gsm8k-ppo-qwen2.5-0.5b}
