@@ -265,6 +265,20 @@ def test_a_compiled_function_matches_eager_at_any_length(dtype):
     assert "silu" in ledger.by_name()
 
 
+def gather_gradient(table, rows, grad):
+    return torch.func.vjp(lambda table: table[rows].cumsum(1), table)[1](grad)
+
+
+@on_device
+def test_a_compiled_gradient_with_a_scan_and_atomics_matches_eager():
+    table, grad = torch.randn(5, 24, **BF16), torch.randn(9, 24, **BF16)
+    rows = torch.arange(9, device="cuda") % 4
+    compiled = torch.compile(gather_gradient, fullgraph=True)
+    assert_close(compiled(table, rows, grad), gather_gradient(table, rows, grad), atol=0.1, rtol=0.02)
+    with pytest.raises(AssertionError, match="index out of bounds"):
+        compiled(table, rows + 2, grad)
+
+
 def gather_left_halves(table, rows):
     return table[rows, :512] * 2
 

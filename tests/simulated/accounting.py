@@ -6,7 +6,7 @@ import torch
 
 from simulated import attention, ledger, memory
 from simulated.call import Call
-from simulated.cost import Kind
+from simulated.cost import Kind, matmul_kind
 from simulated.memory import tensors_in, touched_bytes
 
 # The host waits for these, to learn a value or an output's size.
@@ -111,14 +111,14 @@ def account(call: Call, result: Any) -> None:
 def _classify(name: str, call: Call, result: Any) -> tuple[Kind, int]:
     if name in MATMULS:
         left = call[MATMULS[name]]
-        return _matmul_kind(left), 2 * left.numel() * call["mat2"].shape[-1]
+        return matmul_kind(left.itemsize), 2 * left.numel() * call["mat2"].shape[-1]
     if name == "baddbmm":
-        return _matmul_kind(call["batch1"]), 2 * call["batch1"].numel() * call["batch2"].shape[-1]
+        return matmul_kind(call["batch1"].itemsize), 2 * call["batch1"].numel() * call["batch2"].shape[-1]
     if name == "convolution":
-        return _matmul_kind(result), 2 * result.numel() * call["weight"].shape[1:].numel()
+        return matmul_kind(result.itemsize), 2 * result.numel() * call["weight"].shape[1:].numel()
     if name == "convolution_backward":
         flops = 2 * call["grad_output"].numel() * call["weight"].shape[1:].numel()
-        return _matmul_kind(call["weight"]), flops * sum(call["output_mask"][:2])
+        return matmul_kind(call["weight"].itemsize), flops * sum(call["output_mask"][:2])
     if name == "_grouped_mm":
         left, right = call["self"], call["mat2"]
         groups_share_columns = left.dim() == 3 and right.dim() == 2
@@ -130,10 +130,6 @@ def _classify(name: str, call: Call, result: Any) -> tuple[Kind, int]:
     if name in MEMORY_BOUND or MEMORY_BOUND_TAGS.intersection(call.operator.overload.tags):
         return Kind.ELEMENTWISE, 0
     return Kind.UNKNOWN, 0
-
-
-def _matmul_kind(operand: torch.Tensor) -> Kind:
-    return Kind.MATMUL if operand.element_size() <= 2 else Kind.FLOAT32_MATMUL
 
 
 def _attention_flops(call: Call) -> int:

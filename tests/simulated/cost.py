@@ -46,6 +46,10 @@ FLOP_RATE = {
 }
 
 
+def matmul_kind(itemsize: int) -> Kind:
+    return Kind.MATMUL if itemsize <= 2 else Kind.FLOAT32_MATMUL
+
+
 def seconds(kind: Kind, nbytes: float, flops: float) -> float:
     if kind is Kind.SYNC:
         return 0.0

@@ -2,7 +2,18 @@
 
 import torch
 
-from simulated import allocator, attention, collectives, cuda_module, dispatch, dry_mode, hooks, inductor
+from archspan.workers import hardware
+from simulated import (
+    allocator,
+    attention,
+    collectives,
+    cost,
+    cuda_module,
+    dispatch,
+    dry_mode,
+    hooks,
+    inductor,
+)
 
 _installed = False
 
@@ -23,4 +34,6 @@ def install(dry: bool = False) -> None:
     collectives.install()
     inductor.install()
     torch.nn.functional.scaled_dot_product_attention = attention.scaled_dot_product_attention
+    # Each rank would time matmuls that are sized for a real GPU, which takes the host up to half a minute.
+    hardware.matrix_rate = lambda dtype: cost.FLOP_RATE[cost.matmul_kind(dtype.itemsize)]
     torch.empty(1, pin_memory=True)  # until its first pinned tensor, torch says that none is pinned

@@ -2,7 +2,7 @@
 
 Large float tensors are virtual: they have a size and an address, but no memory. So is every float computed
 from one. Integers stay real, so that lengths, indices and counts are right. Where a value must be read from
-a virtual tensor it is one, and where its order matters it is random.
+a virtual tensor it is one, or zero if it becomes an integer. Where its order matters it is random.
 """
 
 from typing import Any
@@ -52,7 +52,7 @@ def run(call: Call) -> Any:
 
 def _copy(target: Tensor, source: Tensor) -> Tensor:
     if not memory.is_virtual(target) and not should_be_virtual(target):
-        memory.to_host(target).fill_(1)
+        memory.to_host(target).fill_(1 if target.is_floating_point() else 0)
     forget_values(target)
     return target
 

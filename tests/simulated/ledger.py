@@ -14,7 +14,15 @@ from simulated import cost
 from simulated.cost import Kind, UnknownOperator
 
 # A place is the innermost frame outside these.
-LIBRARIES = ("/torch/", "/triton/", "/torchinductor_", f"{Path(__file__).parent}/")
+LIBRARIES = (
+    "/torch/",
+    "/triton/",
+    "/torchinductor_",
+    "/typing_extensions.py",
+    "/contextlib.py",
+    "<eval_with_key>",
+    f"{Path(__file__).parent}/",
+)
 
 
 class SyncError(RuntimeError):
@@ -147,8 +155,6 @@ def note_sync(name: str) -> None:
 
 @cache
 def _short_name(filename: str) -> str | None:
-    if filename.startswith("<eval_with_key>") or filename.endswith("contextlib.py"):
-        return None
     if any(library in filename for library in LIBRARIES):
         return None
     return "/".join(Path(filename).parts[-2:])

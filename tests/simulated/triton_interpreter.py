@@ -20,6 +20,7 @@ from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
 from simulated import memory, triton_math
+from simulated.triton_memory import CheckedMemory
 
 builder = interpreter.interpreter_builder
 _lock = threading.RLock()  # the interpreter's state is global
@@ -98,35 +99,11 @@ def run_programs(
             _call(launch.function, **values)
 
 
-def run(launch: Launch, check_bounds: bool = False) -> None:
+def run(launch: Launch) -> None:
     views = {name: memory.to_host(tensor) for name, tensor in launch.tensors.items()}
     addresses = {name: view.data_ptr() for name, view in views.items()}
-    overrides = _bounds_checks(launch, views.values()) if check_bounds else {}
+    overrides = CheckedMemory(launch.function.__name__, views.values()).overrides()
     run_programs(launch, itertools.product(*map(range, launch.grid)), addresses, overrides)
-
-
-def _bounds_checks(launch: Launch, tensors: Iterable[Tensor]) -> dict[str, Any]:
-    """Loads and stores that raise where the interpreter's would corrupt the process."""
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    ranges = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
-    real_load, real_store = builder.create_masked_load, builder.create_masked_store
-
-    def check(pointers: TensorHandle, mask: TensorHandle) -> None:
-        outside = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
-        for start, stop in ranges:
-            outside &= (pointers.data < start) | (pointers.data >= stop)
-        if outside.any():
-            raise RuntimeError(f"CUDA error: an illegal memory access in {launch.function.__name__}.")
-
-    def load(pointers: TensorHandle, mask: TensorHandle, *rest: Any) -> TensorHandle:
-        check(pointers, mask)
-        return real_load(pointers, mask, *rest)
-
-    def store(pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any) -> None:
-        check(pointers, mask)
-        real_store(pointers, value, mask, *rest)
-
-    return {"create_masked_load": load, "create_masked_store": store}
 
 
 def install() -> None:

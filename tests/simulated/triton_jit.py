@@ -66,7 +66,7 @@ def _run(function: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: A
         if ledger.is_recording():
             triton_traffic.sample(launch).note(function.__name__)
         if not any(memory.is_virtual(tensor) for tensor in launch.tensors.values()):
-            triton_interpreter.run(launch, check_bounds=True)
+            triton_interpreter.run(launch)
 
 
 def install() -> None:

@@ -62,27 +62,27 @@ def libdevice_patches() -> list[tuple[Any, str, Any]]:
 # The interpreter holds bfloat16 as uint16, and would compute on the bits.
 
 
-def _is_bfloat16(handle: Any) -> bool:
+def is_bfloat16(handle: Any) -> bool:
     return isinstance(handle, TensorHandle) and handle.dtype.scalar == tl.bfloat16
 
 
-def _widen(handle: Any) -> Any:
-    if not _is_bfloat16(handle):
+def widen(handle: Any) -> Any:
+    if not is_bfloat16(handle):
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def _round(values: Any) -> TensorHandle:
+def round_to_bfloat16(values: Any) -> TensorHandle:
     rounded = torch.from_numpy(np.array(values, np.float32)).bfloat16()
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
 def _in_float32(method: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
     def call(builder: Any, *arguments: Any) -> TensorHandle:
-        if not any(map(_is_bfloat16, arguments)):
+        if not any(map(is_bfloat16, arguments)):
             return method(builder, *arguments)
-        result = method(builder, *map(_widen, arguments))
-        return result if result.data.dtype == bool else _round(result.data)
+        result = method(builder, *map(widen, arguments))
+        return result if result.data.dtype == bool else round_to_bfloat16(result.data)
 
     return call
 
@@ -96,16 +96,16 @@ def _patch_bfloat16() -> None:
 
     def cast_impl(builder: Any, source: TensorHandle, target: tl.dtype) -> TensorHandle:
         if target.scalar == tl.bfloat16:
-            return _round(_widen(source).data)
-        return cast(builder, _widen(source), target)
+            return round_to_bfloat16(widen(source).data)
+        return cast(builder, widen(source), target)
 
     def create_fp_to_fp(builder: Any, source: TensorHandle, target: tl.dtype, rounding: Any) -> TensorHandle:
-        return convert(builder, _widen(source), target, rounding)
+        return convert(builder, widen(source), target, rounding)
 
     InterpreterBuilder.cast_impl = cast_impl
     InterpreterBuilder.create_fp_to_fp = create_fp_to_fp
-    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widen(a), _widen(b), *rest)
-    InterpreterBuilder.get_bf16 = lambda builder, value: _round([value])
+    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
+    InterpreterBuilder.get_bf16 = lambda builder, value: round_to_bfloat16([value])
     for name in ("binary_op", "unary_op", "ternary_op", "create_fma"):
         setattr(InterpreterBuilder, name, _in_float32(getattr(InterpreterBuilder, name)))
 

@@ -18,6 +18,7 @@ from triton.runtime.interpreter import TensorHandle
 from simulated import ledger, memory, triton_interpreter
 from simulated.cost import Kind
 from simulated.triton_interpreter import Launch
+from simulated.triton_memory import active_lanes
 
 SAMPLED_PROGRAMS = 8
 SPACING = 1 << 48  # between the made-up addresses of the tensors, so that a pointer names its tensor
@@ -61,7 +62,7 @@ class _Tracer:
         self.offsets.clear()
 
     def load(self, pointers: TensorHandle, mask: TensorHandle, other: Any, *_: Any) -> TensorHandle:
-        dtype, active = pointers.get_element_ty(), _active(pointers, mask)
+        dtype, active = pointers.get_element_ty(), active_lanes(pointers, mask)
         values = np.zeros(active.shape, interpreter._get_np_dtype(dtype))
         if other is not None:
             values[...] = other.data
@@ -74,7 +75,7 @@ class _Tracer:
         return TensorHandle(values, dtype)
 
     def store(self, pointers: TensorHandle, value: Any, mask: TensorHandle, *_: Any) -> None:
-        self._touch("write", pointers, _active(pointers, mask))
+        self._touch("write", pointers, active_lanes(pointers, mask))
 
     def update(self, operation: Any, pointers: TensorHandle, value: Any, mask: TensorHandle, *_: Any) -> Any:
         self.store(pointers, value, mask)
@@ -85,10 +86,6 @@ class _Tracer:
     ) -> TensorHandle:
         self.flops += 2 * left.data.size * right.data.shape[-1]
         return accumulator
-
-
-def _active(pointers: TensorHandle, mask: TensorHandle) -> np.ndarray:
-    return np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
 
 
 def sample(launch: Launch) -> Traffic:
