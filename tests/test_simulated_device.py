@@ -1,7 +1,6 @@
 """The simulated CUDA device catches what a real one would, computes rightly, and counts as its model says."""
 
 import copy
-import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -63,7 +62,8 @@ def test_each_kind_of_sync_is_caught():
     with forbid_syncs():
         x[x > 0] = 2.0
         doubled = x[index] * torch.tensor(2.0)
-    assert doubled.tolist() == [4, 4]
+        with simulated.unobserved():
+            assert doubled.tolist() == [4, 4]
 
 
 @on_device
@@ -369,7 +369,6 @@ def sum_over_ranks():
     return str(total.device), total.tolist()
 
 
-@pytest.mark.xdist_group("simulated pair")
 def test_two_ranks_each_have_a_device():
     assert simulated.run_on_ranks(DP2, sum_over_ranks) == [("cuda:0", [3, 3])] * 2
 
@@ -380,4 +379,4 @@ def test_a_script_runs_on_the_device(tmp_path):
         "import sys, torch\nkept = torch.ones(1).pin_memory()\nprint(kept.cuda().device, sys.argv[1])"
     )
     command = [sys.executable, "-m", "simulated", script, "--flag"]
-    assert subprocess.check_output(command, text=True, env=os.environ).split() == ["cuda:0", "--flag"]
+    assert subprocess.check_output(command, text=True).split() == ["cuda:0", "--flag"]

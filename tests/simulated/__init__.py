@@ -1,7 +1,8 @@
 """A simulated H100: real `cuda:0` tensors over host memory, so that the CUDA branches run without a GPU.
 
 It checks device placement, kernels' preconditions, host syncs, live memory and operator counts. It says
-nothing of real kernels, NCCL, races between streams, CUDA graphs or fragmentation. Its times are modelled.
+nothing of real kernels, NCCL, races between streams or fragmentation. Its times are modelled.
+It has no CUDA graphs and no `torch.Generator("cuda")`, and it never runs out of memory.
 
 From a test, whose own process stays without the device:
 
@@ -19,6 +20,7 @@ On the device:
     install(dry=False)                      irreversible; call it before Megatron is imported
     with record() as ledger                 every launch, copy, collective and sync, with its modelled time
     with forbid_syncs()                     a host sync on any thread raises SyncError
+    with unobserved()                       suspends both of those, on every thread
     with eager_regions()                    torch.compile does nothing
     torch.cuda.memory_allocated()           also max_memory_allocated, reset_peak_memory_stats, mem_get_info
     cudnn_shapes                            the distinct problems that cuDNN attention has seen
@@ -30,7 +32,7 @@ from simulated.attention import cudnn_shapes
 from simulated.cost import PEAK_FLOPS, Kind, UnknownOperator
 from simulated.device import install
 from simulated.inductor import eager_regions
-from simulated.ledger import Entry, Ledger, SyncError, forbid_syncs, record
+from simulated.ledger import Entry, Ledger, SyncError, forbid_syncs, record, unobserved
 from simulated.process import on_device, run, run_on_ranks
 from simulated.triton_compiler import compile_kernels, kernel_sources
 
@@ -51,4 +53,5 @@ __all__ = [
     "record",
     "run",
     "run_on_ranks",
+    "unobserved",
 ]

@@ -108,6 +108,11 @@ def _free_and_total(device: Any = None) -> tuple[int, int]:
     return free if dry_mode.enabled else min(free, FREE_HOST_BYTES), PROPERTIES.total_memory
 
 
+def _memory_stats(device: Any = None) -> dict[str, int]:
+    sizes = {"current": usage.live, "peak": usage.peak}
+    return {f"{name}_bytes.all.{when}": sizes[when] for name in ("allocated", "reserved") for when in sizes}
+
+
 def _reset_peak(device: Any = None) -> None:
     usage.peak = usage.live
 
@@ -149,6 +154,7 @@ def install() -> None:
         "memory_reserved": lambda device=None: usage.live,
         "max_memory_allocated": lambda device=None: usage.peak,
         "max_memory_reserved": lambda device=None: usage.peak,
+        "memory_stats": _memory_stats,
         "reset_peak_memory_stats": _reset_peak,
     }
     for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):

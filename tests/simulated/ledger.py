@@ -102,6 +102,7 @@ class Ledger:
 # Shared by all threads, since a backward pass runs on autograd's own.
 _ledgers: dict[object, Ledger] = {}
 _sync_bans: set[object] = set()
+_pauses: set[object] = set()
 
 
 @contextmanager
@@ -125,19 +126,30 @@ def forbid_syncs() -> Iterator[None]:
         _sync_bans.discard(ban)
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For work that happens once, such as a kernel's first check: it is not recorded, and it may sync."""
+    pause = object()
+    _pauses.add(pause)
+    try:
+        yield
+    finally:
+        _pauses.discard(pause)
+
+
 def reset() -> None:
     """Forget what a failed test left open."""
     _ledgers.clear()
     _sync_bans.clear()
 
 
-def _is_compiling() -> bool:
+def _is_observed() -> bool:
     """What the compiler does on the device happens once, and is not the program's work."""
-    return torch._guards.CompileContext.try_get() is not None
+    return not _pauses and torch._guards.CompileContext.try_get() is None
 
 
 def is_recording() -> bool:
-    return bool(_ledgers) and not _is_compiling()
+    return bool(_ledgers) and _is_observed()
 
 
 def note(kind: Kind, name: str, nbytes: float = 0, flops: float = 0) -> None:
@@ -148,7 +160,7 @@ def note(kind: Kind, name: str, nbytes: float = 0, flops: float = 0) -> None:
 
 
 def note_sync(name: str) -> None:
-    if _sync_bans and not _is_compiling():
+    if _sync_bans and _is_observed():
         raise SyncError(f"The host waits for the device in {name}, at {current_place()}.")
     note(Kind.SYNC, name)
 
