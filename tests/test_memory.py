@@ -1,26 +1,44 @@
 """The memory model and `auto`, recomputation, offload, and the optimizer on the host."""
 
+import contextlib
+import gc
 import json
+import os
 import shutil
+from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import oracle
 import published
 import pytest
+import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags
+from simulated import Kind, on_device, record
+from support import DP2, EP2, ONE, PP2, TP2, Job, assert_same_tensors, flags
 
 from archspan import api
+from archspan.algorithms.objectives import likelihood_objective
+from archspan.bridge import AutoBridge
 from archspan.bridge.architecture import Architecture
 from archspan.config.layout import Layout
 from archspan.config.load import dump_config, load_config, parse_yaml
-from archspan.config.schema import CHEAP_PARTS, Config, EngineConfig
+from archspan.config.schema import CHEAP_PARTS, ClusterConfig, Config, EngineConfig, OptimConfig
 from archspan.engine import auto, offload
 from archspan.engine.auto import choose, choose_for_model
 from archspan.engine.memory import GIB, Device, MemoryModel, Model, Workload
+from archspan.engine.protocol import Head
 from archspan.engine.recompute import ALL_LAYERS, Recompute
+from archspan.engine.streams import CopyStream
+from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
+from archspan.megatron import ranks
+from archspan.trainer.job import Job as Training
+from archspan.workers import executor
+from archspan.workers.group import Workers
+from archspan.workers.worker import ENGINES, Worker
 
 H100 = Device("cuda", 79 * GIB)
 EVERYTHING = ["parameters", "gradients", "optimizer"]
@@ -42,6 +60,22 @@ QWEN3_8B = {
 @pytest.fixture(scope="module")
 def qwen3_8b(tmp_path_factory):
     return Architecture(published.write_config(QWEN3_8B, tmp_path_factory.mktemp("8b")))
+
+
+@pytest.fixture
+def late_copies(monkeypatch):
+    """Each copy happens as late as a real stream could make it, so that a missing wait changes the result."""
+
+    def start(stream, copies):
+        vars(stream).setdefault("pending", []).extend(copies)
+
+    def finish(stream):
+        for target, source in vars(stream).pop("pending", ()):
+            target.copy_(source)
+
+    monkeypatch.setattr(CopyStream, "start", start)
+    monkeypatch.setattr(CopyStream, "wait", finish)
+    monkeypatch.setattr(CopyStream, "synchronize", finish)
 
 
 def chosen(architecture, layout, longest, gib=79, **settings):
@@ -188,12 +222,6 @@ def test_saving_memory_leaves_the_gradient_as_it_is(job, model, shared_ranks, na
 
 @pytest.mark.parametrize("backend", ["megatron", "fsdp"])
 def test_only_the_first_layers_run_twice(model, backend):
-    from archspan.bridge import AutoBridge
-    from archspan.config.schema import OptimConfig
-    from archspan.engine.protocol import Head
-    from archspan.episode import Episode, Prompt
-    from archspan.megatron import ranks
-    from archspan.workers.worker import ENGINES
 
     ranks.initialize(ONE)
     bridge, calls = AutoBridge.from_pretrained(model("llama")), []
@@ -206,6 +234,7 @@ def test_only_the_first_layers_run_twice(model, backend):
 
 
 @pytest.mark.parametrize(("layout", "dtype"), [(ONE, "bfloat16"), (DP2, "float32")], ids=str)
+@pytest.mark.usefixtures("late_copies")
 def test_a_run_resumes_with_its_optimizer_in_the_other_place(job, monkeypatch, shared_ranks, layout, dtype):
     monkeypatch.setattr("archspan.engine.host_optimizer.STAGED", 1024)  # so that tensors are cut
     options = (*flags(layout), f"model.dtype={dtype}", "optim.eps=1e-4", "optim.clip_grad=0.1")
@@ -217,6 +246,7 @@ def test_a_run_resumes_with_its_optimizer_in_the_other_place(job, monkeypatch, s
 
 
 @pytest.mark.parametrize("options", [PPO, ("model.lora.rank=2", "model.dtype=bfloat16")], ids=["ppo", "lora"])
+@pytest.mark.usefixtures("late_copies")
 def test_offload_changes_no_weight_and_no_checkpoint(job, options):
     options = (*options, "trainer.steps=3", "trainer.save_every=1", "trainer.val_every=1")
     options += (f"data.val={job.folder / 'rows.jsonl'}",)  # so each save comes after an offload
@@ -237,3 +267,105 @@ def test_pinned_blocks_waste_almost_nothing(size):
 def test_cuda_without_a_gpu_is_refused(job):
     with pytest.raises(UserError, match="finds no GPU"):
         job.train("cluster.device=cuda")
+
+
+@pytest.fixture
+def llama(model):
+    return model("llama")
+
+
+@pytest.fixture
+def wide(tmp_path):
+    """Large enough that its state outweighs whatever else is on the device."""
+    return tiny.write("llama", tmp_path / "wide", hidden_size=128, intermediate_size=512)
+
+
+@on_device(eager=True)
+def test_offload_moves_state_once_a_step_through_pinned_memory(tmp_path, llama):
+    job, moved, real_start = Job(tmp_path, lambda name: llama), [Counter()], CopyStream.start
+
+    def counted(stream, copies):
+        copies = list(copies)
+        for target, _ in copies:
+            moved[-1]["up" if target.is_cuda else "down"] += target.nbytes
+        with record() as ledger:
+            real_start(stream, copies)
+        assert {entry.kind for entry in ledger.entries} <= {Kind.PINNED_COPY}  # so no sync either
+
+    def start_sampling(worker, requests, real=Worker.start_sampling):
+        real(worker, requests)
+        engines = worker.engines.values()
+        assert not any(p.untyped_storage().nbytes() for e in engines for p in e.chunks[0].parameters())
+        moved.append(Counter())
+
+    options = (
+        "algorithm.kl_coef=0.1",
+        "trainer.updates_per_step=3",
+        "trainer.steps=3",
+        "trainer.save_every=1",
+    )
+    plain = job.train(*options, name="plain")
+    with (
+        mock.patch.object(CopyStream, "start", counted),
+        mock.patch.object(Worker, "start_sampling", start_sampling),
+    ):
+        assert_same_tensors(job.train(*options, OFFLOAD).model, plain.model)
+    # In float32 the actor has its weights and two moments. The reference's weights only ever come up.
+    weights = 4 * Architecture(llama).parameters
+    steps = [counts for counts in moved[1:] if counts]
+    assert steps == [pytest.approx({"up": 4 * weights, "down": 3 * weights}, rel=0.02)] * 3
+
+
+@on_device(eager=True)
+def test_the_host_optimizer_matches_the_devices_and_never_holds_state_there(wide):
+    ranks.initialize(ONE)
+    episode, results = Episode(Prompt([5, 6, 7]), [8, 9]), {}
+    for place in ("device", "host"):
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before, bridge = torch.cuda.memory_allocated(), AutoBridge.from_pretrained(wide)
+        settings = EngineConfig(optimizer_on=place)
+        engine = ENGINES["megatron"](bridge, torch.bfloat16, settings, OptimConfig(lr=1e-3))
+        engine.forward_backward([[episode]], Head(), lambda batch: (batch["logprobs"].sum(), {}))
+        with record() as ledger:
+            engine.step(1e-3)
+        parameters = bridge.architecture.parameters
+        results[place] = SimpleNamespace(
+            peak=(torch.cuda.max_memory_allocated() - before) / parameters,
+            pinned=ledger.where(lambda entry: entry.kind is Kind.PINNED_COPY).nbytes / parameters,
+            pageable=ledger.where(lambda entry: entry.kind is Kind.PAGEABLE_COPY).nbytes,
+            weights={name: tensor.cpu() for name, tensor in engine.export_weights()},
+        )
+        del engine, bridge
+    device, host = results["device"], results["host"]
+    assert_same_tensors(host.weights, device.weights)
+    assert host.peak < 9 and device.peak > 18  # bytes a weight
+    assert host.pinned == pytest.approx(4 + 2, rel=0.01) and host.pageable <= 4
+
+
+@on_device(eager=True)
+def test_servers_that_share_the_gpu_find_it_empty(tmp_path, wide):
+    job = Job(tmp_path, lambda name: wide)
+    config = load_config(Config, job.config, ["rollout.backend=vllm", *PPO])
+    episode = Episode(Prompt([5, 6, 7]), [8, 9], per_token={"loss_weights": torch.ones(2)})
+    gc.collect()
+    before, weights = torch.cuda.memory_allocated(), 4 * Architecture(wide).parameters
+    with Training(config) as loaded, Workers(config, loaded.roles, loaded.bridges) as workers:
+        workers.update("actor", [episode], Head(), likelihood_objective, 1e-3)
+        assert torch.cuda.memory_allocated() - before == pytest.approx(4 * weights, rel=0.05)
+        workers.save_pretrained(tmp_path / "weights")
+        assert torch.cuda.memory_allocated() - before < 0.05 * weights
+        workers.everywhere("save", tmp_path)
+        workers.yield_to_servers()
+        assert torch.cuda.memory_allocated() - before < 0.05 * weights
+
+
+def test_a_cpu_rank_on_a_machine_with_gpus_cannot_see_them(monkeypatch, _rank_pool):
+    _rank_pool.close()  # a process joins one Ray at a time
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with contextlib.closing(executor.start_ranks(1, 1, ClusterConfig(device="cpu"), 120)) as started:
+        started.build(lambda: dict(os.environ))
+        assert started.call("get", [("CUDA_VISIBLE_DEVICES",)]) == [""]
+        assert started.places[0].gpus == []
