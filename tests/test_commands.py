@@ -52,7 +52,8 @@ def test_the_run_folder_and_what_is_printed(job, model):
         "trainer.saved_episodes=7",
     ).finish()
     run = job.run()
-    assert [line.split()[0] for line in output.splitlines()[1:]] == ["step"] * 3 + [
+    assert output.startswith("engine.max_tokens_per_microbatch=4096 engine.recompute=false")
+    assert [line.split()[0] for line in output.splitlines()[2:]] == ["step"] * 3 + [
         "All",
         f"transformers.AutoModelForCausalLM.from_pretrained('{run.model}')",
     ]
