@@ -75,6 +75,10 @@ class Activations:
             self.widths = _widths(megatron_settings(blueprint, layout, dtype))
         else:
             self.widths = _widths(_settings_without_family(architecture.text_config))
+        norms = [
+            name for name in architecture.shapes if ".layers.0." in name and name.endswith("norm.weight")
+        ]
+        self.wide_norms = sum(architecture.shapes[name] == (self.widths.hidden,) for name in norms)
         self.chunks = [
             [blueprint.sparse[index] for index in layers] for layers in chunk_layers(blueprint, layout)
         ]
@@ -106,11 +110,9 @@ class Activations:
                 (routed * widths.expert / layout.etp, "activation"),
             ]
         if self.backend == "fsdp":  # transformers' layers are not fused, and have no cheap parts
-            unfused = [
-                2 * h * (4 / self.itemsize + 1),  # each norm's input in float32, and its unscaled output
-                mlp + (widths.chosen_experts * (h + widths.expert) if is_sparse else 0),  # the activated gate
-            ]
-            return sum(size for size, _ in table) + sum(unfused)
+            norms = self.wide_norms * h * (4 / self.itemsize + 1)  # a float32 input, and an unscaled output
+            gates = mlp + (widths.chosen_experts * (h + widths.expert) if is_sparse else 0)
+            return sum(size for size, _ in table) + norms + gates
         return sum(size for size, part in table if part not in recomputed)
 
     def peak(self, stage: int, tokens: int, recompute: Recompute, image_tokens: float = 0) -> float:
