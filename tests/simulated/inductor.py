@@ -140,8 +140,9 @@ def install() -> None:
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.runtime import triton_helpers
 
-    config.compile_threads = 1
-    config.shape_padding = False  # it decides by timing matmuls
+    # Defaults, because an assigned setting holds only on the thread that assigned it.
+    config._config["compile_threads"].default = 1
+    config._config["shape_padding"].default = False  # it decides by timing matmuls
     AsyncCompile.triton = _load_kernel
     triton_helpers.set_driver_to_gpu = lambda: None
     # Generated code calls these directly, past the dispatcher.
