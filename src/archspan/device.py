@@ -27,12 +27,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def has_grouped_product(weight: torch.Tensor) -> bool:
-    """Whether torch can multiply by this stack of experts in one call."""
-    aligned = all(size * weight.element_size() % 16 == 0 for size in weight.shape[1:])
-    return aligned and (
-        weight.is_cpu or (weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] >= 8)
-    )
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From the host, without waiting for the work that the device has queued."""
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor.to(device)
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 def choose_experts(model: Any, itemsize: int) -> None:

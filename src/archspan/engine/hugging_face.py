@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from archspan.bridge.architecture import Architecture
-from archspan.device import choose_experts, current_device
+from archspan.device import choose_experts, current_device, to_device
 from archspan.engine.protocol import Head, Tensors
 from archspan.episode import Episode
-from archspan.megatron.head import logprobs_and_entropy
-from archspan.megatron.kernels import settings_of
 from archspan.megatron.pack import MASKED, Pack, pack, text_positions
-from archspan.megatron.tiles import TilePlan, tree_attention
+from archspan.ops.attention import Plan, attention
+from archspan.ops.attention.transformers_layers import settings_of
+from archspan.ops.head import logprobs_and_entropy
+from archspan.ops.transformers_layers import fuse_layers
 
 PACKED = "archspan_packed"
 
@@ -27,7 +28,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     scoring, window = settings_of(module, query, options)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return tree_attention(query, key, value, module.packed.plan(window), *scoring)[None], None
+    return attention(query, key, value, module.packed.plan(window), scoring)[None], None
 
 
 transformers.AttentionInterface.register(PACKED, _attention)
@@ -69,6 +70,7 @@ class PackedTransformer(nn.Module):
         for module in self.decoder.modules():
             vars(module)["packed"] = self
         choose_experts(self.model, 2)
+        fuse_layers(self.decoder)
 
     @property
     def decoder(self) -> Any:
@@ -77,10 +79,10 @@ class PackedTransformer(nn.Module):
     def _adapt(self, scale: float, linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         return output + scale * linear.lora_B(linear.lora_A(inputs[0])) if self.adapters_on else output
 
-    def plan(self, window: int | None) -> TilePlan:
+    def plan(self, window: int | None) -> Plan:
         """For the pack in hand, which stays until its backward pass is done."""
         if window not in self.plans:
-            self.plans[window] = TilePlan(self.trees, window, current_device())
+            self.plans[window] = Plan(self.trees, window, current_device())
         return self.plans[window]
 
     def forward(self, episodes: Sequence[Episode], head: Head, plainly: bool = False) -> Tensors:
@@ -90,10 +92,10 @@ class PackedTransformer(nn.Module):
         packed = pack(
             episodes, 1, vision.positions if vision else text_positions, score_last=head.last_token_only
         )
-        self.trees, self.plans, self.adapters_on = packed.trees, dict[int | None, TilePlan](), head.adapters
+        self.trees, self.plans, self.adapters_on = packed.trees, dict[int | None, Plan](), head.adapters
         hidden = self.model.base_model(
-            input_ids=packed.tokens[None].to(device),
-            position_ids=packed.positions.unsqueeze(-2).to(device),
+            input_ids=to_device(packed.tokens[None], device),
+            position_ids=to_device(packed.positions.unsqueeze(-2), device),
             use_cache=False,
             **_images(packed),
         ).last_hidden_state[0]
@@ -102,9 +104,12 @@ class PackedTransformer(nn.Module):
             hidden = hidden + sum(
                 0 * p.flatten()[0] for p in self.model.base_model.parameters() if p not in in_decoder
             )
-        sources = packed.sources.to(device)
-        kept = (sources != MASKED).nonzero().squeeze(1)
-        outputs = self._head(hidden[sources[kept]], packed.targets.to(device)[kept], head)
+        sources = packed.sources
+        kept, rows, targets = (
+            to_device(indices[sources != MASKED], device)
+            for indices in (torch.arange(len(sources)), sources, packed.targets)
+        )
+        outputs = self._head(hidden[rows], targets, head)
         return {
             name: own.new_zeros(len(sources), *own.shape[1:]).index_copy(0, kept, own)
             for name, own in outputs.items()

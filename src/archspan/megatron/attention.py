@@ -1,15 +1,18 @@
-"""The attention that Megatron's layers call: packs with shared prompts, windows and context parallelism."""
+"""Megatron's attention layers, on packs: shared prefixes, windows and context parallelism."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from archspan.device import to_device
 from archspan.megatron import core
 from archspan.megatron.pack import Pack
-from archspan.megatron.rope import Rope, rotate
-from archspan.megatron.tiles import TilePlan, tree_attention
+from archspan.megatron.rope import Rope
+from archspan.ops.attention import Plan, Scoring, attention
+from archspan.ops.attention.trees import balanced_spans, indices
+from archspan.ops.rope import expand_and_rotate, split_and_rotate
 
 mappings = core.tensor_parallel.mappings
 
@@ -17,51 +20,64 @@ mappings = core.tensor_parallel.mappings
 class PackView(core.PackedSeqParams):
     """A pack as one context-parallel rank sees it. Megatron hands it to every layer."""
 
-    def __init__(self, pack: Pack, rope: Rope, windows: Iterable[int | None], cp: Any, like: Tensor) -> None:
+    def __init__(
+        self, pack: Pack, rope: Rope, windows: Sequence[int | None], cp: Any, device: torch.device
+    ) -> None:
         super().__init__()
-        device, length = like.device, len(pack.tokens)
-        spans = [_spans(length, rank, cp.size()) for rank in range(cp.size())]
-        held = [torch.cat([torch.arange(span.start, span.stop) for span in own]) for own in spans]
-        self.held = held[cp.rank()].to(device)  # which of the pack's tokens are here
-        self.gathered_order = torch.cat(held).argsort().to(device)
-        self.plans = {window: TilePlan(pack.trees, window, device, spans[cp.rank()]) for window in windows}
-        angles = rope.angles(pack.positions.to(device), [len(tree) for tree in pack.trees])
-        self.cos, self.sin = (part.chunk(2, dim=-1)[0][self.held, None].to(like.dtype) for part in angles)
-
-
-def _spans(length: int, rank: int, ranks: int) -> list[range]:
-    """An early and a late chunk for each rank, because late tokens have more to attend to."""
-    if ranks == 1:
-        return [range(length)]
-    size = length // (2 * ranks)
-    return [range(chunk * size, (chunk + 1) * size) for chunk in (rank, 2 * ranks - 1 - rank)]
+        spans = balanced_spans(pack.trees, cp.size(), windows)
+        held = [indices(runs) for runs in spans]
+        self.held = held[cp.rank()]  # which of the pack's tokens are here; on the host
+        self.plans = {window: Plan(pack.trees, window, device, spans[cp.rank()]) for window in set(windows)}
+        angles = rope.angles(pack.positions, [tree.size for tree in pack.trees], device)
+        if cp.size() > 1:
+            self.gathered_order = to_device(torch.cat(held).argsort(), device)
+            here = to_device(self.held, device)
+            angles = angles[0][here], angles[1][here]
+        self.cos, self.sin = (part.chunk(2, dim=-1)[0].unsqueeze(1).contiguous() for part in angles)
 
 
 class PackedAttention(nn.Module):
-    """Takes the place of Megatron's core attention. It also applies the rotary positions."""
+    """Takes the place of Megatron's core attention. Its inputs are [tokens, heads, head_dim]."""
 
     def __init__(
         self, window: int | None, scale: float, *, pg_collection: Any, **megatron_arguments: Any
     ) -> None:
         super().__init__()
-        self.window, self.scale, self.cp = window, scale, pg_collection.cp
+        self.window, self.scoring, self.cp = window, Scoring(scale), pg_collection.cp
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, view: PackView) -> Tensor:
+        if self.cp.size() > 1:
+            key, value = (self._of_whole_pack(tensor, view) for tensor in (key, value))
+        return attention(query, key, value, view.plans[self.window], self.scoring).flatten(1).unsqueeze(1)
+
+    def _of_whole_pack(self, tensor: Tensor, view: PackView) -> Tensor:
+        gathered = mappings.gather_from_sequence_parallel_region(tensor, group=self.cp)
+        return gathered.index_select(0, view.gathered_order)
+
+
+class SelfAttention(core.SelfAttention):
+    """Megatron's parameters, with one fused pass from the projection to attention's inputs."""
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: PackView, **_: Any
-    ) -> Tensor:
-        view = packed_seq_params
-        query, key = (rotate(tensor.squeeze(1), view.cos, view.sin) for tensor in (query, key))
-        value = value.squeeze(1).contiguous()  # a view would keep the whole projection until the backward
-        if self.cp.size() > 1:
-            gathered = mappings.gather_from_sequence_parallel_region(
-                torch.cat([key, value], dim=-1), group=self.cp
-            )
-            key, value = gathered[view.gathered_order].split([key.shape[-1], value.shape[-1]], dim=-1)
-        return tree_attention(query, key, value, view.plans[self.window], self.scale).flatten(1).unsqueeze(1)
+        self, hidden: Tensor, *, packed_seq_params: PackView, **_: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        view, config, group = packed_seq_params, self.config, self.tp_group
+        qkv, _ = self.linear_qkv(hidden)
+        ranks_a_key_head = group.size() // config.num_query_groups
+        if ranks_a_key_head > 1:  # each of them has projected only a part of it
+            qkv = mappings.all_gather_last_dim_from_tensor_parallel_region(qkv, group)
+            qkv = qkv.chunk(config.num_query_groups, dim=-1)[group.rank() // ranks_a_key_head]
+        sharing = config.num_attention_heads // config.num_query_groups
+        qkv = qkv.squeeze(1).unflatten(1, (-1, sharing + 2, config.kv_channels))
+        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if config.qk_layernorm else (None, None)
+        query, key, value = split_and_rotate(qkv, view.cos, view.sin, *norms, config.layernorm_epsilon)
+        if ranks_a_key_head > 1:
+            query = query.chunk(ranks_a_key_head, dim=1)[group.rank() % ranks_a_key_head]
+        return self.linear_proj(self.core_attention(query, key, value, view))
 
 
 class LatentAttention(core.MLASelfAttention):
-    """Megatron's latent attention, leaving the rotation to PackedAttention, which knows the positions."""
+    """Megatron's latent attention, rotated by each token's own position."""
 
     def __init__(self, *args: Any, interleaved: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -72,9 +88,10 @@ class LatentAttention(core.MLASelfAttention):
         """Build what the spec names. Megatron would fuse a norm into a full-rank query, which has none."""
         return vars(submodules)
 
-    def get_query_key_value_tensors(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        config, group = self.config, self.tp_group
-        plain, rotary = config.qk_head_dim, config.qk_pos_emb_head_dim
+    def forward(
+        self, hidden: Tensor, *, packed_seq_params: PackView, **_: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        view, config, group = packed_seq_params, self.config, self.tp_group
         heads = (self.num_attention_heads_per_partition, -1)
 
         query_latent, latent = self._qkv_down_projection(hidden)
@@ -82,19 +99,13 @@ class LatentAttention(core.MLASelfAttention):
             query, _ = self.linear_q_proj(query_latent)
         else:
             query, _ = self.linear_q_up_proj(self.q_layernorm(query_latent))
-        query_plain, query_rotary = query.unflatten(-1, heads).split([plain, rotary], dim=-1)
 
         latent = mappings.gather_from_tensor_model_parallel_region(latent, group)
-        latent, key_rotary = latent.split([config.kv_lora_rank, rotary], dim=-1)
+        latent, key_rotary = latent.split([config.kv_lora_rank, config.qk_pos_emb_head_dim], dim=-1)
         latent = mappings.scatter_to_sequence_parallel_region(latent, group)
         key_rotary = mappings.copy_to_tensor_model_parallel_region(key_rotary, group)  # all heads share it
-        expanded, _ = self.linear_kv_up_proj(self.kv_layernorm(latent))
-        key_plain, value = expanded.unflatten(-1, heads).split([plain, config.v_head_dim], dim=-1)
-        key_rotary = key_rotary.unsqueeze(-2).expand(*key_plain.shape[:-1], -1)
+        key_value, _ = self.linear_kv_up_proj(self.kv_layernorm(latent))
 
-        query, key = self._rotary_first(query_rotary, query_plain), self._rotary_first(key_rotary, key_plain)
-        return query, key, value, query_latent, latent
-
-    def _rotary_first(self, rotary: Tensor, plain: Tensor) -> Tensor:
-        halves = (rotary[..., 0::2], rotary[..., 1::2]) if self.interleaved else (rotary,)
-        return torch.cat([*halves, plain], dim=-1)
+        query, key_value = (tensor.squeeze(1).unflatten(1, heads) for tensor in (query, key_value))
+        inputs = expand_and_rotate(query, key_value, key_rotary, view.cos, view.sin, self.interleaved)
+        return self.linear_proj(self.core_attention(*inputs, view))

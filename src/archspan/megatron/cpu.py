@@ -47,24 +47,6 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return create
 
 
-def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
-
-
-def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any) -> Any:
-    """NCCL gathers parts of different lengths, as experts' tokens are. gloo does not."""
-    if len({part.shape for part in parts}) == 1:
-        return torch.distributed.all_gather(parts, own, group, **options)
-    parts[torch.distributed.get_rank(group)].copy_(own)
-    for rank, part in enumerate(parts):
-        torch.distributed.broadcast(part, group=group, group_src=rank)
-
-
-def _embedding(ids: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """A gradient that is only added to Megatron's own sum need not be as large as the vocabulary."""
-    return torch.nn.functional.embedding(ids, weight, sparse=hasattr(weight, "main_grad"))
-
-
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
     """Even for one rank, gloo copies the whole buffer, on a thread whose own workers then slow ours."""
 
@@ -90,15 +72,10 @@ def install() -> None:
         get_rng_state=torch.get_rng_state,
     )
     factories = {name: _on_cpu(getattr(torch, name)) for name in FACTORIES}
-    overlay = _Overlay(
-        torch, cuda=cuda, distributed=_Overlay(torch.distributed, all_gather=_all_gather), **factories
-    )
+    overlay = _Overlay(torch, cuda=cuda, **factories)
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = overlay
-    vars(sys.modules["megatron.core.tensor_parallel.layers"])["F"] = _Overlay(
-        torch.nn.functional, embedding=_embedding
-    )
     buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
     buffers.update(
         {name: _unless_alone(buffers[name]) for name in ("dist_all_gather_func", "dist_reduce_scatter_func")}
@@ -107,7 +84,6 @@ def install() -> None:
         _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
         _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state),
     )
-    vars(sys.modules["megatron.core.transformer.moe.token_dispatcher"])["maybe_move_tensor_to_cpu"] = _to_host
 
 
 class TensorMethods(TorchFunctionMode):

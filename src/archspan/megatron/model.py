@@ -1,6 +1,7 @@
 """Megatron's GPTModel, fed with packs. Logits, log-probs and values all come from one forward."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -8,15 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from archspan.device import current_device
+from archspan.device import current_device, to_device
 from archspan.episode import Episode
 from archspan.errors import UserError
 from archspan.megatron import adapters, core
 from archspan.megatron.attention import PackView
 from archspan.megatron.blueprint import Blueprint
-from archspan.megatron.head import logprobs_and_entropy
 from archspan.megatron.pack import Pack, pack, text_positions
 from archspan.megatron.spec import block_spec
+from archspan.ops.attention.trees import CHUNKS_A_RANK
+from archspan.ops.head import logprobs_and_entropy
+from archspan.ops.linear import embedding
+from archspan.ops.recompute import recomputing
 
 Output = Literal["logits", "logprobs", "values"]
 mappings = core.tensor_parallel.mappings
@@ -35,7 +39,7 @@ class PackedModel(core.GPTModel):
             pre_process=state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
             post_process=state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
             share_embeddings_and_output_weights=blueprint.tied,
-            position_embedding_type="none",  # PackedAttention rotates by each token's own position
+            position_embedding_type="none",  # our attention rotates by each token's own position
             vp_stage=vp_stage,
             pg_collection=core.ProcessGroupCollection.use_mpu_process_groups(),
         )
@@ -52,6 +56,7 @@ class PackedModel(core.GPTModel):
             for index in range(blueprint.vision.injected_layers):
                 self.decoder.layers[index].register_forward_hook(partial(_inject, index), with_kwargs=True)
         self.to(current_device())
+        self.recomputed_parts: Collection[str] = ()
         self.adapters = adapters.Switch()
         for layer in self.decoder.layers:
             for name, module in layer.named_modules():
@@ -63,7 +68,7 @@ class PackedModel(core.GPTModel):
         if not vision and any(episode.prompt.images for episode in episodes):
             raise UserError("Images were given to a text model.")
         positions_of = vision.positions if vision else text_positions
-        multiple = tp * (2 * cp if cp > 1 else 1)
+        multiple = tp if cp == 1 else cp * math.lcm(tp, CHUNKS_A_RANK)
         return pack(episodes, multiple, positions_of, self.rope.fixed_up_to, score_last)
 
     def forward(self, pack: Pack, output: Output = "logits", temperature: float = 1.0) -> Any:
@@ -75,30 +80,31 @@ class PackedModel(core.GPTModel):
         embeddings, injected = self._embed(pack, view) if self.pre_process else (None, None)
         if embeddings is not None and torch.is_grad_enabled():
             embeddings.requires_grad_()  # recomputation gives a layer no gradient unless its input takes one
-        return super().forward(
-            input_ids=None,
-            position_ids=None,
-            attention_mask=None,
-            decoder_input=embeddings,
-            packed_seq_params=view,
-            extra_block_kwargs={"context": injected},  # an input of each layer, so recomputation sees it
-            output_processor=partial(self._head, pack, view, output, temperature),
-        )
+        with recomputing(self.recomputed_parts):
+            return super().forward(
+                input_ids=None,
+                position_ids=None,
+                attention_mask=None,
+                decoder_input=embeddings,
+                packed_seq_params=view,
+                extra_block_kwargs={"context": injected},  # an input of each layer, so recomputation sees it
+                output_processor=partial(self._head, pack, view, output, temperature),
+            )
 
     def view(self, pack: Pack) -> PackView:
-        return PackView(pack, self.rope, set(self.blueprint.windows), self.cp_group, next(self.parameters()))
+        return PackView(pack, self.rope, self.blueprint.windows, self.cp_group, current_device())
 
     def own_tokens(self, view: PackView) -> Tensor:
-        """The pack indices of the hidden states that this rank holds between layers."""
+        """The pack indices of the hidden states that this rank holds between layers; on the host."""
         return view.held.chunk(self.tp_group.size())[self.tp_group.rank()]
 
     def _embed(self, pack: Pack, view: PackView) -> tuple[Tensor, Tensor | None]:
-        tokens, own = pack.tokens.to(view.held.device), self.own_tokens(view)
-        hidden = self.embedding(tokens[view.held].unsqueeze(0), None)
+        tokens, own, device = pack.tokens, self.own_tokens(view), current_device()
+        weight = self.embedding.word_embeddings.weight
+        hidden = embedding(to_device(tokens[view.held], device), weight, self.tp_group).unsqueeze(1)
         if self.blueprint.pad_id is not None:  # transformers gives this id's embedding no gradient
-            hidden = torch.where(
-                (tokens[own] == self.blueprint.pad_id)[:, None, None], hidden.detach(), hidden
-            )
+            is_pad = to_device(tokens[own] == self.blueprint.pad_id, device)
+            hidden = torch.where(is_pad[:, None, None], hidden.detach(), hidden)
         vision = self.blueprint.vision
         if vision is None or not pack.images:
             return hidden, None
@@ -109,12 +115,14 @@ class PackedModel(core.GPTModel):
         for start, prompt in pack.images:
             span = slice(start, start + len(prompt.ids))
             is_image[span] = tokens[span] == vision.placeholder
-            encoded.append(torch.stack(vision.encode(self.vision, prompt, tokens.device)))
+            encoded.append(torch.stack(vision.encode(self.vision, prompt, device)))
             if encoded[-1].shape[1] != is_image[span].sum():
                 raise UserError(f"Row {prompt.row}: its image tokens do not match its images' features.")
         feature_of_token = (is_image.cumsum(0) - 1).clamp_(min=0)
-        features = torch.cat(encoded, dim=1)[:, feature_of_token[own], None].to(hidden.dtype)
-        here = is_image[own, None, None]
+        features = torch.cat(encoded, dim=1)[:, to_device(feature_of_token[own], device), None].to(
+            hidden.dtype
+        )
+        here = to_device(is_image[own, None, None], device)
         return torch.where(here, features[0], hidden), features[1:] * here if len(features) > 1 else None
 
     def _head(
@@ -122,23 +130,26 @@ class PackedModel(core.GPTModel):
     ) -> dict[str, Tensor]:
         hidden, tp = stage["hidden_states"].squeeze(1), self.tp_group
         device, vocab_size = hidden.device, self.blueprint.vocab_size
-        held_at = torch.full((len(pack.tokens) + 1,), -1, device=device)  # the last entry is MASKED's
-        held_at[view.held] = torch.arange(len(view.held), device=device)
-        sources = held_at[pack.sources.to(device)]
-        mine = (sources >= 0).nonzero().squeeze(1)
+        held_at = torch.full((len(pack.tokens) + 1,), -1)  # the last entry is MASKED's
+        held_at[view.held] = torch.arange(len(view.held))
+        sources = held_at[pack.sources]
+        is_mine = sources >= 0
+        mine, rows, targets = (
+            to_device(indices[is_mine], device)
+            for indices in (torch.arange(len(sources)), sources, pack.targets)
+        )
 
         if output == "values":
             scores = mappings.gather_from_sequence_parallel_region(self.score(hidden).float(), False, tp)
-            results = {"values": scores[sources[mine]]}
+            results = {"values": scores[rows]}
         else:
-            hidden = mappings.gather_from_sequence_parallel_region(hidden, True, tp)[sources[mine]]
+            hidden = mappings.gather_from_sequence_parallel_region(hidden, True, tp)[rows]
             weight = self.output_layer.weight if stage["output_weight"] is None else stage["output_weight"]
             if output == "logits":
                 shard = functional.linear(hidden, weight).float() / temperature
                 logits = mappings.gather_from_tensor_model_parallel_region(shard, tp)
                 results = {"logits": logits[:, :vocab_size]}
             else:
-                targets = pack.targets.to(device)[mine]
                 logprobs, entropy = logprobs_and_entropy(hidden, weight, targets, vocab_size, temperature, tp)
                 results = {"logprobs": logprobs, "entropy": entropy}
 

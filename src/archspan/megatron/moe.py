@@ -1,14 +1,18 @@
-"""The router and the experts inside Megatron's MoE layer."""
+"""Megatron's MoE layer: its routers, the experts, and how tokens reach them."""
 
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn import functional
 
-from archspan.device import current_device, has_grouped_product
+from archspan.device import current_device
 from archspan.megatron import core
-from archspan.megatron.layers import gated
+from archspan.megatron.layers import MLP
+from archspan.ops.activation import gated
+from archspan.ops.experts import Groups, Sorting, grouped_linear
+
+mappings = core.tensor_parallel.mappings
 
 
 class SigmoidRouter(core.TopKRouter):
@@ -53,16 +57,12 @@ class StackedLinear(nn.Module):
             and config.expert_tensor_parallel_size == config.tensor_model_parallel_size
         )
 
-    def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
-        if len(tokens) and has_grouped_product(self.weight):
-            ends = counts.to(tokens.device).cumsum(0, dtype=torch.int32)
-            return functional.grouped_mm(tokens, self.weight.mT, offs=ends)
-        parts = zip(tokens.split(counts.tolist()), self.weight.unbind(), strict=True)
-        return torch.cat([functional.linear(part, weight) for part, weight in parts])
+    def forward(self, tokens: Tensor, groups: Groups) -> Tensor:
+        return grouped_linear(tokens, self.weight, groups)
 
 
 class GroupedExperts(nn.Module):
-    """Takes tokens sorted by expert. Megatron's dispatcher does all the communication."""
+    """Takes tokens sorted by expert."""
 
     def __init__(self, experts: int, config: Any, *, pg_collection: Any, name: str | None = None) -> None:
         super().__init__()
@@ -71,8 +71,57 @@ class GroupedExperts(nn.Module):
         self.linear_fc1 = StackedLinear((experts, 2 * width, config.hidden_size), 1, 2, config)
         self.linear_fc2 = StackedLinear((experts, config.hidden_size, width), 2, 1, config)
 
-    def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        weighted = (gated(self.linear_fc1(tokens, counts), self.activation) * weights.unsqueeze(-1)).to(
-            tokens.dtype
+    def forward(self, tokens: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+        return self.linear_fc2(gated(self.linear_fc1(tokens, groups), weights, self.activation), groups)
+
+
+class SharedExperts(core.SharedExpertMLP, MLP):
+    """Megatron's gate around our MLP."""
+
+
+class MoELayer(core.MoELayer):
+    """Dispatches by itself. Megatron's dispatcher waits for the device three times a pass, and adds with atomics."""
+
+    def __init__(self, *args: Any, pg_collection: Any, **kwargs: Any) -> None:
+        super().__init__(*args, pg_collection=pg_collection, **kwargs)
+        self.expert_ranks = pg_collection.tp_ep  # in which the expert-tensor rank changes fastest
+
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        probs, routed = self.router(hidden)
+        choices = routed.float().topk(self.router.topk).indices
+        choices, weights = self._with_every_shard(choices, probs.gather(1, choices))
+        sorting = Sorting(choices, self.expert_ranks.size() * self.num_local_experts)
+        tokens, weights = sorting.spread(hidden.squeeze(1)), sorting.arrange(weights)
+        if self.expert_ranks.size() == 1:
+            results = self.experts(tokens, weights, Groups(sorting.counts))
+        else:
+            results = self._across_ranks(tokens, weights, sorting.counts)
+        out = sorting.combine(results).unsqueeze(1)
+        return (out if self.shared_experts is None else out + self.shared_experts(hidden)), None
+
+    def _with_every_shard(self, choices: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """An expert that is split over ranks counts as one expert on each, since their outputs are summed too."""
+        shards, local = self.config.expert_tensor_parallel_size, self.num_local_experts
+        if shards == 1:
+            return choices, weights
+        on_first = choices // local * shards * local + choices % local
+        return torch.cat([on_first + shard * local for shard in range(shards)], dim=1), weights.repeat(
+            1, shards
         )
-        return self.linear_fc2(weighted, counts), None
+
+    def _across_ranks(self, tokens: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        group, local = self.expert_ranks, self.num_local_experts
+        arriving = torch.empty_like(counts)
+        dist.all_to_all_single(arriving, counts, group=group)
+        on_host = (
+            torch.stack([counts, arriving]).view(2, -1, local).cpu()
+        )  # the layer's one wait for the device
+        sent, received = on_host.sum(2).tolist()
+        tokens, weights = (mappings.all_to_all(group, rows, received, sent) for rows in (tokens, weights))
+
+        # They arrive by rank and then by expert, and are needed by expert.
+        slots = torch.repeat_interleave(arriving, output_size=sum(received))
+        by_expert = Sorting((slots % local).unsqueeze(1), local)
+        groups = Groups(by_expert.counts, on_host[1].sum(0).tolist())
+        results = self.experts(by_expert.spread(tokens), by_expert.arrange(weights), groups)
+        return mappings.all_to_all(group, by_expert.combine(results), sent, received)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from archspan.episode import Episode, Prompt
-from archspan.megatron.tiles import Tree
+from archspan.ops.attention import Tree
 
 MASKED = -1  # the source of a token that is outside the loss; its outputs are 0
 
@@ -78,7 +78,7 @@ def pack(
             tokens += fed
             positions.append((own.max() + 1 + torch.arange(len(fed))).expand(*own.shape[:-1], -1))
             lengths.append(len(fed))
-        trees.append(Tree(len(prompt.ids), tuple(filter(None, lengths))))
+        trees.append(Tree(len(prompt.ids), tuple(Tree(length) for length in lengths if length)))
 
     if filler := -len(tokens) % multiple if tokens else multiple:
         tokens += [0] * filler

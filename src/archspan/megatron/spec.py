@@ -6,10 +6,10 @@ from typing import Any
 
 from archspan.errors import UserError, suggest
 from archspan.megatron import core
-from archspan.megatron.attention import LatentAttention, PackedAttention
+from archspan.megatron.attention import LatentAttention, PackedAttention, SelfAttention
 from archspan.megatron.blueprint import Blueprint
-from archspan.megatron.layers import MLP, RMSNorm, column_linear, row_linear
-from archspan.megatron.moe import GroupedExperts, SigmoidRouter
+from archspan.megatron.layers import MLP, ColumnLinear, RMSNorm, RowLinear, with_bias
+from archspan.megatron.moe import GroupedExperts, MoELayer, SharedExperts, SigmoidRouter
 
 LATENT_NORM_EPS = 1e-6  # transformers ignores rms_norm_eps for the norms inside latent attention
 
@@ -49,24 +49,25 @@ def _attention(blueprint: Blueprint, config: Any, index: int) -> Any:
         "core_attention": core.ModuleSpec(
             PackedAttention, {"window": blueprint.windows[index], "scale": blueprint.attention_scale}
         ),
-        "linear_proj": row_linear("linear_proj" in blueprint.biases),
+        "linear_proj": with_bias(RowLinear, "linear_proj" in blueprint.biases),
     }
     if not config.multi_latent_attention:
         norm = RMSNorm if config.qk_layernorm else None
-        qkv = column_linear("linear_qkv" in blueprint.biases)
+        qkv = with_bias(ColumnLinear, "linear_qkv" in blueprint.biases)
         submodules = core.SelfAttentionSubmodules(
             linear_qkv=qkv, q_layernorm=norm, k_layernorm=norm, **common
         )
-        return core.ModuleSpec(core.SelfAttention, parameters, submodules)
+        return core.ModuleSpec(SelfAttention, parameters, submodules)
 
     def latent_norm(config: Any, hidden_size: int, eps: float) -> RMSNorm:
         return RMSNorm(config, hidden_size, LATENT_NORM_EPS)
 
-    names = ("q", "q_down", "q_up", "kv_down", "kv_up")
     submodules = core.MLASelfAttentionSubmodules(
         q_layernorm=latent_norm if config.q_lora_rank else None,
         kv_layernorm=latent_norm,
-        **{f"linear_{name}_proj": core.tensor_parallel.ColumnParallelLinear for name in names},
+        **{f"linear_{name}_proj": ColumnLinear for name in ("q", "q_up", "kv_up")},
+        # Megatron accepts only its own class for these two.
+        **{f"linear_{name}_down_proj": core.tensor_parallel.ColumnParallelLinear for name in ("q", "kv")},
         **common,
     )
     return core.ModuleSpec(LatentAttention, parameters, submodules)
@@ -74,15 +75,15 @@ def _attention(blueprint: Blueprint, config: Any, index: int) -> Any:
 
 def _mlp(blueprint: Blueprint, config: Any, index: int) -> Any:
     dense = core.MLPSubmodules(
-        linear_fc1=column_linear("linear_fc1" in blueprint.biases),
-        linear_fc2=row_linear("linear_fc2" in blueprint.biases),
+        linear_fc1=with_bias(ColumnLinear, "linear_fc1" in blueprint.biases),
+        linear_fc2=with_bias(RowLinear, "linear_fc2" in blueprint.biases),
     )
     if not blueprint.sparse[index]:
         return partial(MLP.as_mlp_submodule, submodules=dense)
     router = SigmoidRouter if config.moe_router_score_function == "sigmoid" else core.TopKRouter
     submodules = core.MoESubmodules(
         experts=GroupedExperts,
-        shared_experts=partial(core.SharedExpertMLP, submodules=dense),
+        shared_experts=partial(SharedExperts, submodules=dense),
         router=partial(router, **blueprint.router_options),
     )
-    return partial(core.MoELayer, submodules=submodules)
+    return partial(MoELayer, submodules=submodules)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archspan.device import to_device
 from archspan.episode import Prompt
 from archspan.megatron.pack import text_positions
 
@@ -41,7 +42,7 @@ class Vision:
 
     def encode(self, tower: Any, prompt: Prompt, device: torch.device) -> list[Tensor]:
         """[placeholders, hidden] for the embeddings, then one more for each injected layer."""
-        inputs = {name: tensor.to(device) for name, tensor in prompt.images.items()}
+        inputs = {name: to_device(tensor, device) for name, tensor in prompt.images.items()}
         output = tower.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return [torch.cat([part.reshape(-1, part.shape[-1]) for part in level]) for level in levels]

@@ -13,20 +13,20 @@ from archspan.bridge.spelling import Stored
 from archspan.device import choose_experts, current_device
 from archspan.episode import Prompt
 from archspan.errors import RunError, some
-from archspan.megatron.kernels import settings_of
 from archspan.megatron.pack import text_positions
-from archspan.megatron.tiles import equal_channels
 from archspan.megatron.vision import Vision
+from archspan.ops.attention.transformers_layers import settings_of
+from archspan.ops.transformers_layers import fuse_layers
 from archspan.rollout.cache import Cache
-from archspan.rollout.fusions import fuse_layers, pack_linears
+from archspan.rollout.packed_linears import pack_linears
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    tensors = equal_channels(*(tensor[0].transpose(0, 1) for tensor in (query, key, value)))
+    tensors = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     out = module.sampler.cache.attend(module.layer_idx, *tensors, *settings_of(module, query, options))
-    return out[None, ..., : value.shape[-1]], None
+    return out[None], None
 
 
 transformers.AttentionInterface.register("archspan_sampler", _attention)
@@ -50,7 +50,7 @@ class SamplingModel:
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if not any(tensor is other for other in self.tensors.values()):  # a tied head is filled once
                 self.tensors[name] = tensor
-        fuse_layers(self.model)
+        fuse_layers(decoder)
         self.packed = pack_linears(self.model)
         self.cache: Cache | None = None
 

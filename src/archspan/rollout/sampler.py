@@ -51,7 +51,7 @@ class Sampler:
         self.banned = model.vision.reserved_ids if model.vision else []
         self.token_bytes = 0
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]:
         """After each token, what ended, with its request's index. Neighbours share a Prompt's prefill."""
         sequences = [_Sequence(index, request) for index, request in enumerate(requests)]

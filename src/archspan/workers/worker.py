@@ -22,7 +22,6 @@ from archspan.rollout.servers.broadcast import Broadcaster
 from archspan.rollout.servers.replica import Endpoint
 from archspan.workers import hardware
 from archspan.workers.roles import ACTOR, Role
-from archspan.workers.self_check import check_attention
 
 ENGINES: dict[str, Callable[..., Engine]] = {"megatron": MegatronEngine, "fsdp": FsdpEngine}
 REPORT_S = 0.2  # how often a sampling rank hands over what has ended
@@ -43,8 +42,6 @@ class Worker:
             import_file(Path(path), source)
         ranks.initialize(config.parallel, config.trainer.worker_timeout_s)
         self.dtype = dtype
-        if self.dtype == torch.bfloat16:
-            check_attention()
         self.bridges = {name: role.open() for name, role in roles.items()}
         self.shares_gpu = (
             isinstance(config, Config) and config.rollout.shares_gpus and torch.cuda.is_available()

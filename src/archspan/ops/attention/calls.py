@@ -1,0 +1,103 @@
+"""Runs a plan's calls on a kernel, and merges them. The backward pass is by hand, from the merged result."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from archspan.ops.attention.kernel import Kernel, Scoring
+from archspan.ops.attention.plan import Plan, Rows
+
+
+def merge_(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
+    """Fold attention over further keys into `out` and `lse`."""
+    share = torch.sigmoid(other_lse - lse).unsqueeze(-1)
+    out.lerp_(other, share.to(out.dtype))
+    lse.copy_(torch.logaddexp(lse, other_lse))
+
+
+def _take(tensor: Tensor, rows: Rows) -> Tensor:
+    return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+
+
+class _Rows:
+    """A tensor that is put together from parts. A first part that covers it is not copied."""
+
+    def __init__(self, length: int, dtype: torch.dtype) -> None:
+        self.length, self.dtype = length, dtype
+        self.tensor: Any = None
+
+    def _starts_with(self, rows: Rows, part: Tensor) -> bool:
+        if self.tensor is None and isinstance(rows, slice) and len(part) == self.length:
+            self.tensor = part.to(self.dtype).contiguous()
+            return True
+        return False
+
+    def set(self, rows: Rows, part: Tensor) -> None:
+        if self._starts_with(rows, part):
+            return
+        if self.tensor is None:
+            self.tensor = part.new_empty(self.length, *part.shape[1:])
+        if isinstance(rows, slice):
+            self.tensor[rows] = part
+        else:
+            self.tensor.index_copy_(0, rows, part)
+
+    def add(self, rows: Rows, part: Tensor) -> None:
+        if self._starts_with(rows, part):
+            return
+        if self.tensor is None:
+            self.tensor = part.new_zeros(self.length, *part.shape[1:], dtype=self.dtype)
+        if isinstance(rows, slice):
+            self.tensor[rows].add_(part)
+        else:
+            self.tensor.index_add_(0, rows, part.to(self.dtype))
+
+
+class PlannedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Scoring, kernel: Kernel
+    ) -> Tensor:
+        calls = plan.calls(kernel.takes_dense)
+        out, lse = _Rows(len(query), query.dtype), _Rows(len(query), torch.float32)
+        for call in calls:
+            inputs = _take(query, call.queries), _take(key, call.keys), _take(value, call.keys)
+            part, part_lse = kernel.forward(*inputs, call, scoring)
+            if not call.causal:
+                merged = _take(out.tensor, call.queries), _take(lse.tensor, call.queries)
+                merge_(*merged, part, part_lse)
+                if isinstance(call.queries, slice):  # merged in place
+                    continue
+                part, part_lse = merged
+            out.set(call.queries, part)
+            lse.set(call.queries, part_lse)
+        ctx.save_for_backward(query, key, value, out.tensor, lse.tensor)
+        ctx.calls, ctx.scoring, ctx.kernel = calls, scoring, kernel
+        return out.tensor
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value, out, lse), grad = ctx.saved_tensors, grads[0].contiguous()
+        # A key that many blocks read gets a long sum, which bfloat16 would round at every term.
+        has_long_sums = any(call.repeats_keys for call in ctx.calls)
+        grad_query = _Rows(len(query), query.dtype)
+        grad_key, grad_value = (_Rows(len(key), torch.float32 if has_long_sums else key.dtype) for _ in "kv")
+        for call in ctx.calls:
+            by_query = [_take(tensor, call.queries) for tensor in (grad, query, out, lse)]
+            by_key = _take(key, call.keys), _take(value, call.keys)
+            parts = ctx.kernel.backward(*by_query[:2], *by_key, *by_query[2:], call, ctx.scoring)
+            if call.causal:
+                grad_query.set(call.queries, parts[0])
+            else:
+                grad_query.add(call.queries, parts[0])
+            grad_key.add(call.keys, parts[1])
+            grad_value.add(call.keys, parts[2])
+        return (
+            grad_query.tensor,
+            grad_key.tensor.to(key.dtype),
+            grad_value.tensor.to(key.dtype),
+            None,
+            None,
+            None,
+        )

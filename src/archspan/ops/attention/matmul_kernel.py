@@ -1,0 +1,188 @@
+"""Attention from batched matmuls, a tile at a time. It takes anything, and on a CPU it beats torch's flash kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from archspan.ops.attention.kernel import Scoring
+from archspan.ops.attention.plan import Call
+from archspan.ops.fusion import fused
+
+TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 26}  # on a CPU they should stay in its cache
+MIN_TILE_QUERIES = 16
+UNSEEN = -1e30  # finite, because a query may see none of a tile's keys
+
+
+def capped(scores: Tensor, scoring: Scoring) -> Tensor:
+    scores = scores.float() * scoring.scale
+    return scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores
+
+
+def _masked(scores: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    columns = torch.arange(scores.shape[1], device=scores.device, dtype=visible.dtype)
+    return torch.where(
+        (columns >= visible[:, :1]) & (columns < visible[:, 1:]), capped(scores, scoring), UNSEEN
+    )
+
+
+def _some_visible(probe: list[Any]) -> None:
+    probe[1][:, 0] //= 2
+    probe[1][:, 1] += probe[1][:, 0] + 1
+
+
+@fused({"scores": 2, "visible": 1}, probe=_some_visible)
+def attention_softmax(
+    scores: Tensor, visible: Tensor, scoring: Scoring, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The weights and log-sum-exp of each row, over the columns from `visible[:, 0]` up to `visible[:, 1]`."""
+    masked = _masked(scores, visible, scoring)
+    peak = masked.amax(1, keepdim=True)
+    weights = (masked - peak).exp()
+    total = weights.sum(1, keepdim=True)
+    return (weights * (1 / total)).to(dtype), (peak + total.log()).squeeze(1)
+
+
+@fused({"scores": 2, "visible": 1, "grad_weights": 2, "lse": 1, "expected": 1}, probe=_some_visible)
+def attention_softmax_gradient(
+    scores: Tensor, visible: Tensor, scoring: Scoring, grad_weights: Tensor, lse: Tensor, expected: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The weights again, and the scores' gradient. `expected` is the weighted mean of `grad_weights`."""
+    weights = (_masked(scores, visible, scoring) - lse[:, None]).exp()
+    grad = weights * (grad_weights.float() - expected[:, None]) * scoring.scale
+    if scoring.cap:
+        grad = grad * (1 - (capped(scores, scoring) / scoring.cap).square())
+    return weights.to(grad_weights.dtype), grad.to(grad_weights.dtype)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """Tensors are [batch, rows, head_dim]. `visible` is [batch * query rows, 2]: each query's range of keys."""
+    scores = query @ key.mT
+    weights, lse = attention_softmax(scores.flatten(0, 1), visible, scoring, value.dtype)
+    return weights.view_as(scores) @ value, lse.view(query.shape[:2])
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """Some queries of each of `count` neighbouring blocks of one shape, and the keys that those can see."""
+
+    count: int
+    key_heads: int
+    all_queries: slice  # of the call
+    all_keys: slice
+    queries: slice  # of each block
+    keys: slice
+    visible: Tensor  # [queries, 2]
+
+    def _view(self, tensor: Tensor, whole: slice, part: slice) -> Tensor:
+        """[blocks, key heads, tokens, heads that share a key head, ...]"""
+        blocks = tensor[whole].unflatten(0, (self.count, -1))[:, part]
+        return blocks.unflatten(2, (self.key_heads, -1)).transpose(1, 2)
+
+    def of_queries(self, tensor: Tensor) -> Tensor:
+        return self._view(tensor, self.all_queries, self.queries)
+
+    def of_keys(self, tensor: Tensor) -> Tensor:
+        return self._view(tensor, self.all_keys, self.keys)
+
+    def visible_by_row(self, heads: int) -> Tensor:
+        return self.visible[None, :, None].expand(
+            self.count * self.key_heads, -1, heads // self.key_heads, -1
+        )
+
+
+def _batched(view: Tensor) -> Tensor:
+    """The heads that share a key head become more of its queries."""
+    return view.flatten(2, 3).flatten(0, 1)
+
+
+def _tiles(call: Call, heads: int, key_heads: int, device: torch.device) -> Iterator[_Tile]:
+    budget = TILE_SCORES[device.type] // heads
+    first_query = first_key = 0
+    for (queries, keys), alike in groupby(zip(call.query_lengths, call.key_lengths, strict=True)):
+        remaining = len(list(alike))
+        ends = torch.full((queries,), keys, device=device, dtype=torch.int32)
+        if call.causal:
+            ends = torch.arange(keys - queries + 1, keys + 1, device=device, dtype=torch.int32)
+        visible = torch.stack([ends - (call.window or keys), ends], dim=1)
+        rows = max(MIN_TILE_QUERIES, budget // keys)
+        while remaining:
+            count = min(remaining, max(1, rows // queries))
+            all_queries = slice(first_query, first_query + count * queries)
+            all_keys = slice(first_key, first_key + count * keys)
+            for start in range(0, queries, rows):
+                stop = min(start + rows, queries)
+                last = keys - queries + stop if call.causal else keys
+                first = max(0, keys - queries + start + 1 - call.window) if call.window else 0
+                seen = visible[start:stop] - first if first else visible[start:stop]
+                yield _Tile(
+                    count, key_heads, all_queries, all_keys, slice(start, stop), slice(first, last), seen
+                )
+            first_query, first_key, remaining = all_queries.stop, all_keys.stop, remaining - count
+
+
+class Matmuls:
+    takes_dense = False
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, call: Call, scoring: Scoring
+    ) -> tuple[Tensor, Tensor]:
+        heads = query.shape[1]
+        out = query.new_empty(len(query), heads, value.shape[-1])
+        lse = query.new_empty(len(query), heads, dtype=torch.float32)
+        for tile in _tiles(call, heads, key.shape[1], query.device):
+            parts = attend(
+                _batched(tile.of_queries(query)),
+                _batched(tile.of_keys(key)),
+                _batched(tile.of_keys(value)),
+                tile.visible_by_row(heads).reshape(-1, 2),
+                scoring,
+            )
+            for whole, part in zip((out, lse), parts, strict=True):
+                target = tile.of_queries(whole)
+                target.copy_(part.view_as(target))
+        return out, lse
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        call: Call,
+        scoring: Scoring,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        heads, expected = query.shape[1], row_dots(grad, out)
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
+        for tile in _tiles(call, heads, key.shape[1], query.device):
+            grads, queries, lses, means = (_batched(tile.of_queries(t)) for t in (grad, query, lse, expected))
+            keys, values = (_batched(tile.of_keys(tensor)) for tensor in (key, value))
+            scores = queries @ keys.mT
+            weights, grad_scores = attention_softmax_gradient(
+                scores.flatten(0, 1),
+                tile.visible_by_row(heads).reshape(-1, 2),
+                scoring,
+                (grads @ values.mT).flatten(0, 1),
+                lses.flatten(),
+                means.flatten(),
+            )
+            weights, grad_scores = weights.view_as(scores), grad_scores.view_as(scores)
+            target = tile.of_queries(grad_query)
+            target.copy_((grad_scores @ keys).view_as(target))
+            for total, part in ((grad_key, grad_scores.mT @ queries), (grad_value, weights.mT @ grads)):
+                target = tile.of_keys(total)
+                target.add_(part.view_as(target))
+        return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype)
+
+
+@fused({"a": 1, "b": 1})
+def row_dots(a: Tensor, b: Tensor) -> Tensor:
+    return (a.float() * b.float()).sum(-1)

@@ -1,0 +1,113 @@
+"""A pack is a row of prefix trees. A token sees its ancestors' tokens, and the earlier ones of its own node."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+CHUNKS_A_RANK = 4  # more would balance better, and repeat more keys
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A run of tokens, and the runs that continue it. In a pack it is followed by each child's whole tree."""
+
+    length: int
+    children: tuple["Tree", ...] = ()
+
+    @cached_property
+    def size(self) -> int:
+        return self.length + sum(child.size for child in self.children)
+
+    @cached_property
+    def depth(self) -> int:
+        """The length of the longest sequence."""
+        return self.length + max((child.depth for child in self.children), default=0)
+
+
+@dataclass(frozen=True)
+class Node:
+    tree: Tree
+    start: int  # in the pack
+    ancestors: tuple[range, ...]  # the tokens before it in its sequences
+
+    @property
+    def tokens(self) -> range:
+        return range(self.start, self.start + self.tree.length)
+
+    @property
+    def position(self) -> int:
+        return sum(map(len, self.ancestors))
+
+
+def nodes(trees: Sequence[Tree], start: int = 0, ancestors: tuple[range, ...] = ()) -> Iterator[Node]:
+    """In the pack's order."""
+    for tree in trees:
+        node = Node(tree, start, ancestors)
+        yield node
+        yield from nodes(tree.children, node.tokens.stop, (*ancestors, node.tokens))
+        start += tree.size
+
+
+def positions(trees: Sequence[Tree]) -> Tensor:
+    """Each token's place in its sequences."""
+    return torch.cat([node.position + torch.arange(node.tree.length) for node in nodes(trees)])
+
+
+def visibility(trees: Sequence[Tree], window: int | None) -> Tensor:
+    """Whether each query sees each key. It is quadratic, and serves only the definition."""
+    size = sum(tree.size for tree in trees)
+    seen = torch.zeros(size, size, dtype=torch.bool)
+    for node in nodes(trees):
+        for keys in (*node.ancestors, node.tokens):
+            seen[node.start : node.tokens.stop, keys.start : keys.stop] = True
+    places = positions(trees)
+    distance = places[:, None] - places
+    return seen & (distance >= 0) & (distance < (window or size))
+
+
+def balanced_spans(trees: Sequence[Tree], ranks: int, windows: Sequence[int | None]) -> list[list[range]]:
+    """For each context-parallel rank, its runs of the pack: equally many tokens, and about equal attention.
+
+    `windows` has each layer's. The pack's size must be a multiple of `ranks * CHUNKS_A_RANK`.
+    """
+    if ranks == 1:
+        return [[range(sum(tree.size for tree in trees))]]
+    keys_seen = positions(trees) + 1
+    work = sum(
+        windows.count(window) * keys_seen.clamp(max=window or len(keys_seen)) for window in set(windows)
+    )
+    costs = work.view(ranks * CHUNKS_A_RANK, -1).sum(1).tolist()  # type: ignore[attr-defined]
+    size = len(keys_seen) // len(costs)
+    return [
+        join([range(chunk * size, (chunk + 1) * size) for chunk in sorted(share)])
+        for share in _equal_shares(costs, ranks)
+    ]
+
+
+def _equal_shares(costs: list[int], ranks: int) -> list[list[int]]:
+    """In rounds from the costliest chunks on, in each of which the least loaded rank takes the costliest."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    order = sorted(range(len(costs)), key=lambda chunk: -costs[chunk])
+    for first in range(0, len(order), ranks):
+        by_load = sorted(shares, key=lambda share: sum(costs[chunk] for chunk in share))
+        for share, chunk in zip(by_load, order[first : first + ranks], strict=True):
+            share.append(chunk)
+    return shares
+
+
+def join(runs: Sequence[range]) -> list[range]:
+    """The same tokens in the same order, with neighbouring runs as one."""
+    joined: list[range] = []
+    for run in filter(None, runs):
+        if joined and joined[-1].stop == run.start:
+            joined[-1] = range(joined[-1].start, run.stop)
+        else:
+            joined.append(run)
+    return joined
+
+
+def indices(runs: Sequence[range]) -> Tensor:
+    return torch.cat([torch.arange(run.start, run.stop) for run in runs])

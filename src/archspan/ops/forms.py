@@ -1,0 +1,127 @@
+"""Chooses among an operation's fast forms, by comparing each with the operation's definition.
+
+A wrong backward kernel shows in no log-prob. So no fast form is used until it has passed this check on the
+device, number format and sizes that it is asked for.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Of the definition's norm, and twice this of its largest value. Rounding gives about a fifth of it.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.02}
+DEFINITION = "its plain definition"
+
+
+class Mismatch(Exception):
+    """A fast form's result is not the definition's."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    operation: str
+    form: str
+    failures: tuple[str, ...]  # a line for each faster form that gave way
+
+
+_chosen: dict[Hashable, object] = {}
+choices: list[Choice] = []
+_reported: set[str] = set()
+
+
+def choose[Form](
+    operation: str,
+    signature: Hashable,
+    device: torch.device,
+    fast_forms: Callable[[], Mapping[str, Form]],
+    check: Callable[[Form], None],
+    fallback: Form,
+    fallback_name: str = DEFINITION,
+) -> Form:
+    """The first of `fast_forms` for which `check` does not raise. The answer is kept for each signature."""
+    key = (operation, device, signature)
+    if key not in _chosen:
+        forms = fast_forms()
+        names = [*forms, fallback_name]
+        failures: list[str] = []
+        for name, form in forms.items():
+            try:
+                _run_apart(lambda form=form: check(form), device)  # type: ignore[misc]
+                break
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                reason = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
+                successor = names[len(failures) + 1]
+                failures.append(f"{operation}: {name} gives way to {successor} ({reason}).")
+        name = names[len(failures)]
+        _chosen[key] = forms.get(name, fallback)
+        choices.append(Choice(operation, name, tuple(failures)))
+    return _chosen[key]  # type: ignore[return-value]
+
+
+def forget(operation: str | None = None) -> None:
+    """Check an operation's forms, or all operations', again at their next use."""
+    for key in list(_chosen):
+        if operation in (None, key[0]):  # type: ignore[index]
+            del _chosen[key]
+    choices[:] = [choice for choice in choices if operation not in (None, choice.operation)]
+    _reported.clear()
+
+
+def new_failures() -> list[str]:
+    """The lines about forms that gave way, each given once."""
+    lines = dict.fromkeys(line for choice in choices for line in choice.failures if line not in _reported)
+    _reported.update(lines)
+    return list(lines)
+
+
+def _run_apart(check: Callable[[], None], device: torch.device) -> None:
+    """The caller is inside a model. A new thread is free of its autograd mode and saved-tensor hooks."""
+
+    def run() -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        with torch.autograd.set_multithreading_enabled(False):
+            check()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(run).result()
+
+
+def random_tensors(
+    shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device, seed: int = 0
+) -> list[Tensor]:
+    """From a generator of their own, so that a check changes no run's draws."""
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(tuple(shape), generator=generator).to(dtype).to(device) for shape in shapes]
+
+
+def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
+    """`dtype` is the format that the fast form's inputs had."""
+    for index, (ours, exact) in enumerate(zip(found, expected, strict=True)):
+        if ours.shape != exact.shape:
+            raise Mismatch(f"result {index} has the shape {list(ours.shape)}, not {list(exact.shape)}")
+        exact = exact.detach().float()
+        error = ours.detach().float() - exact
+        overall = error.norm() / exact.norm().clamp(min=1e-20)
+        worst = error.abs().max() / exact.abs().max().clamp(min=1e-20)
+        relative = torch.maximum(overall, worst / 2).item()
+        if not relative <= TOLERANCE[dtype]:
+            raise Mismatch(f"result {index} is off by {relative:.2g}")
+
+
+def require_same_function(
+    fast: Callable[..., Tensor], definition: Callable[..., Tensor], inputs: Sequence[Tensor]
+) -> None:
+    """In value and in every input's gradient, with the definition in float32."""
+    dtype, results = inputs[0].dtype, []
+    for function, precision in ((fast, dtype), (definition, torch.float32)):
+        leaves = [tensor.to(precision, copy=True).requires_grad_() for tensor in inputs]
+        out = function(*leaves)
+        (grad,) = random_tensors([out.shape], dtype, out.device, seed=1)
+        results.append([out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))])
+    require_close(results[0], results[1], dtype)

@@ -1,0 +1,204 @@
+"""Turns an element-wise definition into a fast form with torch.compile: one compilation for all lengths."""
+
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from archspan.ops import forms, recompute
+
+CPU_MIN_ELEMENTS = 1 << 17  # below this, a CPU runs the definition as fast, and has nothing to compile
+GPU_LENGTH = 8192  # Inductor chooses its blocks and splits for the length that it is told to expect
+PROBE_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}
+PROBE_COLUMNS = 203  # of a second axis that varies
+
+Outputs = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Form:
+    forward: Callable[..., Outputs]  # of the arguments
+    backward: Callable[..., Outputs]  # of the arguments, then the outputs' gradients
+
+
+class Fused:
+    """A definition that is called like the function itself, with positional arguments.
+
+    Only its inputs are saved for the backward pass, which is derived from the same definition.
+    """
+
+    def __init__(
+        self,
+        definition: Callable[..., Any],
+        varying: dict[str, int],
+        differentiable: Sequence[str],
+        part: str | None,
+        probe: Callable[[list[Any]], None] | None,
+    ) -> None:
+        update_wrapper(self, definition)
+        names = list(inspect.signature(definition).parameters)
+        self.definition, self.part, self.adjust_probe = definition, part, probe
+        self.varying = [varying.get(name, 0) for name in names]
+        self.differentiable = [names.index(name) for name in differentiable]
+        self.plain = Form(self._forward, self._backward)
+
+    def __call__(self, *arguments: Any) -> Any:
+        form = self._form(arguments)
+        needs_grad = torch.is_grad_enabled() and any(
+            arguments[index].requires_grad for index in self._with_gradients(arguments)
+        )
+        if needs_grad:
+            outputs = _SavesInputs.apply(self, form, *arguments)
+            recompute.offer(self.part, outputs, form.forward, arguments)
+        else:
+            outputs = form.forward(*arguments)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _with_gradients(self, arguments: Sequence[Any]) -> list[int]:
+        return [index for index in self.differentiable if arguments[index] is not None]
+
+    def _forward(self, *arguments: Any) -> Outputs:
+        outputs = self.definition(*arguments)
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    def _backward(self, *arguments_and_grads: Any) -> Outputs:
+        arguments, grads = arguments_and_grads[: len(self.varying)], arguments_and_grads[len(self.varying) :]
+        indices = self._with_gradients(arguments)
+
+        def forward(*leaves: Tensor) -> Outputs:
+            merged = list(arguments)
+            for index, leaf in zip(indices, leaves, strict=True):
+                merged[index] = leaf
+            return self._forward(*merged)
+
+        return torch.func.vjp(forward, *[arguments[index] for index in indices])[1](grads)
+
+    def _form(self, arguments: Sequence[Any]) -> Form:
+        first = arguments[0]
+        if first.is_cpu and first.numel() < CPU_MIN_ELEMENTS:
+            return self.plain
+        signature = tuple(
+            (argument.dtype, argument.shape[axes:]) if isinstance(argument, Tensor) else argument
+            for argument, axes in zip(arguments, self.varying, strict=True)
+        )
+        form = forms.choose(
+            self.definition.__name__,
+            signature,
+            first.device,
+            lambda: {"torch.compile": self._compile()},
+            partial(self._check, arguments),
+            self.plain,
+        )
+        for argument, axes in zip(arguments, self.varying, strict=True):
+            if axes and argument is not None and min(argument.shape[:axes]) < 2:
+                return self.plain  # torch would compile again for such a length
+        return form
+
+    def _compile(self) -> Form:
+        name = self.definition.__name__
+        return Form(
+            _compiled(self._forward, name, self.varying),
+            _compiled(self._backward, f"{name}_backward", self.varying),
+        )
+
+    def _check(self, arguments: Sequence[Any], form: Form) -> None:
+        probe = self._probe(arguments)
+        exact = [_copy(argument, torch.float32) for argument in probe]
+        found, expected = form.forward(*probe), self._forward(*exact)
+        if self.differentiable:
+            grads = [forms.random_tensors([out.shape], out.dtype, out.device, 1)[0] for out in found]
+            found += form.backward(*probe, *grads)
+            expected += self._backward(*exact, *(grad.float() for grad in grads))
+        if not found:  # it works in place, on its first argument
+            found, expected = (probe[0],), (exact[0],)
+        is_rounded = any(tensor.dtype == torch.bfloat16 for tensor in (*found, arguments[0]))
+        forms.require_close(found, expected, torch.bfloat16 if is_rounded else torch.float32)
+
+    def _probe(self, arguments: Sequence[Any]) -> list[Any]:
+        """Random arguments of the same kind. Integers are valid as the first argument's rows or columns."""
+        first = arguments[0]
+        row = prod((PROBE_COLUMNS,)[: max(0, self.varying[0] - 1)] + first.shape[self.varying[0] :])
+        rows = min(max(PROBE_ELEMENTS[first.device.type] // row, 32), 2048) + 3
+        probe = list(arguments)
+        for index, (argument, axes) in enumerate(zip(arguments, self.varying, strict=True)):
+            if not isinstance(argument, Tensor):
+                continue
+            shape = (rows, PROBE_COLUMNS)[:axes] + argument.shape[axes:]
+            if argument.is_floating_point():
+                probe[index] = forms.random_tensors([shape], argument.dtype, first.device, index)[0]
+            else:
+                limit = min(len(probe[0]), probe[0].shape[-1])
+                values = torch.randint(limit, shape, generator=torch.Generator().manual_seed(index))
+                probe[index] = values.to(first.device, argument.dtype)
+        if self.adjust_probe:
+            self.adjust_probe(probe)
+        return probe
+
+
+def fused(
+    varying: dict[str, int],
+    differentiable: Sequence[str] = (),
+    part: str | None = None,
+    probe: Callable[[list[Any]], None] | None = None,
+) -> Callable[[Callable[..., Any]], Fused]:
+    """`varying` says how many leading axes of an argument change from call to call, as tokens do.
+
+    `part` is the name under which the outputs can be recomputed. `probe` makes random arguments valid.
+    """
+    return lambda definition: Fused(definition, varying, differentiable, part, probe)
+
+
+def _copy(argument: Any, dtype: torch.dtype) -> Any:
+    if isinstance(argument, Tensor) and argument.is_floating_point():
+        return argument.to(dtype, copy=True)
+    return argument
+
+
+def _compiled(function: Callable[..., Outputs], name: str, varying: Sequence[int]) -> Callable[..., Outputs]:
+    def region(*arguments: Any) -> Outputs:
+        return function(*arguments)
+
+    # torch keeps a few compilations for each code object, so each signature gets one of its own.
+    code = region.__code__.replace(co_name=name)
+    compiled = torch.compile(
+        types.FunctionType(code, region.__globals__, name, None, region.__closure__),
+        fullgraph=True,
+        dynamic=False,
+    )
+
+    def call(*arguments: Any) -> Outputs:
+        prepared = list(arguments)
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, Tensor):
+                prepared[index] = argument = argument.detach().contiguous()
+                hint = None if argument.is_cpu else GPU_LENGTH
+                for axis in range(varying[index] if index < len(varying) else 1):
+                    torch._dynamo.mark_dynamic(argument, axis, hint_override=hint)
+        with torch.no_grad():
+            return compiled(*prepared)
+
+    return call
+
+
+class _SavesInputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Fused, form: Form, *arguments: Any) -> Outputs:
+        ctx.form, ctx.with_gradients = form, operation._with_gradients(arguments)
+        ctx.constants = [None if isinstance(argument, Tensor) else argument for argument in arguments]
+        ctx.save_for_backward(*(argument if isinstance(argument, Tensor) else None for argument in arguments))
+        return form.forward(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        arguments = [
+            constant if tensor is None else tensor
+            for tensor, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
+        ]
+        by_index = dict(zip(ctx.with_gradients, ctx.form.backward(*arguments, *grads), strict=True))
+        return None, None, *(by_index.get(index) for index in range(len(arguments)))

@@ -1,0 +1,163 @@
+"""Log-probs and entropy from hidden states, a chunk of tokens at a time, across vocabulary shards.
+
+One kernel reads a chunk's logits for both results, and one more turns them into their gradient.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from archspan.ops import gradients
+from archspan.ops.fusion import fused
+
+CHUNK_LOGITS = 1 << 28  # each chunk reads and writes the weight's whole gradient, so they are large
+KEPT_BYTES = 4 << 30  # logits wait for the backward pass up to this; the rest are computed again
+
+
+def definition(
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
+    logprobs = _tempered(hidden @ weight.T, temperature, cap).log_softmax(1)
+    return logprobs.gather(1, targets[:, None]).squeeze(1), -(logprobs.exp() * logprobs).sum(1)
+
+
+def logprobs_and_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    temperature: float,
+    group: ProcessGroup | None = None,
+    cap: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`weight` is this rank's equal share of the padded vocabulary. With `cap`, logits are cap * tanh(x / cap).
+
+    Every rank gets the whole result. The gradient of `hidden` is this shard's part of the sum.
+    """
+    keeps = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    return _Head.apply(hidden, weight, targets, vocab_size, temperature, group, cap, keeps)
+
+
+def _tempered(logits: Tensor, temperature: float | Tensor, cap: float | None) -> Tensor:
+    logits = logits.float()
+    if cap:
+        logits = cap * torch.tanh(logits / cap)
+    return logits * (1 / temperature)
+
+
+def _positive_temperature(probe: list[Any]) -> None:
+    probe[2].fill_(0.7)
+
+
+@fused({"logits": 1, "columns": 1}, probe=_positive_temperature)
+def softmax_sums(
+    logits: Tensor, columns: Tensor, temperature: Tensor, cap: float | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each row: its peak, the sums of exp(x) and x exp(x) for x = logit - peak, and its column's logit."""
+    chosen = _tempered(logits.gather(1, columns[:, None]).squeeze(1), temperature, cap)
+    tempered = _tempered(logits, temperature, cap)
+    peak = tempered.amax(1)
+    shifted = tempered - peak[:, None]
+    weights = shifted.exp()
+    return peak, weights.sum(1), (weights * shifted).sum(1), chosen
+
+
+@fused({"logits": 1, "columns": 1, "factors": 1}, probe=_positive_temperature)
+def softmax_gradient(
+    logits: Tensor, columns: Tensor, temperature: Tensor, cap: float | None, factors: Tensor
+) -> Tensor:
+    """p * (constant + slope * log p), and more at the target. `factors` holds these three after the lse."""
+    lse, constant, slope, at_target = factors.unsqueeze(2).unbind(1)
+    logprobs = _tempered(logits, temperature, cap) - lse
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
+    grad = logprobs.exp() * (constant + slope * logprobs) + torch.where(is_target, at_target, 0)
+    if cap:
+        grad = grad * (1 - torch.tanh(logits.float() / cap).square())
+    return (grad * (1 / temperature)).to(logits.dtype)
+
+
+def _all_reduce(tensor: Tensor, group: ProcessGroup | None, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    if group is not None and group.size() > 1:
+        dist.all_reduce(tensor, op, group)
+    return tensor
+
+
+def _chunks(tokens: int, vocabulary: int) -> list[slice]:
+    """Of nearly equal size."""
+    if not tokens or not vocabulary:
+        return []
+    count = -(-tokens * vocabulary // CHUNK_LOGITS)
+    size = -(-tokens // count)
+    return [slice(start, start + size) for start in range(0, tokens, size)]
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        vocab_size: int,
+        temperature: float,
+        group: ProcessGroup | None,
+        cap: float | None,
+        keeps_logits: bool,
+    ) -> tuple[Tensor, Tensor]:
+        first = 0 if group is None else group.rank() * len(weight)
+        real = weight[: max(0, vocab_size - first)]  # padding rows are in no softmax
+        here = (targets >= first) & (targets < first + len(real))
+        columns = torch.where(here, targets - first, 0)
+        divisor = torch.full((1,), temperature, device=hidden.device)  # a number would be compiled in
+
+        sums = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
+        sums[0].fill_(-torch.inf)
+        ctx.chunks, ctx.kept, room = _chunks(len(hidden), len(real)), {}, KEPT_BYTES
+        for rows in ctx.chunks:
+            logits = hidden[rows] @ real.T
+            sums[:, rows] = torch.stack(softmax_sums(logits, columns[rows], divisor, cap))
+            if keeps_logits and logits.nbytes <= room:
+                ctx.kept[rows.start] = logits
+                room -= logits.nbytes
+            del logits
+
+        peak, total, moment, chosen = sums
+        top = _all_reduce(peak.clone(), group, dist.ReduceOp.MAX)
+        shift = (peak - top).clamp_(min=-1e4)
+        shares = torch.stack([total * shift.exp(), (moment + shift * total) * shift.exp(), chosen * here])
+        total, moment, chosen = _all_reduce(shares, group)
+        lse = top + total.log()
+        entropy = total.log() - moment / total
+
+        ctx.save_for_backward(hidden, weight, columns, here, lse, entropy, divisor)
+        ctx.parameter, ctx.real_rows, ctx.cap = weight, len(real), cap
+        return chosen - lse, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, columns, here, lse, entropy, divisor = ctx.saved_tensors
+        grad_logprobs, grad_entropy = grads
+        constant = -grad_logprobs - grad_entropy * entropy
+        factors = torch.stack([lse, constant, -grad_entropy, grad_logprobs * here], dim=1)
+
+        total = grad_weight = None
+        if ctx.needs_input_grad[1]:
+            total = gradients.main_grad(ctx.parameter)
+            if total is None:
+                total = grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+            else:
+                grad_weight = gradients.placeholder(ctx.parameter)
+
+        real, grad_hidden = weight[: ctx.real_rows], hidden.new_zeros(hidden.shape)
+        for rows in ctx.chunks:
+            logits = ctx.kept.pop(rows.start) if rows.start in ctx.kept else hidden[rows] @ real.T
+            grad = softmax_gradient(logits, columns[rows], divisor, ctx.cap, factors[rows])
+            del logits
+            torch.mm(grad, real, out=grad_hidden[rows])
+            if total is not None:
+                gradients.add_matmul(total[: len(real)], grad.T, hidden[rows])
+            del grad
+        return grad_hidden, grad_weight, None, None, None, None, None, None

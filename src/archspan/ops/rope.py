@@ -1,0 +1,57 @@
+"""Rotary positions. `cos` and `sin` are [tokens, 1, pairs], and turn the first 2 * pairs features of a head."""
+
+import torch
+from torch import Tensor
+
+from archspan.ops.fusion import fused
+from archspan.ops.norm import normalize
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    pairs = cos.shape[-1]
+    halves = heads[..., : 2 * pairs].float().unflatten(-1, (2, pairs))
+    sign = torch.arange(-1, 2, 2, device=heads.device).unsqueeze(1)
+    turned = (halves * cos.unsqueeze(-2) + halves.flip(-2) * sign * sin.unsqueeze(-2)).flatten(-2)
+    if 2 * pairs == heads.shape[-1]:
+        return turned
+    return torch.cat([turned, heads[..., 2 * pairs :].float()], dim=-1)
+
+
+@fused({"qkv": 1, "cos": 1, "sin": 1}, differentiable=("qkv", "query_norm", "key_norm"), part="rope")
+def split_and_rotate(
+    qkv: Tensor, cos: Tensor, sin: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From a fused projection to attention's inputs, through the RMSNorms of queries and keys if there are any.
+
+    `qkv` is [tokens, key heads, sharing + 2, head_dim]: the queries that share a key, that key, and its value.
+    """
+    query, key, value = qkv.split([qkv.shape[2] - 2, 1, 1], dim=2)
+    if query_norm is not None and key_norm is not None:
+        query, key = normalize(query, query_norm, eps), normalize(key, key_norm, eps)
+    query, key = (_rotated(heads, cos.unsqueeze(1), sin.unsqueeze(1)) for heads in (query, key))
+    query, key, value = (heads.to(qkv.dtype).contiguous().flatten(1, 2) for heads in (query, key, value))
+    return query, key, value
+
+
+@fused(
+    dict.fromkeys(("query", "key_value", "shared_key", "cos", "sin"), 1),
+    differentiable=("query", "key_value", "shared_key"),
+    part="rope",
+)
+def expand_and_rotate(
+    query: Tensor, key_value: Tensor, shared_key: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Latent attention's inputs. Only a head's last features turn, and those of a key are the same in all heads.
+
+    `key_value` holds each head's other key features and its value. `shared_key` is [tokens, 1, rotary features].
+    """
+    plain = query.shape[-1] - shared_key.shape[-1]
+
+    def turned(rotary: Tensor) -> Tensor:
+        if interleaved:
+            rotary = rotary.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        return _rotated(rotary, cos, sin).to(query.dtype)
+
+    key = torch.cat([key_value[..., :plain], turned(shared_key).expand(-1, query.shape[1], -1)], dim=-1)
+    query = torch.cat([query[..., :plain], turned(query[..., plain:])], dim=-1)
+    return query, key, key_value[..., plain:].contiguous()
