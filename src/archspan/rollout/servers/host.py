@@ -39,7 +39,7 @@ class Host:
         environment |= {name: filled(value) for name, value in variables.items()}
         environment |= {"PYTHONPATH": str(Path(__file__).parent / "plugins"), "DO_NOT_TRACK": "1"}
         environment["PATH"] = f"{Path(python).parent}{os.pathsep}{environment.get('PATH', '')}"
-        if self.gpus:
+        if self.gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
         log.parent.mkdir(exist_ok=True)
         with open(
