@@ -65,9 +65,6 @@ class MegatronEngine:
         if overlap:
             pauses = [chunk.no_sync for chunk in self.wrapped]
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-        else:  # no hook waits for these gradients, so a product may add straight to the sum
-            for parameter in (p for chunk in self.wrapped for p in chunk.params_with_grad):
-                parameter.direct_grad = parameter.main_grad
         # The loss is already divided, so Megatron is given no token count to divide by.
         config.finalize_model_grads_func = lambda chunks, _, **options: core.finalize_model_grads(
             chunks, **options

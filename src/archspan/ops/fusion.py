@@ -170,6 +170,7 @@ def _compiled(function: Callable[..., Outputs], name: str, varying: Sequence[int
         types.FunctionType(code, region.__globals__, name, None, region.__closure__),
         fullgraph=True,
         dynamic=False,
+        options={"triton.mix_order_reduction": False},  # it holds for some lengths only
     )
 
     def call(*arguments: Any) -> Outputs:
