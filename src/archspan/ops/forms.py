@@ -79,6 +79,12 @@ def new_failures() -> list[str]:
     return list(lines)
 
 
+def has_given_way(operation: str, form: str) -> bool:
+    """For any signature so far."""
+    start = f"{operation}: {form} gives way"
+    return any(line.startswith(start) for choice in choices for line in choice.failures)
+
+
 def _run_apart(check: Callable[[], None], device: torch.device) -> None:
     """The caller is inside a model. A new thread is free of its autograd mode and saved-tensor hooks."""
 

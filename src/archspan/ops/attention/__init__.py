@@ -55,8 +55,11 @@ def _kernels(query: Tensor, value: Tensor, scoring: Scoring) -> dict[str, Kernel
     kernels: dict[str, Kernel] = {}
     if generation < 8 or max(sizes) > 256:
         return kernels
-    if generation in LATER_FLASH and _is_installed(LATER_FLASH[generation][1]):
-        kernels[LATER_FLASH[generation][0]] = _LaterFlash(LATER_FLASH[generation][0])
+    if generation in LATER_FLASH:
+        version, module = LATER_FLASH[generation]
+        # Activating it again would also put it behind the signature for which it was wrong.
+        if _is_installed(module) and not forms.has_given_way("attention", version):
+            kernels[version] = _LaterFlash(version)
     if generation in (9, 10) and sizes in ((64, 64), (128, 128), (192, 128)):
         kernels["cuDNN"] = Cudnn()
     return kernels | {"flash": Flash()}
