@@ -24,7 +24,8 @@ def _window(call: Call) -> dict[str, int]:
 
 
 def _lengths(call: Call) -> tuple[Tensor, Tensor, int, int]:
-    return call.query_starts, call.key_starts, max(call.query_lengths), max(call.key_lengths)
+    """Told that no block has two queries, flash would take its path for decoding, which no check covers."""
+    return call.query_starts, call.key_starts, max(2, *call.query_lengths), max(call.key_lengths)
 
 
 class Flash:
