@@ -146,8 +146,7 @@ class FsdpEngine:
 
     def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result:
         result = Result()
-        for name, own in self.trained.items():
-            self.tensors[name].grad = own.grad = None
+        self.drop_gradients()
         for episodes in microbatches:
             apply_loss(episodes, self.model(episodes, head), head, loss, result).backward()
         for name, own in self.trained.items():
@@ -169,9 +168,12 @@ class FsdpEngine:
                 group["lr"] = lr
             self.optimizer.step()
             self.steps += 1
+        self.drop_gradients()
+        return norm
+
+    def drop_gradients(self) -> None:
         for name, own in self.trained.items():
             self.tensors[name].grad = own.grad = None
-        return norm
 
     def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]:
         return self.bridge.export_weights(self.chunks, self.dtype, like)

@@ -148,6 +148,9 @@ class MegatronEngine:
         self.optimizer_state.reload(for_writing=True)
         return self.optimizer.step(lr)
 
+    def drop_gradients(self) -> None:
+        """Their buffers stay, and each pass starts by zeroing them."""
+
     def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]:
         self._reload_weights()
         return self.bridge.export_weights(self.chunks, self.dtype, like)

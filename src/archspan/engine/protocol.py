@@ -50,6 +50,9 @@ class Engine(Protocol):
     def step(self, lr: float) -> float:
         """Apply the gradient, unless it is not finite. Gives its norm before clipping."""
 
+    def drop_gradients(self) -> None:
+        """In place of `step`, after a pass whose gradient is not wanted."""
+
     def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]: ...
 
     def export_gradients(self, like: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]: ...
