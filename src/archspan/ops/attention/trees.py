@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -95,7 +96,28 @@ def _equal_shares(costs: list[int], ranks: int) -> list[list[int]]:
         by_load = sorted(shares, key=lambda share: sum(costs[chunk] for chunk in share))
         for share, chunk in zip(by_load, order[first : first + ranks], strict=True):
             share.append(chunk)
+    while _relieve_slowest(shares, costs):
+        pass
     return shares
+
+
+def _relieve_slowest(shares: list[list[int]], costs: list[int]) -> bool:
+    """Make the swap of two chunks that helps the most loaded rank most. False if none does."""
+    loads = [sum(costs[chunk] for chunk in share) for share in shares]
+    slowest = loads.index(max(loads))
+    best_load, best_swap = loads[slowest], None
+    for rank, share in enumerate(shares):
+        for given, taken in product(shares[slowest], share):
+            moved = costs[given] - costs[taken]
+            load = max(loads[slowest] - moved, loads[rank] + moved)
+            if load < best_load:
+                best_load, best_swap = load, (share, given, taken)
+    if best_swap is None:
+        return False
+    share, given, taken = best_swap
+    shares[slowest][shares[slowest].index(given)] = taken
+    share[share.index(taken)] = given
+    return True
 
 
 def join(runs: Sequence[range]) -> list[range]:
