@@ -4,7 +4,8 @@ A wrong backward kernel shows in no log-prob. So no fast form is used until it h
 device, number format and sizes that it is asked for.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -30,6 +31,8 @@ class Choice:
 _chosen: dict[Hashable, object] = {}
 choices: list[Choice] = []
 _reported: set[str] = set()
+_warned: set[str] = set()
+_logger = logging.getLogger(__name__)
 
 
 def choose[Form](
@@ -60,6 +63,7 @@ def choose[Form](
         name = names[len(failures)]
         _chosen[key] = forms.get(name, fallback)
         choices.append(Choice(operation, name, tuple(failures)))
+        warn(failures)
     return _chosen[key]  # type: ignore[return-value]
 
 
@@ -69,7 +73,9 @@ def forget(operation: str | None = None) -> None:
         if operation in (None, key[0]):  # type: ignore[index]
             del _chosen[key]
     choices[:] = [choice for choice in choices if operation not in (None, choice.operation)]
-    _reported.clear()
+    if operation is None:
+        _reported.clear()
+        _warned.clear()
 
 
 def new_failures() -> list[str]:
@@ -77,6 +83,16 @@ def new_failures() -> list[str]:
     lines = dict.fromkeys(line for choice in choices for line in choice.failures if line not in _reported)
     _reported.update(lines)
     return list(lines)
+
+
+def warn(lines: Iterable[str]) -> None:
+    """Log each line once, be it this process's own or a rank's. Unless logging is set up, it goes to stderr."""
+    for line in lines:
+        # Any other error, such as a missing compiler, would be the same for every operation.
+        cause = line if f"({Mismatch.__name__}: " in line else line.partition(": ")[2]
+        if cause not in _warned:
+            _warned.add(cause)
+            _logger.warning(line)
 
 
 def has_given_way(operation: str, form: str) -> bool:

@@ -16,6 +16,7 @@ from archspan.config.layout import Layout
 from archspan.config.schema import ClusterConfig
 from archspan.errors import UserError
 from archspan.files import import_file
+from archspan.ops import forms
 from archspan.verify.miniature import write_miniature
 from archspan.verify.result import Check
 from archspan.workers.executor import start_ranks
@@ -42,7 +43,10 @@ def verify_model(
         ranks = start_ranks(layout.ranks, layout.tp, ClusterConfig(), TIMEOUT_S)
         try:
             ranks.build(partial(_comparison, folder, layout, families))
-            return ranks.call("run", [()] * layout.ranks)[0]
+            checks = ranks.call("run", [()] * layout.ranks)[0]
+            for lines in ranks.call("new_failures", [()] * layout.ranks):
+                forms.warn(lines)
+            return checks
         finally:
             ranks.close()
 

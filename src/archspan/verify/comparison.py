@@ -20,6 +20,7 @@ from archspan.engine.planning import plan
 from archspan.engine.protocol import Head, Tensors
 from archspan.episode import Episode, Prompt
 from archspan.megatron import ranks
+from archspan.ops import forms
 from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Request, Sampling
 from archspan.rollout.sampler import Sampler
@@ -79,6 +80,9 @@ class Comparison:
         return plan(self.episodes, layout.dp, budget, layout.microbatch_multiple)[
             layout.dp_index(dist.get_rank())
         ]
+
+    def new_failures(self) -> list[str]:
+        return forms.new_failures()
 
     def run(self) -> list[Check]:
         checks = [self._round_trip(), self._outputs(), self._gradients()]
