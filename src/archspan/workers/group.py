@@ -18,6 +18,7 @@ from archspan.engine.protocol import Head, Loss, Result, Tensors
 from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
 from archspan.files import split_function
+from archspan.ops import forms
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.replica import Endpoint
 from archspan.workers.executor import start_ranks
@@ -67,6 +68,9 @@ class Workers:
                 partial(_build_worker, config, self.choice.engine, self.dtype, roles, sources)
             )
             self.hardware: list[Hardware] = self.everywhere("describe")
+            if device.kind == "cuda":  # a CPU compiles only for large tensors, so its checks come with those
+                self.everywhere("warm_up")
+            self._warn_of_failures()
         except BaseException:
             self.executor.close()
             raise
@@ -86,6 +90,11 @@ class Workers:
                 f"Rank {blind[0]} cannot see {path.parent}. Every rank writes its part of each checkpoint, "
                 "so put trainer.output_dir on a file system that all nodes share."
             )
+
+    def _warn_of_failures(self) -> None:
+        """Of fast forms that gave way on any rank. Nobody reads a rank's own log."""
+        for lines in self.everywhere("new_failures"):
+            forms.warn(lines)
 
     def __enter__(self) -> Self:
         return self
@@ -110,6 +119,7 @@ class Workers:
         shares = plan(sent, layout.dp, budget, layout.microbatch_multiple, fill)
         own = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
         results: list[Result] = self.executor.call(method, [(role, share, *arguments) for share in own])
+        self._warn_of_failures()
 
         total, outputs = Result(grad_norm=results[0].grad_norm), dict[Episode, Tensors]()
         for share, result in zip(own, results, strict=True):
@@ -152,6 +162,7 @@ class Workers:
             ended = [(shares[rank][place], completion) for place, completion in completions]
             done |= {index: Episode(requests[index].prompt, completion.ids) for index, completion in ended}
             yield ended
+        self._warn_of_failures()
         self.flops += self.counters[ACTOR]([done[index] for index in sorted(done)])
 
 

@@ -15,6 +15,7 @@ from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Engine, Head, Loss, Microbatches, Result
 from archspan.files import import_file
 from archspan.megatron import ranks
+from archspan.ops import forms
 from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.sampler import Sampler
@@ -22,6 +23,7 @@ from archspan.rollout.servers.broadcast import Broadcaster
 from archspan.rollout.servers.replica import Endpoint
 from archspan.workers import hardware
 from archspan.workers.roles import ACTOR, Role
+from archspan.workers.warm_up import warm_up_engine, warm_up_sampler
 
 ENGINES: dict[str, Callable[..., Engine]] = {"megatron": MegatronEngine, "fsdp": FsdpEngine}
 REPORT_S = 0.2  # how often a sampling rank hands over what has ended
@@ -41,7 +43,7 @@ class Worker:
         for path, source in sources.items():
             import_file(Path(path), source)
         ranks.initialize(config.parallel, config.trainer.worker_timeout_s)
-        self.dtype = dtype
+        self.dtype, self.layout = dtype, config.parallel
         self.bridges = {name: role.open() for name, role in roles.items()}
         self.shares_gpu = (
             isinstance(config, Config) and config.rollout.shares_gpus and torch.cuda.is_available()
@@ -52,7 +54,9 @@ class Worker:
             engine = ENGINES[settings.backend]
             self.engines[name] = engine(self.bridges[name], dtype, settings, role.optim, role.is_frozen)
         self.trained = [name for name, role in roles.items() if role.optim]
+        self.has_sampler = False
         if isinstance(config, Config) and config.rollout.backend == "builtin":
+            self.has_sampler = True
             architecture = self.bridges[ACTOR].architecture
             model = SamplingModel(architecture.skeleton, architecture.blueprint.vision, self.dtype)
             graphs = config.rollout.cuda_graphs and torch.cuda.is_available()
@@ -64,6 +68,17 @@ class Worker:
         return hardware.Hardware(
             current_device().type, dtype_name(self.dtype), hardware.matrix_rate(self.dtype)
         )
+
+    def warm_up(self) -> None:
+        for role, bridge in self.bridges.items():
+            warm_up_engine(self._switch_to(role), bridge.blueprint, self.layout, role in self.trained)
+        if self.has_sampler:
+            self._offload_engines()
+            warm_up_sampler(self.sampler)
+        torch.cuda.empty_cache()
+
+    def new_failures(self) -> list[str]:
+        return forms.new_failures()
 
     def peak_memory(self) -> int:
         return hardware.peak_memory()

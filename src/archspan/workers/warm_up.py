@@ -1,0 +1,45 @@
+"""Tiny passes at start-up, so that every fast form is built and checked before the first step.
+
+They change no weight and no optimizer state, and draw from no generator but their own.
+"""
+
+import torch
+from torch import Tensor
+
+from archspan.config.layout import Layout
+from archspan.engine.protocol import Engine, Head, Tensors
+from archspan.episode import Episode, Prompt
+from archspan.megatron.blueprint import Blueprint
+from archspan.rollout.request import Request, Sampling
+from archspan.rollout.sampler import Sampler
+
+TOKENS_A_RANK = 16  # enough that each rank holds response tokens, and most experts get some
+
+
+def warm_up_engine(engine: Engine, blueprint: Blueprint, layout: Layout, is_trained: bool) -> None:
+    """Every rank must call this. Some forms, such as the head's gradient, serve only a backward pass."""
+    ids = [index % blueprint.vocab_size for index in range(TOKENS_A_RANK * layout.tp * layout.cp)]
+    prompt = Prompt(ids[:4])
+    microbatches = [[Episode(prompt, ids), Episode(prompt, ids[::-1])]] * layout.microbatch_multiple
+    head = Head("values" if blueprint.labels else "logprobs")
+
+    def loss(outputs: Tensors) -> tuple[Tensor, Tensors]:
+        return outputs[head.output].mean(), {}
+
+    if is_trained:
+        engine.forward_backward(microbatches, head, loss)
+        engine.drop_gradients()
+    else:
+        engine.forward(microbatches, head)
+
+
+def warm_up_sampler(sampler: Sampler) -> None:
+    """A prefill and a decoding step. It has no weights yet, and unset memory could hold NaNs."""
+    model = sampler.model
+    model.load_weights(
+        (name, torch.zeros(like.shape, dtype=like.dtype, device=model.device))
+        for name, like in model.wanted().items()
+    )
+    prompt = Prompt([0, 1, 2])
+    for _ in sampler.generate([Request(prompt, Sampling(), max_new_tokens=2) for _ in range(2)]):
+        pass
