@@ -6,7 +6,7 @@ from itertools import groupby
 
 from archspan.episode import Episode
 
-CPU_FILL = 1024  # tokens on a rank; larger micro-batches are no faster on a CPU, and take more memory
+CPU_FILL = 2048  # tokens on a rank; larger micro-batches are no faster on a CPU, and take more memory
 
 Unit = list[Episode]  # episodes that share one copy of their prompt
 
