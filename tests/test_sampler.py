@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from archspan import native
 from archspan.episode import Prompt
 from archspan.errors import UserError
+from archspan.ops import forms, fusion
 from archspan.rollout import graphs
 from archspan.rollout.draw import draw
 from archspan.rollout.model import SamplingModel
@@ -28,11 +28,21 @@ def complete(own, requests):
     return [answers[index] for index in range(len(requests))]
 
 
-@pytest.mark.parametrize("compiled", [True, False])
-@pytest.mark.parametrize("name", ["qwen3", "deepseek-v3", "gemma2"])
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [
+        ("qwen3", False),
+        ("deepseek-v3", False),
+        ("gemma2", False),
+        ("qwen3", True),
+        pytest.param("deepseek-v3", True, marks=pytest.mark.slow),
+        pytest.param("gemma2", True, marks=pytest.mark.slow),
+    ],
+)
 def test_greedy_equals_generate(model, monkeypatch, name, compiled):
-    if not compiled:
-        monkeypatch.setattr(native, "library", lambda: None)
+    if compiled:
+        monkeypatch.setattr(fusion, "CPU_MIN_ELEMENTS", 0)
+        forms.forget()
     theirs, stops = oracle.load(model(name)), list(range(2, 30))
     completions = complete(
         sampler(theirs), [Request(prompt, Sampling(0, stop_ids=frozenset(stops)), 20) for prompt in PROMPTS]
@@ -43,12 +53,13 @@ def test_greedy_equals_generate(model, monkeypatch, name, compiled):
         )
         assert completion.ids == ids[0, len(prompt.ids) :].tolist()
         assert completion.finish_reason == ("stop" if completion.ids[-1] in stops else "length")
+    if compiled:
+        assert forms.Choice("decoding_attention", "torch.compile", ()) in forms.choices
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma2"])
 def test_recorded_steps_give_the_same_responses(model, monkeypatch, name):
     """Like a CUDA graph, a trace fixes every shape and Python value, and refuses to read a tensor's values."""
-    monkeypatch.setattr(native, "library", lambda: None)
     monkeypatch.setattr(graphs, "KEY_BLOCK", 8)
     recorded = []
 
@@ -87,7 +98,8 @@ def test_a_response_depends_on_neither_the_batch_nor_the_cache_budget(model):
             sum(
                 t.nbytes
                 for held in (tight.model.cache.prompts, tight.model.cache.responses)
-                for t in held.values()
+                for pair in held.values()
+                for t in pair
             )
         )
     assert max(sizes) <= 5e-5 * 2**30

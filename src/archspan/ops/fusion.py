@@ -2,7 +2,7 @@
 
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from math import prod
@@ -13,10 +13,12 @@ from torch import Tensor
 
 from archspan.ops import forms, recompute
 
-CPU_MIN_ELEMENTS = 1 << 17  # below this, a CPU runs the definition as fast, and has nothing to compile
+# A CPU compiles for a large tensor, or for rows as wide as a real model's. A toy is done before it would pay.
+CPU_MIN_ELEMENTS = 1 << 17
+CPU_MIN_WIDTH = 512
 GPU_LENGTH = 8192  # Inductor chooses its blocks and splits for the length that it is told to expect
 PROBE_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}
-PROBE_COLUMNS = 203  # of a second axis that varies
+PROBE_SIZES = (203, 37, 5, 41, 7)  # of the further axes that vary, in the order of their first use
 
 Outputs = tuple[Tensor, ...]
 
@@ -36,7 +38,7 @@ class Fused:
     def __init__(
         self,
         definition: Callable[..., Any],
-        varying: dict[str, int],
+        varying: Mapping[str, int | str],
         differentiable: Sequence[str],
         part: str | None,
         probe: Callable[[list[Any]], None] | None,
@@ -44,7 +46,9 @@ class Fused:
         update_wrapper(self, definition)
         names = list(inspect.signature(definition).parameters)
         self.definition, self.part, self.adjust_probe = definition, part, probe
-        self.varying = [varying.get(name, 0) for name in names]
+        labels = [varying.get(name, 0) for name in names]
+        labels = ["rc"[:label] if isinstance(label, int) else label for label in labels]
+        self.varying = [{axis: name for axis, name in enumerate(label) if name != "."} for label in labels]
         self.differentiable = [names.index(name) for name in differentiable]
         self.plain = Form(self._forward, self._backward)
 
@@ -80,25 +84,32 @@ class Fused:
         return torch.func.vjp(forward, *[arguments[index] for index in indices])[1](grads)
 
     def _form(self, arguments: Sequence[Any]) -> Form:
-        first = arguments[0]
-        if first.is_cpu and first.numel() < CPU_MIN_ELEMENTS:
+        first, signature, has_short_axis = arguments[0], list(arguments), False
+        if (
+            first.is_cpu
+            and first.numel() < CPU_MIN_ELEMENTS
+            and prod(self._fixed_sizes(first)) < CPU_MIN_WIDTH
+        ):
             return self.plain
-        signature = tuple(
-            (argument.dtype, argument.shape[axes:]) if isinstance(argument, Tensor) else argument
-            for argument, axes in zip(arguments, self.varying, strict=True)
-        )
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, Tensor):
+                shape = list(argument.shape)
+                for axis in self.varying[index]:
+                    has_short_axis |= shape[axis] < 2
+                    shape[axis] = -1
+                signature[index] = (argument.dtype, *shape)
         form = forms.choose(
             self.definition.__name__,
-            signature,
+            tuple(signature),
             first.device,
             lambda: {"torch.compile": self._compile()},
             partial(self._check, arguments),
             self.plain,
         )
-        for argument, axes in zip(arguments, self.varying, strict=True):
-            if axes and argument is not None and min(argument.shape[:axes]) < 2:
-                return self.plain  # torch would compile again for such a length
-        return form
+        return self.plain if has_short_axis else form  # torch would compile again for a length of 0 or 1
+
+    def _fixed_sizes(self, first: Tensor) -> list[int]:
+        return [size for axis, size in enumerate(first.shape) if axis not in self.varying[0]]
 
     def _compile(self) -> Form:
         name = self.definition.__name__
@@ -121,19 +132,21 @@ class Fused:
         forms.require_close(found, expected, torch.bfloat16 if is_rounded else torch.float32)
 
     def _probe(self, arguments: Sequence[Any]) -> list[Any]:
-        """Random arguments of the same kind. Integers are valid as the first argument's rows or columns."""
+        """Random arguments of the same kind. Integers can index any varying axis, and the first's last."""
         first = arguments[0]
-        row = prod((PROBE_COLUMNS,)[: max(0, self.varying[0] - 1)] + first.shape[self.varying[0] :])
-        rows = min(max(PROBE_ELEMENTS[first.device.type] // row, 32), 2048) + 3
+        labels = list(dict.fromkeys(label for axes in self.varying for label in axes.values()))
+        sizes = dict(zip(labels[1:], PROBE_SIZES, strict=False))
+        row = prod(self._fixed_sizes(first)) * max(sizes.values(), default=1)
+        sizes |= dict.fromkeys(labels[:1], min(max(PROBE_ELEMENTS[first.device.type] // row, 32), 2048) + 3)
         probe = list(arguments)
         for index, (argument, axes) in enumerate(zip(arguments, self.varying, strict=True)):
             if not isinstance(argument, Tensor):
                 continue
-            shape = (rows, PROBE_COLUMNS)[:axes] + argument.shape[axes:]
+            shape = [sizes[axes[axis]] if axis in axes else size for axis, size in enumerate(argument.shape)]
             if argument.is_floating_point():
                 probe[index] = forms.random_tensors([shape], argument.dtype, first.device, index)[0]
             else:
-                limit = min(len(probe[0]), probe[0].shape[-1])
+                limit = min(len(probe[0]), probe[0].shape[-1], *sizes.values())
                 values = torch.randint(limit, shape, generator=torch.Generator().manual_seed(index))
                 probe[index] = values.to(first.device, argument.dtype)
         if self.adjust_probe:
@@ -142,12 +155,13 @@ class Fused:
 
 
 def fused(
-    varying: dict[str, int],
+    varying: Mapping[str, int | str],
     differentiable: Sequence[str] = (),
     part: str | None = None,
     probe: Callable[[list[Any]], None] | None = None,
 ) -> Callable[[Callable[..., Any]], Fused]:
     """`varying` says how many leading axes of an argument change from call to call, as tokens do.
+    Where more than rows and columns vary, it gives each leading axis a letter, or a dot if it is fixed.
 
     `part` is the name under which the outputs can be recomputed. `probe` makes random arguments valid.
     """
@@ -160,7 +174,9 @@ def _copy(argument: Any, dtype: torch.dtype) -> Any:
     return argument
 
 
-def _compiled(function: Callable[..., Outputs], name: str, varying: Sequence[int]) -> Callable[..., Outputs]:
+def _compiled(
+    function: Callable[..., Outputs], name: str, varying: Sequence[Mapping[int, str]]
+) -> Callable[..., Outputs]:
     def region(*arguments: Any) -> Outputs:
         return function(*arguments)
 
@@ -178,8 +194,8 @@ def _compiled(function: Callable[..., Outputs], name: str, varying: Sequence[int
         for index, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
                 prepared[index] = argument = argument.detach().contiguous()
-                hint = None if argument.is_cpu else GPU_LENGTH
-                for axis in range(varying[index] if index < len(varying) else 1):
+                for axis, label in (varying[index] if index < len(varying) else {0: "r"}).items():
+                    hint = GPU_LENGTH if label == "r" and argument.is_cuda else None
                     torch._dynamo.mark_dynamic(argument, axis, hint_override=hint)
         with torch.no_grad():
             return compiled(*prepared)

@@ -55,3 +55,10 @@ def expand_and_rotate(
     key = torch.cat([key_value[..., :plain], turned(shared_key).expand(-1, query.shape[1], -1)], dim=-1)
     query = torch.cat([query[..., :plain], turned(query[..., plain:])], dim=-1)
     return query, key, key_value[..., plain:].contiguous()
+
+
+@fused(dict.fromkeys(("query", "key", "cos", "sin"), 1), differentiable=("query", "key"), part="rope")
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """For separate projections. Here `cos` and `sin` are as transformers has them: [tokens, 2 * pairs]."""
+    cos, sin = (angles.float().chunk(2, dim=-1)[0].unsqueeze(1) for angles in (cos, sin))
+    return _rotated(query, cos, sin).to(query.dtype), _rotated(key, cos, sin).to(key.dtype)

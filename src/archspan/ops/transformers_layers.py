@@ -4,8 +4,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from archspan.ops.norm import rms_norm
+from archspan.ops.rope import rotate
 
 # These scale by their weight as it is. Others, such as Gemma's, add 1 to it.
 PLAIN_RMS_NORMS = frozenset(
@@ -28,13 +30,40 @@ PLAIN_RMS_NORMS = frozenset(
         "Qwen3VLText",
     )
 )
+# Projections, perhaps a norm of each head, RoPE over the whole head, attention, and the output projection.
+PLAIN_ATTENTIONS = frozenset(
+    f"{family}Attention"
+    for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
+)
+WINDOW_IN_CONFIG = ("MistralAttention", "MixtralAttention")
 
 
 def fuse_layers(model: nn.Module) -> None:
+    """The model must then be given one row of tokens at a time, and no cache of transformers'."""
     for module in model.modules():
         if type(module).__name__ in PLAIN_RMS_NORMS:
             module.forward = partial(_norm, module)
+        elif type(module).__name__ in PLAIN_ATTENTIONS:
+            module.forward = partial(_attention, module)
 
 
 def _norm(module: Any, hidden: Tensor) -> Tensor:
     return rms_norm(hidden.flatten(0, -2), module.weight, module.variance_epsilon).view_as(hidden)
+
+
+def _attention(
+    module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **options: Any
+) -> tuple[Tensor, None]:
+    query, key, value = (
+        projection(hidden_states).view(hidden_states.shape[1], -1, module.head_dim)
+        for projection in (module.q_proj, module.k_proj, module.v_proj)
+    )
+    if hasattr(module, "q_norm"):
+        query, key = module.q_norm(query), module.k_norm(key)
+    query, key = rotate(query, key, *(angles[0] for angles in position_embeddings))
+    attend = ALL_ATTENTION_FUNCTIONS[module.config._attn_implementation]
+    heads_first = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
+    has_window = module.config if type(module).__name__ in WINDOW_IN_CONFIG else module
+    window = getattr(has_window, "sliding_window", None)
+    out, _ = attend(module, *heads_first, None, scaling=module.scaling, sliding_window=window)
+    return module.o_proj(out.flatten(2)), None

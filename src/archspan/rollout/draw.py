@@ -5,24 +5,29 @@ from torch import Tensor
 from torch.nn import functional
 
 from archspan.errors import RunError
+from archspan.ops.fusion import fused
 from archspan.rollout.request import Sampling
 
 BLOCK = 256
 
 
+@fused({"logits": 1}, probe=lambda probe: probe[1].fill_(0.7))
+def token_weights(logits: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's probability up to a factor, each row's largest logit, and the sum of its weights."""
+    peaks = logits.amax(1).float()
+    weights = ((logits - peaks.unsqueeze(1)) * (1 / temperature)).exp()
+    return weights, peaks, weights.sum(1)
+
+
 def draw(
     logits: Tensor, sampling: Sampling, uniform: Tensor, banned: list[int], too_short: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A token and its log-prob for each row of `logits`, which is overwritten.
+    """A token and its log-prob for each row of `logits`.
 
     `uniform` holds a number in [0, 1) for each row. Rows marked `too_short` cannot draw a stop token.
     """
-    logits = logits.float()
-    if sampling.temperature not in (0, 1):
-        logits /= sampling.temperature
-    logits -= logits.amax(1, keepdim=True)
-    weights = logits.exp()
-    totals = weights.sum(1)
+    temperature = torch.full((1,), sampling.temperature or 1.0, device=logits.device)
+    weights, peaks, totals = token_weights(logits, temperature)
     if not totals.isfinite().all():
         raise RunError(
             "The model's logits are not finite. Its weights are damaged, or the learning rate is too high."
@@ -33,7 +38,7 @@ def draw(
         weights[:, banned] = 0
         weights[:, stops] *= ~too_short.unsqueeze(1)
         if (lost := weights.sum(1) < 1e-20).any():  # every allowed token underflowed
-            allowed = logits[lost].index_fill_(
+            allowed = (logits[lost].float() / temperature).index_fill_(
                 1, torch.tensor(banned, device=logits.device).long(), -torch.inf
             )
             allowed[:, stops] = allowed[:, stops].masked_fill(too_short[lost, None], -torch.inf)
@@ -48,7 +53,8 @@ def draw(
         tokens = order.gather(1, _invert(top, uniform).unsqueeze(1)).squeeze(1)
     else:
         tokens = _invert(weights, uniform)
-    return tokens, logits.gather(1, tokens.unsqueeze(1)).squeeze(1) - totals.log()
+    chosen = logits.gather(1, tokens.unsqueeze(1)).squeeze(1).float()
+    return tokens, (chosen - peaks) / temperature - totals.log()
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> Tensor:

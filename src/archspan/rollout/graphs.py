@@ -52,11 +52,10 @@ class RecordedSteps:
     def logits(self, rows: Sequence[tuple[int, ...]], axes: Sequence[int]) -> Tensor:
         """A row is a response's slot, lane, tokens held, last token and position."""
         cache, device = self.cache, self.model.device
-        (slots, _), (all_rows, new_tokens) = cache.sizes
-        size = min(1 << (len(rows) - 1).bit_length(), all_rows)
-        keys = min((max(row[2] for row in rows) // KEY_BLOCK + 1) * KEY_BLOCK, new_tokens)
+        size = min(1 << (len(rows) - 1).bit_length(), cache.slots * cache.lanes)
+        keys = min((max(row[2] for row in rows) // KEY_BLOCK + 1) * KEY_BLOCK, cache.new_tokens)
         taken = {row[:2] for row in rows}
-        idle = (place for place in product(range(slots), range(cache.lanes)) if place not in taken)
+        idle = (place for place in product(range(cache.slots), range(cache.lanes)) if place not in taken)
         padded = [*rows, *((*place, 0, 0, 0) for place in islice(idle, size - len(rows)))]
         inputs = torch.tensor(padded, device=device), torch.tensor(cache.prompt_lengths, device=device)
         if (size, keys) not in self.steps:

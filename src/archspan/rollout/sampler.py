@@ -72,7 +72,7 @@ class Sampler:
             while free and waiting:
                 live += self._prefill(cache, waiting, free)
             ended = [sequence for sequence in live if sequence.done]
-            _compact(cache, live)
+            live = [sequence for sequence in live if not sequence.done]
             yield [(s.index, Completion(s.ids, s.logprobs, "stop" if s.stopped else "length")) for s in ended]
 
     def _allocate(self, sequences: list[_Sequence]) -> tuple[deque[tuple[_Sequence, ...]], Cache]:
@@ -145,14 +145,3 @@ class Sampler:
         for sequence, token, logprob in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
             sequence.ids.append(token)
             sequence.logprobs.append(logprob)
-
-
-def _compact(cache: Cache, live: list[_Sequence]) -> None:
-    """Drop the sequences that are done, moving as few others as possible."""
-    remaining = sum(not sequence.done for sequence in live)
-    holes = [row for row in range(remaining) if live[row].done]
-    movers = [row for row in range(remaining, len(live)) if not live[row].done]
-    cache.move(movers, holes, max((len(live[row].ids) - 1 for row in movers), default=0))
-    for hole, mover in zip(holes, movers, strict=True):
-        live[hole] = live[mover]
-    del live[remaining:]

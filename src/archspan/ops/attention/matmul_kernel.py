@@ -22,10 +22,10 @@ def capped(scores: Tensor, scoring: Scoring) -> Tensor:
     return scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores
 
 
-def _masked(scores: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
-    columns = torch.arange(scores.shape[1], device=scores.device, dtype=visible.dtype)
+def masked(scores: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    columns = torch.arange(scores.shape[-1], device=scores.device, dtype=visible.dtype)
     return torch.where(
-        (columns >= visible[:, :1]) & (columns < visible[:, 1:]), capped(scores, scoring), UNSEEN
+        (columns >= visible[..., :1]) & (columns < visible[..., 1:]), capped(scores, scoring), UNSEEN
     )
 
 
@@ -39,9 +39,9 @@ def attention_softmax(
     scores: Tensor, visible: Tensor, scoring: Scoring, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The weights and log-sum-exp of each row, over the columns from `visible[:, 0]` up to `visible[:, 1]`."""
-    masked = _masked(scores, visible, scoring)
-    peak = masked.amax(1, keepdim=True)
-    weights = (masked - peak).exp()
+    scores = masked(scores, visible, scoring)
+    peak = scores.amax(1, keepdim=True)
+    weights = (scores - peak).exp()
     total = weights.sum(1, keepdim=True)
     return (weights * (1 / total)).to(dtype), (peak + total.log()).squeeze(1)
 
@@ -51,14 +51,14 @@ def attention_softmax_gradient(
     scores: Tensor, visible: Tensor, scoring: Scoring, grad_weights: Tensor, lse: Tensor, expected: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weights again, and the scores' gradient. `expected` is the weighted mean of `grad_weights`."""
-    weights = (_masked(scores, visible, scoring) - lse[:, None]).exp()
+    weights = (masked(scores, visible, scoring) - lse[:, None]).exp()
     grad = weights * (grad_weights.float() - expected[:, None]) * scoring.scale
     if scoring.cap:
         grad = grad * (1 - (capped(scores, scoring) / scoring.cap).square())
     return weights.to(grad_weights.dtype), grad.to(grad_weights.dtype)
 
 
-def attend(
+def _attend(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     """Tensors are [batch, rows, head_dim]. `visible` is [batch * query rows, 2]: each query's range of keys."""
@@ -136,7 +136,7 @@ class Matmuls:
         out = query.new_empty(len(query), heads, value.shape[-1])
         lse = query.new_empty(len(query), heads, dtype=torch.float32)
         for tile in _tiles(call, heads, key.shape[1], query.device):
-            parts = attend(
+            parts = _attend(
                 _batched(tile.of_queries(query)),
                 _batched(tile.of_keys(key)),
                 _batched(tile.of_keys(value)),
