@@ -14,6 +14,7 @@ from archspan.megatron import core
 
 ROWS = [{"prompt": "p" * (3 + 4 * n), "answer": "flat" if n == 1 else "x"} for n in range(4)]
 STEP = ("trainer.prompts_per_step=4", "rollout.temperature=0.5", *oracle.PLAIN_DESCENT)
+CHEAP_PARTS = "engine.recompute=[norm, rope, activation]"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
@@ -46,6 +47,12 @@ def test_log_probs_and_raw_gradient(uneven, shared_ranks, name, layout):
         ("llama", ONE, ["engine.max_tokens_per_microbatch=1"]),
         ("llama", ONE, ["rollout.top_k=5", "rollout.top_p=0.8", "algorithm.importance=token"]),
         ("deepseek-v3", TP2, ["engine.recompute=true"]),
+        ("qwen3", TP2, [CHEAP_PARTS]),
+        ("qwen3", CP2, [CHEAP_PARTS]),
+        ("deepseek-v3", CP2, [CHEAP_PARTS]),
+        ("deepseek-v3", Layout(tp=2, etp=2), [CHEAP_PARTS]),
+        ("mixtral", Layout(tp=2, etp=2), []),
+        ("qwen2-moe", TP2, ["engine.recompute=[norm]"]),
         ("qwen2", PP2, ["engine.offload=[parameters, gradients, optimizer]", "engine.recompute=true"]),
         pytest.param("qwen2", Layout(pp=3), [], marks=pytest.mark.slow),
         ("qwen2", Layout(pp=2, vpp=2), ["engine.max_tokens_per_microbatch=45"]),
