@@ -11,10 +11,10 @@ import transformers
 PLAIN_DESCENT = ("optim.lr=1e9", "optim.eps=1e9", "optim.weight_decay=0", "optim.clip_grad=0")
 
 
-def load(folder):
+def load(folder, dtype=torch.float32):
     kind = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return kind.from_pretrained(folder, dtype=torch.float32, **options).eval()
+    return kind.from_pretrained(folder, dtype=dtype, **options).eval()
 
 
 def all_logprobs(model, episode, temperature=1.0, **inputs):
@@ -23,7 +23,7 @@ def all_logprobs(model, episode, temperature=1.0, **inputs):
         inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
     model.base_model.rope_deltas = None
     logits = model(input_ids=ids, use_cache=False, **inputs).logits[0, len(episode["prompt_ids"]) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)
+    return (logits.float() / temperature).log_softmax(-1)
 
 
 def logprobs(model, episode, temperature=1.0, **inputs):
@@ -67,3 +67,25 @@ def assert_descended(run, model):
         squared += expected.square().sum().item()
     assert squared > 1e-4
     assert abs(run.column("actor/grad_norm")[0] / squared**0.5 - 1) < 1e-4
+
+
+def gradients(model, loss):
+    loss(model).backward()
+    named = model.named_parameters()
+    return {name: torch.zeros(p.shape) if p.grad is None else p.grad.float() for name, p in named}
+
+
+def policy_loss(episodes, inputs=lambda episode: {}):
+    """As a function of the model, with the recorded advantages."""
+    tokens = sum(len(episode["response_ids"]) for episode in episodes)
+    return lambda model: (
+        -sum(e["advantage"] * logprobs(model, e, **inputs(e)).sum() for e in episodes) / tokens
+    )
+
+
+def assert_within_rounding(found, exact, rounded):
+    """Tensor by tensor. `rounded` is transformers' own result in bfloat16, which shows what rounding does."""
+    assert exact and found.keys() == exact.keys()
+    for name, expected in exact.items():
+        error, rounding = ((own[name] - expected).norm().item() for own in (found, rounded))
+        assert error <= 2 * rounding + 0.01 * expected.norm(), (name, error, rounding, expected.norm())
