@@ -22,7 +22,7 @@ from archspan.bridge.unbridged import Unbridged
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
 from archspan.engine.hugging_face import PackedTransformer
-from archspan.engine.microbatch import apply_loss
+from archspan.engine.microbatch import Collector
 from archspan.engine.optimizer import MOMENTS
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
@@ -138,22 +138,22 @@ class FsdpEngine:
 
     @torch.no_grad()
     def forward(self, microbatches: Microbatches, head: Head) -> Result:
-        result = Result()
+        collector = Collector(head, None)
         for episodes in microbatches:
-            apply_loss(episodes, self.model(episodes, head), head, None, result)
+            collector.apply_loss(episodes, self.model(episodes, head))
         self.model.reshard()
-        return result
+        return collector.result()
 
     def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result:
-        result = Result()
+        collector = Collector(head, loss)
         self.drop_gradients()
         for episodes in microbatches:
-            apply_loss(episodes, self.model(episodes, head), head, loss, result).backward()
+            collector.apply_loss(episodes, self.model(episodes, head)).backward()
         for name, own in self.trained.items():
             own.grad = (
                 torch.zeros_like(own) if self.tensors[name].grad is None else _local(self.tensors[name].grad)
             )
-        return result
+        return collector.result()
 
     @torch.no_grad()
     def step(self, lr: float) -> float:

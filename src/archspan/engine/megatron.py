@@ -15,7 +15,7 @@ from archspan.bridge.spelling import Stored
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
 from archspan.engine.host_optimizer import HostOptimizer
-from archspan.engine.microbatch import apply_loss
+from archspan.engine.microbatch import Collector
 from archspan.engine.offload import Offloaded
 from archspan.engine.optimizer import Optimizer, gradient_buffers
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
@@ -110,7 +110,7 @@ class MegatronEngine:
         return self._run(microbatches, head, loss)
 
     def _run(self, microbatches: Microbatches, head: Head, loss: Loss | None) -> Result:
-        result = Result()
+        collector = Collector(head, loss)
         for chunk in self.chunks:
             chunk.adapters.on = head.adapters
         packs = [self.chunks[0].pack(episodes, head.last_token_only) for episodes in microbatches]
@@ -125,7 +125,7 @@ class MegatronEngine:
             index = next(remaining)
 
             def finish(outputs: dict[str, Tensor]) -> tuple[Tensor, int, None]:
-                return apply_loss(microbatches[index], outputs, head, loss, result), 0, None
+                return collector.apply_loss(microbatches[index], outputs), 0, None
 
             return model(packs[index], head.output, head.temperature), finish
 
@@ -140,7 +140,7 @@ class MegatronEngine:
             p2p_communicator=KnownShapes(self.groups.pp, self.chunks[0].config, lengths),
             pg_collection=self.groups,
         )
-        return result if self.groups.tp_cp.rank() == 0 else Result()
+        return collector.result() if self.groups.tp_cp.rank() == 0 else Result()
 
     def step(self, lr: float) -> float:
         assert self.gradients.is_on_device, "offloading drops the gradients, so the step must come first"
