@@ -27,6 +27,13 @@ def text_positions(prompt: Prompt) -> Tensor:
     return torch.arange(len(prompt.ids))
 
 
+def _extended(tree: Tree, filler: int) -> Tree:
+    """No token sees a later one, so filler can continue the last sequence, and needs no attention call of its own."""
+    if not tree.children:
+        return Tree(tree.length + filler)
+    return Tree(tree.length, (*tree.children[:-1], _extended(tree.children[-1], filler)))
+
+
 def pack(
     episodes: Sequence[Episode],
     multiple: int = 1,
@@ -82,7 +89,7 @@ def pack(
 
     if filler := -len(tokens) % multiple if tokens else multiple:
         tokens += [0] * filler
-        positions.append(positions_of(Prompt([0] * filler)))
-        trees.append(Tree(filler))
+        positions.append(torch.zeros_like(positions_of(Prompt([0] * filler))))
+        trees.append(_extended(trees.pop() if trees else Tree(0), filler))
     as_tensors = (torch.tensor(values, dtype=torch.long) for values in (sources, targets))
     return Pack(trees, torch.tensor(tokens), torch.cat(positions, dim=-1), images, *as_tensors)
