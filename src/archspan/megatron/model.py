@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from archspan.device import current_device, to_device
 from archspan.episode import Episode
@@ -19,7 +18,7 @@ from archspan.megatron.pack import Pack, pack, text_positions
 from archspan.megatron.spec import block_spec
 from archspan.ops.attention.trees import CHUNKS_A_RANK
 from archspan.ops.head import logprobs_and_entropy
-from archspan.ops.linear import embedding
+from archspan.ops.linear import column_linear, embedding
 from archspan.ops.recompute import recomputing
 
 Output = Literal["logits", "logprobs", "values"]
@@ -56,6 +55,8 @@ class PackedModel(core.GPTModel):
             for index in range(blueprint.vision.injected_layers):
                 self.decoder.layers[index].register_forward_hook(partial(_inject, index), with_kwargs=True)
         self.to(current_device())
+        for parameter in self.parameters():  # or Megatron adds a tied embedding's placeholder to its gradient
+            vars(parameter).pop("zero_out_wgrad", None)
         self.recomputed_parts: Collection[str] = ()
         self.adapters = adapters.Switch()
         for layer in self.decoder.layers:
@@ -143,13 +144,13 @@ class PackedModel(core.GPTModel):
             scores = mappings.gather_from_sequence_parallel_region(self.score(hidden).float(), False, tp)
             results = {"values": scores[rows]}
         else:
-            hidden = mappings.gather_from_sequence_parallel_region(hidden, True, tp)[rows]
             weight = self.output_layer.weight if stage["output_weight"] is None else stage["output_weight"]
             if output == "logits":
-                shard = functional.linear(hidden, weight).float() / temperature
+                shard = column_linear(hidden, weight, tp)[rows].float() / temperature
                 logits = mappings.gather_from_tensor_model_parallel_region(shard, tp)
                 results = {"logits": logits[:, :vocab_size]}
             else:
+                hidden = mappings.gather_from_sequence_parallel_region(hidden, True, tp)[rows]
                 logprobs, entropy = logprobs_and_entropy(hidden, weight, targets, vocab_size, temperature, tp)
                 results = {"logprobs": logprobs, "entropy": entropy}
 
