@@ -9,9 +9,8 @@ from archspan.bridge.architecture import Architecture
 from archspan.bridge.layout import chunk_layers, megatron_settings
 from archspan.config.layout import Layout
 from archspan.engine.recompute import Recompute
+from archspan.ops.head import CHUNK_LOGITS, KEPT_BYTES
 
-KEPT_LOGITS = 4 * 2**30  # the head keeps at most this many bytes of logits,
-HEAD_CHUNK = 2**30  # and works on this many at a time
 IMBALANCE = 1.25  # routed tokens on the busiest expert-parallel rank, over the mean
 
 
@@ -23,7 +22,6 @@ class Widths:
     query: int
     key_value: int
     attended: int
-    has_qk_norm: bool
     mlp: int
     chosen_experts: int
     expert: int
@@ -37,7 +35,6 @@ def _widths(settings: dict[str, Any]) -> Widths:
         query=heads * head_dim,
         key_value=2 * settings["num_query_groups"] * head_dim,
         attended=heads * head_dim,
-        has_qk_norm=bool(settings.get("qk_layernorm")),
         mlp=settings["ffn_hidden_size"],
         chosen_experts=settings.get("moe_router_topk") or 0,
         expert=settings.get("moe_ffn_hidden_size") or settings["ffn_hidden_size"],
@@ -87,13 +84,12 @@ class Activations:
         """Elements for each token of this context-parallel rank."""
         widths, layout = self.widths, self.layout
         h, tp, qkv = widths.hidden, layout.tp, widths.query + widths.key_value
-        keeps_projection = widths.has_qk_norm or "rope" in recomputed
         mlp = widths.shared_expert if is_sparse else widths.mlp
         # Each tensor's size, and the cheap part whose recomputation drops it.
         table: list[tuple[float, str | None]] = [
             (2 * h / tp, None),  # the two residual inputs
             (h, "norm"),  # attention's input, gathered
-            (qkv / tp if keeps_projection else 0, None),  # the projection
+            (qkv / tp, None),  # the projection
             (qkv / tp, "rope"),  # the rotated query, key and value
             (widths.key_value * layout.cp / tp if layout.cp > 1 else 0, None),  # all ranks' keys and values
             (widths.attended / tp, None),  # attention's output
@@ -158,7 +154,9 @@ class Activations:
         if blueprint.labels:
             return hidden
         logits = tokens * blueprint.vocab_size / self.layout.tp
-        return hidden + min(KEPT_LOGITS, logits * self.itemsize) + min(HEAD_CHUNK, logits * 8)
+        chunk = min(CHUNK_LOGITS, logits) * self.itemsize
+        # A chunk's gradient is made beside the kept logits, and so is a chunk that was not kept.
+        return hidden + min(logits * self.itemsize, KEPT_BYTES + chunk) + chunk
 
     def _saved_by_tower(self) -> float:
         """Elements for each image token, roughly. Every rank of the first stage encodes whole images."""

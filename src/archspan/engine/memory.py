@@ -82,9 +82,6 @@ class _Role:
         self.state = [dict(zip(KINDS, sizes, strict=True)) for sizes in by_rank[:: layout.ranks // layout.pp]]
         self.activations = Activations(architecture, layout, backend, dtype)
         self.is_trained, self.trains_tower = model.trains(), model.trains("vision.")
-        embedding = prod(architecture.shapes[architecture.embedding])
-        # The embedding's gradient is made whole before it is added to the sum.
-        self.embedding_gradient = embedding / layout.tp * dtype.itemsize
         self.unsharded = _unsharded(architecture, dtype) if backend == "fsdp" else 0.0
 
 
@@ -151,10 +148,6 @@ class MemoryModel:
             return role.activations.forward_peak(stage, tokens) + role.unsharded
         image_tokens = tokens * workload.longest_prompt / workload.longest_episode if role.trains_tower else 0
         peak = role.activations.peak(stage, tokens, Recompute.from_setting(engine.recompute), image_tokens)
-        if stage == 0 and workload.layout.pp > 1:  # other micro-batches are still in flight
-            peak += role.embedding_gradient
-        elif stage == 0:
-            peak = max(peak, role.embedding_gradient)
         return peak + role.unsharded
 
     def _largest_microbatch(self, engine: EngineConfig) -> int:
