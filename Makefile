@@ -2,7 +2,7 @@ UV := $(shell command -v uv || echo .uv/bin/uv)
 BIN := .venv/bin
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: install demo test test-slow test-engines lint bench
+.PHONY: install demo test test-slow test-engines lint bench bench-sim gpu-check
 
 install: .venv/.installed
 
@@ -28,6 +28,13 @@ lint: install
 bench: install
 	$(INSTALL) --group bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+bench-sim: install
+	$(BIN)/python benchmarks/simulated_h100.py $(ARGS)
+
+# PYTHON names an interpreter that has the dependencies already. Nothing is installed then.
+gpu-check: $(if $(PYTHON),,install)
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(PYTHON),$(BIN)/python) -m archspan gpu-check $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing .venv

@@ -5,7 +5,7 @@ import traceback
 
 import typer
 
-from archspan.cli import models, runs
+from archspan.cli import machine, models, runs
 from archspan.errors import RunError, UserError, printable
 from archspan.quiet import silence_libraries
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.add_typer(runs.app)
 app.add_typer(models.app)
+app.add_typer(machine.app)
 
 
 def main() -> None:

@@ -1,0 +1,136 @@
+"""Counts one rank of full-size models on the simulated H100. Every figure is modelled, and none is measured.
+
+A row's time is that of its forward and backward passes. What happens once an update, however many micro-batches
+it has, is printed apart: zeroing and reducing the gradient buffer, and the optimizer's step.
+"""
+
+import argparse
+import gc
+import json
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from archspan.quiet import silence_libraries
+
+silence_libraries()
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+
+import simulated
+
+simulated.install(dry=True)  # before Megatron is imported
+
+import torch
+import torch.distributed as dist
+from simulated import Entry, Kind, Ledger
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from archspan.cli.output import print_table
+from archspan.engine.memory import GIB
+from archspan.gpu_check.benchmark import Benchmark
+from archspan.gpu_check.rows import MODELLED, ROWS
+from archspan.ops import forms
+
+H100_BYTES = 85 * 10**9
+ONCE_AN_UPDATE = ("distributed/param_and_grad_buffer.py", "distributed/finalize_model_grads.py")
+
+
+def is_once_an_update(entry: Entry) -> bool:
+    return entry.place.startswith(ONCE_AN_UPDATE)
+
+
+def count(name: str, top: int) -> dict[str, Any]:
+    row = ROWS[name]
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=row.layout.ranks)
+    forms._run_apart = lambda check, device: None  # a check needs values, which a dry run lacks
+    benchmark = Benchmark(row, H100_BYTES)
+    benchmark.forward_backward()  # compiles
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    static = torch.cuda.memory_allocated()
+    with simulated.record() as everything:
+        benchmark.forward_backward()
+    with simulated.record() as optimizer:
+        benchmark.engine.step(1e-6)
+    if slow := [choice.operation for choice in forms.choices if choice.form in (forms.DEFINITION, "matmuls")]:
+        raise RuntimeError(f"{name} has no fast form for {', '.join(slow)}.")
+
+    passes = everything.where(lambda entry: not is_once_an_update(entry))
+    tokens = max(len(benchmark.engine.chunks[0].pack(batch).tokens) for batch in benchmark.microbatches)
+    at_that_size = benchmark.choice.engine.model_copy(update={"max_tokens_per_microbatch": tokens})
+    figures = {
+        "mfu": round(benchmark.flops / passes.seconds / simulated.PEAK_FLOPS, 4),
+        "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 1),
+        "static_gib": round(static / GIB, 1),
+        "planned_gib": round(benchmark.memory.peak(at_that_size) / GIB, 1),
+        "device_ms": milliseconds(passes.seconds),
+        "host_ms": milliseconds(passes.host_seconds),
+        "syncs": len(passes.syncs),
+        "gradient_buffer_ms": milliseconds(everything.where(is_once_an_update).seconds),
+        "optimizer_ms": milliseconds(optimizer.seconds),
+        "settings": benchmark.choice.settings,
+    }
+    print(f"\n{name}: {row.layout}, {len(benchmark.microbatches)} x up to {tokens:,} tokens")
+    print(f"  {json.dumps(benchmark.choice.settings)}")
+    print(f"  forms: {', '.join(sorted({choice.form for choice in forms.choices}))}")
+    print_ledger(passes, top)
+    sys.stdout.flush()
+    return figures
+
+
+def milliseconds(seconds: float) -> float:
+    return round(1e3 * seconds, 1)
+
+
+def print_ledger(passes: Ledger, top: int) -> None:
+    elementwise = passes.where(lambda entry: entry.kind is Kind.ELEMENTWISE)
+    largest = list(elementwise.group_by(lambda entry: f"  {entry.name[-48:]} at {entry.place}").items())[:top]
+    lines = [("", "modelled", "calls", "GB", "ms")]
+    for kind, of_kind in passes.by_kind().items():
+        for label, part in [(kind, of_kind), *(largest if kind == Kind.ELEMENTWISE else [])]:
+            lines.append(
+                ("", label, len(part.entries), f"{part.nbytes / 1e9:.1f}", milliseconds(part.seconds))
+            )
+    print_table(lines)
+
+
+def print_summary(results: dict[str, dict[str, Any]]) -> None:
+    print("\nModelled on an H100. The last two columns come once an update, and are not in the MFU.")
+    columns = [key for key in next(iter(results.values())) if key not in ("mfu", "settings")]
+    lines = [(name, f"{row['mfu']:.1%}", *(row[key] for key in columns)) for name, row in results.items()]
+    print_table([("row", "mfu", *columns), *lines])
+
+
+def merge_into(path: Path, results: dict[str, dict[str, Any]]) -> None:
+    """Rows that were not counted this time keep their figures."""
+    known = (json.loads(path.read_text()) if path.exists() else {}) | results
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({name: known[name] for name in ROWS if name in known}, indent=2) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="ROW", help=f"by default all: {', '.join(ROWS)}")
+    parser.add_argument("--out", type=Path, default=Path("runs/bench-sim.json"))
+    parser.add_argument("--top", type=int, default=8, help="how many element-wise kernels to list")
+    parser.add_argument("--publish", action="store_true", help="also update the figures that gpu-check shows")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in ROWS]:
+        parser.error(f"there is no row {unknown[0]}. The rows are {', '.join(ROWS)}.")
+
+    results = {}
+    for name in options.names or ROWS:
+        # Each row needs a process group of its own size, and an empty device.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            results[name] = process.submit(count, name, options.top).result()
+        merge_into(options.out, results)
+    if options.publish:
+        merge_into(MODELLED, results)
+    print_summary(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""One rank of a row on the Megatron engine, with random weights and the settings that `auto` chooses."""
+
+import random
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+
+from archspan.algorithms.objectives import PolicyObjective
+from archspan.bridge.architecture import Architecture
+from archspan.bridge.auto import AutoBridge, Chunks
+from archspan.config.schema import AlgorithmConfig, EngineConfig, OptimConfig
+from archspan.engine.auto import choose
+from archspan.engine.megatron import MegatronEngine
+from archspan.engine.memory import Device, MemoryModel, Model, Workload
+from archspan.engine.planning import plan
+from archspan.engine.protocol import Head
+from archspan.episode import Episode, Prompt
+from archspan.gpu_check.configs import architecture_of
+from archspan.gpu_check.rows import Row
+from archspan.megatron import ranks
+from archspan.workers.flops import FlopCounter
+
+DTYPE = torch.bfloat16
+
+
+class RandomBridge(AutoBridge):
+    """Builds a model that has no files."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.architecture, self.blueprint = architecture, architecture.blueprint
+
+    @torch.no_grad()
+    def load_weights(self, chunks: Chunks) -> None:
+        for chunk in chunks:
+            for parameter in chunk.parameters():
+                parameter.normal_(mean=1.0 if parameter.dim() == 1 else 0.0, std=0.02)
+
+
+def episodes_of(row: Row) -> Iterator[Episode]:
+    rng, words = random.Random(0), range(row.config["vocab_size"])
+    for group in row.groups:
+        prompt = Prompt(rng.choices(words, k=group.prompt))
+        for length in group.responses:
+            per_token = {"advantages": torch.ones(length), "loss_weights": torch.full((length,), 1 / length)}
+            yield Episode(prompt, rng.choices(words, k=length), per_token=per_token)
+
+
+class Benchmark:
+    def __init__(self, row: Row, device_bytes: int) -> None:
+        architecture, layout = architecture_of(row.config), row.layout
+        workload = Workload(
+            [Model(architecture)],
+            layout,
+            DTYPE,
+            longest_episode=max(group.prompt + max(group.responses) for group in row.groups),
+            longest_prompt=max(group.prompt for group in row.groups),
+            longest_group=max(group.tokens for group in row.groups),
+        )
+        self.memory = MemoryModel(workload, "megatron", Device("cuda", device_bytes))
+        self.choice = choose(self.memory, EngineConfig())
+        budget = int(self.choice.engine.max_tokens_per_microbatch)
+        (self.microbatches,) = plan(list(episodes_of(row)), 1, budget, layout.microbatch_multiple)
+        # The backward pass does twice the forward's work.
+        self.flops = 3 * sum(map(FlopCounter(architecture), self.microbatches)) * layout.dp / layout.ranks
+        self.bridge, self.layout = RandomBridge(architecture), layout
+
+    @cached_property
+    def engine(self) -> MegatronEngine:
+        ranks.initialize(self.layout)
+        return MegatronEngine(self.bridge, DTYPE, self.choice.engine, OptimConfig())
+
+    def forward_backward(self, repeats: int = 1) -> None:
+        self.engine.forward_backward(self.microbatches * repeats, Head(), PolicyObjective(AlgorithmConfig()))

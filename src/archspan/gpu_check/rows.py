@@ -1,0 +1,56 @@
+"""The benchmark's rows. `make bench-sim` counts them all, and `archspan gpu-check` times those for one GPU."""
+
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from archspan.config.layout import Layout
+from archspan.gpu_check import configs
+from archspan.gpu_check.configs import ModelConfig
+
+MODELLED = Path(__file__).with_name("modelled.json")  # written by `make bench-sim ARGS=--publish`
+
+
+@dataclass(frozen=True)
+class Group:
+    """Lengths in tokens."""
+
+    prompt: int
+    responses: tuple[int, ...]
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt + sum(self.responses)
+
+
+@dataclass(frozen=True)
+class Row:
+    """The episodes of one data-parallel replica."""
+
+    config: ModelConfig
+    groups: tuple[Group, ...]
+    layout: Layout = field(default_factory=Layout)
+
+
+def _one_response(length: int) -> tuple[Group, ...]:
+    return (Group(512, (length,)),)
+
+
+def _ragged(groups: int, size: int, prompts: range, responses: range) -> tuple[Group, ...]:
+    rng = random.Random(0)
+    return tuple(Group(rng.choice(prompts), tuple(rng.choices(responses, k=size))) for _ in range(groups))
+
+
+ROWS = {
+    "1.7b-4k": Row(configs.QWEN3_1_7B, _one_response(4096)),
+    "1.7b-16k": Row(configs.QWEN3_1_7B, _one_response(16384)),
+    "8b-16k": Row(configs.QWEN3_8B, _one_response(16384), Layout(dp=4, tp=2)),
+    "30b-16k": Row(configs.QWEN3_30B_A3B, _one_response(16384), Layout(dp=16, tp=4, ep=8)),
+    # Nothing was tuned to the rest.
+    "1.7b-group": Row(configs.QWEN3_1_7B, (Group(4096, (512,) * 16),)),
+    "1.7b-short": Row(configs.QWEN3_1_7B, _ragged(12, 8, range(60, 200), range(20, 250))),
+    "1.7b-ragged": Row(configs.QWEN3_1_7B, _ragged(3, 4, range(101, 1500, 2), range(1, 5000, 2))),
+    "1.7b-window": Row(configs.with_window(configs.QWEN3_1_7B, 4096), _one_response(16384)),
+    "latent-8k": Row(configs.MOONLIGHT_16B_A3B, _one_response(7680), Layout(dp=8, ep=8)),
+    "8b-32k-cp4": Row(configs.QWEN3_8B, _one_response(32768), Layout(dp=2, tp=2, cp=4)),
+}
