@@ -35,6 +35,7 @@ from archspan.engine.streams import CopyStream
 from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
 from archspan.megatron import ranks
+from archspan.ops import forms
 from archspan.trainer.job import Job as Training
 from archspan.workers import executor
 from archspan.workers.group import Workers
@@ -320,7 +321,7 @@ def test_offload_moves_state_once_a_step_through_pinned_memory(tmp_path, llama):
 def test_the_host_optimizer_matches_the_devices_and_never_holds_state_there(wide):
     ranks.initialize(ONE)
     episode, results = Episode(Prompt([5, 6, 7]), [8, 9]), {}
-    for place in ("device", "host"):
+    for place in ("host", "device", "host"):  # the first time, the peak is that of the fast forms' checks
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before, bridge = torch.cuda.memory_allocated(), AutoBridge.from_pretrained(wide)
@@ -341,6 +342,23 @@ def test_the_host_optimizer_matches_the_devices_and_never_holds_state_there(wide
     assert_same_tensors(host.weights, device.weights)
     assert host.peak < 9 and device.peak > 18  # bytes a weight
     assert host.pinned == pytest.approx(4 + 2, rel=0.01) and host.pageable <= 4
+
+
+@pytest.fixture
+def shared_experts(model):
+    return model("deepseek-v3")
+
+
+@on_device(eager=True)
+def test_an_activation_is_checked_once_for_all_layers_and_models(shared_experts):
+    ranks.initialize(ONE)
+    forms.forget()
+    for _ in range(2):
+        bridge = AutoBridge.from_pretrained(shared_experts)
+        engine = ENGINES["megatron"](bridge, torch.float32, EngineConfig(), None)
+        engine.forward([[Episode(Prompt([5, 6, 7]), [8, 9])]], Head())
+    # The dense layer's, the routed experts' and the shared experts'.
+    assert [choice.operation for choice in forms.choices].count("gated") == 3
 
 
 @on_device(eager=True)

@@ -78,6 +78,11 @@ class GroupedExperts(nn.Module):
 class SharedExperts(core.SharedExpertMLP, MLP):
     """Megatron's gate around our MLP."""
 
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        # Megatron copies the config, and each copy of the activation would be compiled and checked anew.
+        self.config.activation_func = config.activation_func
+
 
 class MoELayer(core.MoELayer):
     """Dispatches by itself. Megatron's dispatcher waits for the device three times a pass, and adds with atomics."""

@@ -1,9 +1,16 @@
+from functools import cache
 from typing import Any
 
 from transformers.activations import ACT2FN
 
 from archspan.bridge.family import Family, register
 from archspan.bridge.mappings import QKV, GateUp, Mapping, Same
+
+
+@cache
+def _activation(name: str) -> Any:
+    """One object for all models, since a fused form is compiled and checked for each that it meets."""
+    return ACT2FN[name]
 
 
 @register("LlamaForCausalLM")
@@ -44,4 +51,7 @@ class Llama(Family):
     def configure(self) -> dict[str, Any]:
         config = self.config
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return super().configure() | {"kv_channels": head_dim, "activation_func": ACT2FN[config.hidden_act]}
+        return super().configure() | {
+            "kv_channels": head_dim,
+            "activation_func": _activation(config.hidden_act),
+        }
