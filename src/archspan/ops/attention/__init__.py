@@ -34,13 +34,14 @@ def definition(query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: S
 def attention(query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
     """`query` holds the tokens of the plan's spans, and `key` and `value` those of the whole pack."""
     query, key, value = (tensor.contiguous() for tensor in (query, key, value))
+    fallback: Kernel = Matmuls()
     kernel = forms.choose(
         "attention",
         (query.dtype, query.shape[1:], value.shape[1:], scoring, plan.window is None),
         query.device,
         partial(_kernels, query, value, scoring),
         partial(_check, query, value, scoring, plan.window is not None),
-        Matmuls(),
+        fallback,
         "matmuls",
     )
     return PlannedAttention.apply(query, key, value, plan, scoring, kernel)

@@ -77,10 +77,10 @@ def balanced_spans(trees: Sequence[Tree], ranks: int, windows: Sequence[int | No
     if ranks == 1:
         return [[range(sum(tree.size for tree in trees))]]
     keys_seen = positions(trees) + 1
-    work = sum(
-        windows.count(window) * keys_seen.clamp(max=window or len(keys_seen)) for window in set(windows)
-    )
-    costs = work.view(ranks * CHUNKS_A_RANK, -1).sum(1).tolist()  # type: ignore[attr-defined]
+    work = torch.zeros_like(keys_seen)
+    for window in set(windows):
+        work += windows.count(window) * keys_seen.clamp(max=window or len(keys_seen))
+    costs = work.view(ranks * CHUNKS_A_RANK, -1).sum(1).tolist()
     size = len(keys_seen) // len(costs)
     return [
         join([range(chunk * size, (chunk + 1) * size) for chunk in sorted(share)])
