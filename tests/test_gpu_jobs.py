@@ -338,7 +338,7 @@ def worst_rounding(source, episodes, exact):
     """For each tensor, the worst of transformers' bfloat16 gradients over a few shifts of all positions.
 
     A shift changes only the rounding. In a real model a few large features carry a norm's whole error, so one
-    run says little about its size.
+    of transformers' runs can be five times as far off as another.
     """
 
     def shifted(shift, episode):
@@ -347,7 +347,7 @@ def worst_rounding(source, episodes, exact):
         }
 
     worst = dict(exact)
-    for shift in range(4):
+    for shift in range(8):
         loss = oracle.policy_loss(episodes, partial(shifted, shift))
         for name, grad in oracle.gradients(oracle.load(source, BF16), loss).items():
             if (grad - exact[name]).norm() > (worst[name] - exact[name]).norm():
@@ -383,11 +383,12 @@ def test_the_real_smollm_agrees_with_the_cpu_to_rounding(tmp_path):
     def gap(first, second):
         return (logprobs[first] - logprobs[second]).abs().mean()
 
-    exact = gradients["float32"]
+    exact, medians = gradients["float32"], {}
     for first, second in (("bfloat16", "float32"), ("cuda", "float32"), ("cpu", "float32"), ("cuda", "cpu")):
         errors = torch.stack(
             [(gradients[first][n] - gradients[second][n]).norm() / exact[n].norm() for n in exact]
         )
+        medians[first, second] = errors.median()
         print(
             f"{first} against {second}: log-probs differ by {gap(first, second):.4f} a token; "
             f"a tensor's gradient by {errors.median():.2%} at the median and {errors.max():.2%} at most"
@@ -398,6 +399,7 @@ def test_the_real_smollm_agrees_with_the_cpu_to_rounding(tmp_path):
         assert gap(*pair) <= 2 * gap("bfloat16", "float32"), pair
     rounded = worst_rounding(source, episodes, exact)
     for name in ("cuda", "cpu"):
+        assert medians[name, "float32"] <= 1.5 * medians["bfloat16", "float32"]
         oracle.assert_within_rounding(gradients[name], exact, rounded)
     between = {name: exact[name] + gradients["cuda"][name] - gradients["cpu"][name] for name in exact}
     oracle.assert_within_rounding(between, exact, rounded)
