@@ -160,12 +160,7 @@ def assert_head(dtype, cap):
 
 
 def small_chunks(rows, vocabulary):
-    """Whichever device it is for."""
-    logits = rows * vocabulary
-    is_by_device = isinstance(head.CHUNK_LOGITS, dict)
-    return mock.patch.object(
-        head, "CHUNK_LOGITS", dict.fromkeys(head.CHUNK_LOGITS, logits) if is_by_device else logits
-    )
+    return mock.patch.object(head, "CHUNK_LOGITS", rows * vocabulary)
 
 
 @pytest.mark.parametrize("kept_chunks", [0, 1, 3])
