@@ -46,9 +46,7 @@ class Fused:
         update_wrapper(self, definition)
         names = list(inspect.signature(definition).parameters)
         self.definition, self.part, self.adjust_probe = definition, part, probe
-        labels = [varying.get(name, 0) for name in names]
-        labels = ["rc"[:label] if isinstance(label, int) else label for label in labels]
-        self.varying = [{axis: name for axis, name in enumerate(label) if name != "."} for label in labels]
+        self.varying = [_labelled_axes(varying.get(name, 0)) for name in names]
         self.differentiable = [names.index(name) for name in differentiable]
         self.plain = Form(self._forward, self._backward)
 
@@ -166,6 +164,11 @@ def fused(
     `part` is the name under which the outputs can be recomputed. `probe` makes random arguments valid.
     """
     return lambda definition: Fused(definition, varying, differentiable, part, probe)
+
+
+def _labelled_axes(axes: int | str) -> dict[int, str]:
+    labels = "rc"[:axes] if isinstance(axes, int) else axes  # rows, then columns
+    return {axis: label for axis, label in enumerate(labels) if label != "."}
 
 
 def _copy(argument: Any, dtype: torch.dtype) -> Any:
