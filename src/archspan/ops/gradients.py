@@ -11,6 +11,8 @@ from torch import Tensor
 
 from archspan.ops import forms
 
+CPU_ADDED_ELEMENTS = 1 << 21
+
 
 def main_grad(weight: Tensor) -> Tensor | None:
     return getattr(weight, "main_grad", None)
@@ -41,7 +43,11 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def _add_rounded(total: Tensor, a: Tensor, b: Tensor) -> None:
-    total.add_(a @ b)
+    product = a @ b
+    # A CPU converts all of an operand before it adds, so a large one goes in parts that stay in its cache.
+    rows = max(1, CPU_ADDED_ELEMENTS // total.shape[1] if total.is_cpu else len(total))
+    for part, addend in zip(total.split(rows), product.split(rows), strict=True):
+        part.add_(addend)
 
 
 def _add_in_place(total: Tensor, a: Tensor, b: Tensor) -> None:
