@@ -4,17 +4,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from archspan.ops.attention.kernel import Scoring
-from archspan.ops.attention.matmul_kernel import masked
+from archspan.ops.attention.matmul_kernel import softmax
 from archspan.ops.fusion import fused
 
 
-def _thin_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a` has very few rows. Compiled as a sum, it reads `b` where it lies in the cache, without a copy."""
-    if torch.compiler.is_compiling():
-        return (a.float().unsqueeze(-1) * b.float().unsqueeze(-3)).sum(-2)
-    return (a.to(b.dtype) @ b).float()
+def _response_scores(query: Tensor, keys: Tensor, table: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # a sum of products reads the keys where they lie, without a copy
+        return (query.float().unsqueeze(3) * keys[table].float().transpose(1, 2).unsqueeze(2)).sum(-1)
+    return query @ keys[table].permute(0, 2, 3, 1)
+
+
+def _weighted_values(weights: Tensor, values: Tensor, table: Tensor) -> Tensor:
+    """An embedding bag is a weighted sum of rows that a table names, and it too copies none."""
+    heads = values.shape[1]
+    rows = table[:, None, None] * heads + torch.arange(heads, device=table.device)[:, None, None]
+    sums = functional.embedding_bag(
+        rows.expand_as(weights).flatten(0, 2),
+        values.flatten(0, 1),
+        mode="sum",
+        per_sample_weights=weights.flatten(0, 2),
+    )
+    return sums.unflatten(0, weights.shape[:3])
 
 
 def _some_visible(probe: list[Any]) -> None:
@@ -60,14 +73,15 @@ def decoding_attention(
     """
     query = query.unflatten(1, (keys.shape[1], -1))  # the heads that share a key head act as its queries
 
-    def through_prompt(by_row: Tensor, matrices: Tensor) -> Tensor:
-        by_slot = by_row.to(matrices.dtype)[rows_of_slots].transpose(1, 2)
-        products = (by_slot.flatten(2, 3) @ matrices).unflatten(2, by_slot.shape[2:4])
-        return products[places[:, 0], :, places[:, 1]].float()
+    scores = _response_scores(query, keys, table)
+    weights, lse = softmax(scores, visible[:, None, None, 0], scoring, values.dtype)
+    out = _weighted_values(weights, values, table)
 
-    own = masked(_thin_matmul(query, keys[table].permute(0, 2, 3, 1)), visible[:, None, None, 0], scoring)
-    shared = masked(through_prompt(query, prompt_keys.mT), visible[:, None, None, 1], scoring)
-    peak = torch.maximum(own.amax(-1, keepdim=True), shared.amax(-1, keepdim=True))
-    own, shared = (own - peak).exp(), (shared - peak).exp()
-    out = _thin_matmul(own, values[table].transpose(1, 2)) + through_prompt(shared, prompt_values)
-    return (out / (own.sum(-1, keepdim=True) + shared.sum(-1, keepdim=True))).flatten(1, 2).to(query.dtype)
+    by_slot = query[rows_of_slots].transpose(1, 2)  # [slots, key heads, responses, sharing, head_dim]
+    scores = (by_slot.flatten(2, 3) @ prompt_keys.mT).unflatten(2, by_slot.shape[2:4])
+    weights, prompt_lse = softmax(scores, visible[rows_of_slots][:, None, :, None, 1], scoring, values.dtype)
+    prompt_out = (weights.flatten(2, 3) @ prompt_values).unflatten(2, by_slot.shape[2:4])
+
+    slot, response = places.unbind(1)
+    share = torch.sigmoid(prompt_lse[slot, :, response] - lse).unsqueeze(-1)
+    return out.float().lerp(prompt_out[slot, :, response].float(), share).flatten(1, 2).to(query.dtype)

@@ -22,7 +22,7 @@ def capped(scores: Tensor, scoring: Scoring) -> Tensor:
     return scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores
 
 
-def masked(scores: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+def _masked(scores: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
     columns = torch.arange(scores.shape[-1], device=scores.device, dtype=visible.dtype)
     return torch.where(
         (columns >= visible[..., :1]) & (columns < visible[..., 1:]), capped(scores, scoring), UNSEEN
@@ -34,16 +34,20 @@ def _some_visible(probe: list[Any]) -> None:
     probe[1][:, 1] += probe[1][:, 0] + 1
 
 
+def softmax(scores: Tensor, visible: Tensor, scoring: Scoring, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each row's weights and log-sum-exp, over the columns from `visible[..., 0]` up to `visible[..., 1]`."""
+    scores = _masked(scores, visible, scoring)
+    peak = scores.amax(-1, keepdim=True)
+    weights = (scores - peak).exp()
+    total = weights.sum(-1, keepdim=True)
+    return (weights * (1 / total)).to(dtype), (peak + total.log()).squeeze(-1)
+
+
 @fused({"scores": 2, "visible": 1}, probe=_some_visible)
 def attention_softmax(
     scores: Tensor, visible: Tensor, scoring: Scoring, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The weights and log-sum-exp of each row, over the columns from `visible[:, 0]` up to `visible[:, 1]`."""
-    scores = masked(scores, visible, scoring)
-    peak = scores.amax(1, keepdim=True)
-    weights = (scores - peak).exp()
-    total = weights.sum(1, keepdim=True)
-    return (weights * (1 / total)).to(dtype), (peak + total.log()).squeeze(1)
+    return softmax(scores, visible, scoring, dtype)
 
 
 @fused({"scores": 2, "visible": 1, "grad_weights": 2, "lse": 1, "expected": 1}, probe=_some_visible)
@@ -51,7 +55,7 @@ def attention_softmax_gradient(
     scores: Tensor, visible: Tensor, scoring: Scoring, grad_weights: Tensor, lse: Tensor, expected: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weights again, and the scores' gradient. `expected` is the weighted mean of `grad_weights`."""
-    weights = (masked(scores, visible, scoring) - lse[:, None]).exp()
+    weights = (_masked(scores, visible, scoring) - lse[:, None]).exp()
     grad = weights * (grad_weights.float() - expected[:, None]) * scoring.scale
     if scoring.cap:
         grad = grad * (1 - (capped(scores, scoring) / scoring.cap).square())
