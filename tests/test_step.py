@@ -8,9 +8,15 @@ import tiny
 import torch
 from support import CP2, DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags, tensors
 
+from archspan.bridge import AutoBridge
+from archspan.bridge.spelling import Stored
 from archspan.config.layout import Layout
+from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.engine.megatron import MegatronEngine
+from archspan.engine.protocol import Head
+from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
-from archspan.megatron import core
+from archspan.megatron import core, ranks
 
 ROWS = [{"prompt": "p" * (3 + 4 * n), "answer": "flat" if n == 1 else "x"} for n in range(4)]
 STEP = ("trainer.prompts_per_step=4", "rollout.temperature=0.5", *oracle.PLAIN_DESCENT)
@@ -271,3 +277,19 @@ def test_fsdp_refuses_a_logit_scale_that_it_does_not_know(job, monkeypatch):
 def test_an_unknown_architecture_points_to_fsdp(job):
     with pytest.raises(UserError, match=r"(?s)Olmo2ForCausalLM.*engine.backend=fsdp"):
         job.train(model="olmo2")
+
+
+def test_a_loss_on_logits_reaches_a_tied_head(model):
+    """The embedding adds to the float32 gradient by itself, and Megatron then ignores what autograd brings."""
+    ranks.initialize(ONE)
+    engine = MegatronEngine(
+        AutoBridge.from_pretrained(model("qwen2")), torch.float32, EngineConfig(), OptimConfig()
+    )
+    episode = Episode(Prompt([9, 8, 7]), [20, 21, 22])
+    engine.forward_backward([[episode]], Head("logits"), lambda batch: (batch["logits"].square().mean(), {}))
+    theirs = oracle.load(model("qwen2"))
+    theirs(torch.tensor([[9, 8, 7, 20, 21]])).logits[0, 2:].square().mean().backward()
+    expected = theirs.get_input_embeddings().weight.grad
+    like = {"model.embed_tokens.weight": Stored(tuple(expected.shape), torch.float32)}
+    ((_, found),) = engine.export_gradients(like)
+    torch.testing.assert_close(found.cpu(), expected, atol=2e-4 * expected.abs().max(), rtol=0)
