@@ -4,8 +4,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from archspan.ops.activation import gated_pair
 from archspan.ops.norm import rms_norm
 from archspan.ops.rope import rotate
 
@@ -35,6 +37,9 @@ PLAIN_ATTENTIONS = frozenset(
     f"{family}Attention"
     for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
 )
+PLAIN_MLPS = frozenset(
+    f"{family}MLP" for family in ("Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3")
+)
 WINDOW_IN_CONFIG = ("MistralAttention", "MixtralAttention")
 
 
@@ -45,10 +50,18 @@ def fuse_layers(model: nn.Module) -> None:
             module.forward = partial(_norm, module)
         elif type(module).__name__ in PLAIN_ATTENTIONS:
             module.forward = partial(_attention, module)
+        elif type(module).__name__ in PLAIN_MLPS and type(module.act_fn) is SiLUActivation:
+            module.forward = partial(_mlp, module)
 
 
 def _norm(module: Any, hidden: Tensor) -> Tensor:
     return rms_norm(hidden.flatten(0, -2), module.weight, module.variance_epsilon).view_as(hidden)
+
+
+def _mlp(module: Any, hidden: Tensor) -> Tensor:
+    rows = hidden.flatten(0, -2)
+    activated = gated_pair(module.gate_proj(rows), module.up_proj(rows), nn.functional.silu)
+    return module.down_proj(activated).view_as(hidden)
 
 
 def _attention(
