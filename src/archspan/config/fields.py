@@ -1,5 +1,7 @@
 """The kinds of value that a setting can have."""
 
+import glob
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +25,15 @@ def _absolute_if_local(name: str) -> str:
     return _absolute(name) if name.startswith(("~", ".")) or Path(name).exists() else name
 
 
+def _absolute_data(name: str) -> str:
+    """Globs and `folder:split` are pinned too."""
+    path = name.partition(":")[0]
+    if not name.startswith("~") and re.search(r"[*?[]", path) and not Path(path).exists():
+        return str(Path(glob.escape(str(Path.cwd())), name))
+    is_folder = Path(path).is_dir() and not name.startswith("builtin:")
+    return _absolute(name) if is_folder else _absolute_if_local(name)
+
+
 def _absolute_function(spec: str) -> str:
     path, name = split_function(spec)
     return _absolute(path) + (f":{name}" if name else "") if path.endswith((".py", ".yaml", ".yml")) else spec
@@ -44,7 +55,7 @@ LocalPath = Annotated[Text, AfterValidator(_absolute)]
 Source = Annotated[Text, AfterValidator(_absolute_if_local)]
 Function = Annotated[Text, AfterValidator(_absolute_function)]
 Listed = BeforeValidator(_listed)
-Sources = Annotated[list[Source], Listed]
+Sources = Annotated[list[Annotated[Text, AfterValidator(_absolute_data)]], Listed]
 
 
 class Section(BaseModel):
