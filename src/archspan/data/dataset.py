@@ -9,14 +9,13 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from archspan.config.schema import DataConfig
 from archspan.data import images, turns
 from archspan.data.encoder import Encoder
-from archspan.data.readers import read_rows
-from archspan.data.rows import Row, parse_row
+from archspan.data.readers import read_parts
+from archspan.data.rows import Row, check_answer, parse_row
 from archspan.episode import Episode, Prompt
 from archspan.errors import UserError, some
 
@@ -76,18 +75,19 @@ class Dataset:
     def _records(self, sources: Sequence[str], split: str) -> Iterator[Record]:
         number = 0
         for source in sources:
-            first, folder = number, Path(source).absolute().parent
-            for place, values in read_rows(source, self.config.prompt_key, split):
-                where = f"{source}, {place}" + (
-                    f" (row {number - first})" if place.startswith("line") else ""
-                )
-                with located(where):
-                    row = parse_row(values, folder, self.config)
-                    row.template_kwargs |= self.template_kwargs(row.task)
-                    record = Record(number, where, row, self._text(row))
-                row.task["data_source"] = row.task["data_source"] or Path(source).stem
-                yield record
-                number += 1
+            first = number
+            for part in read_parts(source, self.config.prompt_key, split):
+                for index, (place, values) in enumerate(part.rows):
+                    where = f"{part.name}, {place}" + (f" (row {index})" if place.startswith("line") else "")
+                    with located(where):
+                        row = parse_row(values, part.folder, self.config)
+                        if not self.whole_chats:
+                            check_answer(row.task["ground_truth"])
+                        row.template_kwargs |= self.template_kwargs(row.task)
+                        record = Record(number, where, row, self._text(row))
+                    row.task["data_source"] = row.task["data_source"] or part.data_source
+                    yield record
+                    number += 1
             if number == first:
                 raise UserError(f"{source} has no rows.")
 

@@ -1,185 +1,107 @@
-"""Rows from files and hub data sets, one at a time, with every value as it was written."""
+"""From an entry of `data.train` or `data.val` to its rows. All local data goes through the same readers."""
 
-import csv
-import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from archspan.data.rows import ANSWER_COLUMNS
+from archspan.data.folders import DataFile, folder_files, glob_files
+from archspan.data.formats import Rows, is_readable, numbered, read_file
 from archspan.data.tasks import TASKS
-from archspan.errors import UserError, some, suggest
+from archspan.errors import UserError, suggest
 
-Rows = Iterator[tuple[str, Any]]  # where each row is, in the file's own terms, and the row
-
-MAX_LINE = 64 << 20
-MAX_JSON_BYTES = 256 << 20
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:]+){0,2}")
+IMAGE_FOLDER_COLUMNS = {"file_name": "image", "file_names": "images"}
+
+
+@dataclass
+class Part:
+    """A file, a hub data set or a built-in one."""
+
+    name: str  # for messages
+    data_source: str  # for rows that name none
+    folder: Path  # where its relative paths start
+    rows: Rows
 
 
 def read_rows(source: str, key: str, default_split: str) -> Rows:
+    for part in read_parts(source, key, default_split):
+        yield from part.rows
+
+
+def read_parts(source: str, key: str, default_split: str) -> list[Part]:
     """`key` is a column that the rows must have."""
     path = Path(source)
     if source.startswith("builtin:"):
         name = source.removeprefix("builtin:")
         if name not in TASKS:
             raise UserError(f"There is no built-in data set {name}. {suggest(name, TASKS)}")
-        return _numbered(TASKS[name]())
-    reader = READERS.get(path.suffix.lower())
-    if path.is_file() and reader is None:
-        raise UserError(f"{path} is not in a format that can be read. Use one of {some(READERS, 10)}.")
-    if path.is_file() and reader is not None:
-        return _guarded(reader(path, key), path)
-    if Path(source.partition(":")[0]).is_dir() or (reader is None and HUB_NAME.fullmatch(source)):
-        return _numbered(_hub(source, default_split))
+        return [Part(source, path.stem, path.absolute().parent, numbered(TASKS[name]()))]
+    try:
+        files = _local_files(source, default_split)
+    except OSError as error:
+        raise UserError(f"{source} cannot be read: {error}") from None
+    if files is not None:
+        return [_file_part(file, key) for file in files]
+    if not is_readable(path) and HUB_NAME.fullmatch(source):
+        return [Part(source, path.stem, path.absolute().parent, numbered(_hub(source, key, default_split)))]
     raise UserError(f"There is no data file {path.absolute()}. Relative paths start at the current folder.")
 
 
-def _numbered(rows: Any) -> Rows:
-    return ((f"row {number}", row) for number, row in enumerate(rows))
+def _split_source(source: str) -> tuple[str, str | None, str | None]:
+    """The parts of `name[[:config]:split]`."""
+    name, *rest = source.split(":")
+    return name, ":".join(rest[:-1]) or None, rest[-1] if rest else None
 
 
-def _guarded(rows: Rows, path: Path) -> Rows:
-    try:
-        yield from rows
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it again as UTF-8.") from None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error}") from None
+def _local_files(source: str, default_split: str) -> list[DataFile] | None:
+    path = Path(source)
+    if path.is_file():
+        return [DataFile(path)]
+    if path.is_dir():
+        return folder_files(path, None, None, default_split)
+    name, config, split = _split_source(source)
+    if Path(name).is_dir():
+        return folder_files(Path(name), config, split, default_split)
+    if re.search(r"[*?[]", name):
+        if not (files := glob_files(source, default_split)):
+            raise UserError(f"No data file matches {path.absolute()}.")
+        return files
+    return None
 
 
-def _lines(path: Path, newline: str | None = None) -> Iterator[str]:
-    with path.open(encoding="utf-8-sig", newline=newline) as file:
-        while line := file.readline(MAX_LINE):
-            if len(line) == MAX_LINE:
-                raise UserError(f"{path} has a line of more than {MAX_LINE >> 20} Mi characters, the limit.")
-            if "\0" in line:
-                raise UnicodeDecodeError("utf-8", b"", 0, 1, "it has NUL bytes, as UTF-16 does")
-            yield line
+def _file_part(file: DataFile, key: str) -> Part:
+    origin, rows = file.origin.absolute(), read_file(file.path, key)
+    if origin.stem == "metadata":
+        rows = _with_image_columns(rows)
+    return Part(str(file.path), origin.name if file.saved_in else origin.stem, origin.parent, rows)
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"the key {max(values, key=names.count)!r} appears twice")
-    return values
+def _with_image_columns(rows: Rows) -> Rows:
+    """In the hub's layout for a folder of images, a metadata file names each row's."""
+    for place, row in rows:
+        for given, column in IMAGE_FOLDER_COLUMNS.items():
+            if isinstance(row, dict) and column not in row and _names_images(row.get(given)):
+                row[column] = row.pop(given)
+        yield place, row
 
 
-def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_no_repeats)
-    except json.JSONDecodeError as error:
-        place = f"line {line or error.lineno}, column {error.colno}"
-        hint = (
-            " A file with one object on each line should end in .jsonl."
-            if error.msg == "Extra data" and not line
-            else ""
-        )
-        raise UserError(f"{path}, {place}: not valid JSON ({error.msg}).{hint}") from None
-    except (ValueError, RecursionError) as error:
-        reason = "it nests too deeply" if isinstance(error, RecursionError) else error
-        raise UserError(f"{path}{f', line {line}' if line else ''}: {reason}.") from None
+def _names_images(value: Any) -> bool:
+    names = value if isinstance(value, list) else [value]
+    return all(re.search(r"(?i)\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", str(name)) for name in names)
 
 
-def _json_lines(path: Path, key: str) -> Rows:
-    for number, line in enumerate(_lines(path), start=1):
-        if line.strip():
-            yield f"line {number}", _parse_json(line, path, number)
-
-
-def _json(path: Path, key: str) -> Rows:
-    first = next((line.strip() for line in _lines(path) if line.strip()), "{}")
-    if first.startswith("{") and first.endswith("}"):  # `datasets` writes JSON Lines under this name
-        yield from _json_lines(path, key)
-        return
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise UserError(
-            f"{path} is over {MAX_JSON_BYTES >> 20} MiB, the limit for one JSON list. Use JSON Lines."
-        )
-    rows = _parse_json(path.read_text(encoding="utf-8-sig"), path)
-    yield from _numbered(rows if isinstance(rows, list) else [rows])
-
-
-def _csv(path: Path, key: str) -> Rows:
-    csv.field_size_limit(MAX_LINE)
-    header_line = next((line for line in _lines(path) if line.strip(" \t\n,;")), "")
-
-    def names(delimiter: str) -> list[str]:
-        given = (
-            name.strip()
-            for name in next(csv.reader([header_line], delimiter=delimiter, skipinitialspace=True), [])
-        )
-        return [
-            name.lower() if name.lower() in (key, *ANSWER_COLUMNS, "data_source") else name for name in given
-        ]
-
-    # Spreadsheets in many countries use semicolons. The right delimiter is the one that finds the column.
-    delimiter = max(",;\t|", key=lambda candidate: (key in names(candidate), len(names(candidate))))
-    header = names(delimiter)
-    if repeated := {name for name in header if name and header.count(name) > 1}:
-        raise UserError(f"{path} has more than one column named {some(repeated)}.")
-    if header_line and key not in header:
-        raise UserError(
-            f"{path} has no column {key!r} in its first line, which must be the header. {suggest(key, header)}"
-        )
-    reader = csv.reader(
-        _lines(path, newline=""),
-        delimiter=delimiter,
-        strict=True,
-        skipinitialspace=f"{delimiter} " in header_line,
-    )
-    try:
-        records = (cells for cells in reader if any(cell.strip() for cell in cells))
-        next(records, None)
-        for cells in records:
-            extra = any(cell.strip() for cell in cells[len(header) :])
-            if extra or any(header[len(cells) :]):
-                raise UserError(
-                    f"{path}, line {reader.line_num}: {len(cells)} cells under {len(header)} columns. "
-                    f"A cell that holds {delimiter!r} needs double quotes around it."
-                )
-            if [cell.strip() for cell in cells] == header:
-                raise UserError(f"{path}, line {reader.line_num}: the header appears again. Remove it.")
-            pairs = zip(header, cells, strict=False)
-            yield (
-                f"line {reader.line_num}",
-                {name: cell.replace("\r\n", "\n") or None for name, cell in pairs if name},
-            )
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}. Check its double quotes.") from None
-
-
-def _parquet(path: Path, key: str) -> Rows:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
-        yield from _numbered(row for batch in batches for row in batch.to_pylist())
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path} cannot be read as Parquet: {error}") from None
-
-
-def _hub(source: str, default_split: str) -> Iterator[dict[str, Any]]:
+def _hub(source: str, key: str, default_split: str) -> Iterator[dict[str, Any]]:
     import datasets
 
-    name, *rest = source.split(":")
+    from archspan.data.arrow import arrow_rows
+
+    name, config, split = _split_source(source)
     try:
-        data = datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else default_split)
+        data = datasets.load_dataset(name, config, split=split or default_split)
     except Exception as error:  # datasets raises many kinds
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{source} is not a file here, and did not load as a data set: {reason}") from None
-    for batch in data.with_format("arrow").iter(256):  # as Arrow, images stay encoded
-        yield from batch.to_pylist()
-
-
-READERS = {
-    ".parquet": _parquet,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
-    ".csv": _csv,
-    ".tsv": _csv,
-}
+    for table in data.with_format("arrow").iter(256):  # as Arrow, images stay encoded
+        yield from arrow_rows(table.to_batches(), key)

@@ -1,18 +1,23 @@
 """verl's and TRL's rows, brought to one form."""
 
-import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from archspan.config.schema import DataConfig
+from archspan.data.cells import chat_in_text, parse_cell
 from archspan.data.images import Reference, reference
+from archspan.data.messages import NO_VIDEO, place_images, read_messages, without_padding
 from archspan.errors import UserError, some, suggest
 
 MAX_DEPTH = 32
-IMAGE_MARK = "<image>"
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
-NO_VIDEO = "it has a video, and video is not supported. Give frames as images."
+TEMPLATE_COLUMNS = ("tools", "enable_thinking", "chat_template_kwargs")
+# Arguments of `apply_chat_template` itself. A row may set only the template's variables.
+NOT_VARIABLES = ("chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "messages")
+STRUCTURE_OPENERS = ("{'", '{"', "['", '["', "[{", "[]")  # and not a file's name, such as [1].png
+SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass
@@ -28,7 +33,6 @@ def parse_row(row: Any, folder: Path, config: DataConfig) -> Row:
     """Errors leave out where the row is; the caller adds that."""
     if not isinstance(row, dict):
         raise UserError(f"a row must be an object with a {config.prompt_key!r} key, not {row!r:.60}.")
-    _check_depth(row)
     if config.prompt_key not in row:
         raise UserError(
             f"there is no column {config.prompt_key!r}. {suggest(config.prompt_key, row)} "
@@ -36,98 +40,100 @@ def parse_row(row: Any, folder: Path, config: DataConfig) -> Row:
         )
     if row.get("videos") or row.get("video"):
         raise UserError(NO_VIDEO)
-    prompt = row[config.prompt_key]
+    columns = row | _parsed_cells(row, config)
+    _check_depth(columns)
+    prompt = columns[config.prompt_key]
     if not prompt or (isinstance(prompt, str) and not prompt.strip()):
         raise UserError(f"its {config.prompt_key} is empty.")
-    given = row.get(config.image_key) or row.get("image") or []
-    column = [reference(image, folder, config) for image in (given if isinstance(given, list) else [given])]
     is_text = isinstance(prompt, str)
-    messages, pictures = _messages(
-        [{"role": "user", "content": prompt}] if is_text else prompt, column, folder, config
-    )
-
-    template_kwargs = {key: row[key] for key in ("tools", "enable_thinking") if row.get(key) is not None}
-    if isinstance(template_kwargs.get("tools"), str):
-        template_kwargs["tools"] = _embedded_json(template_kwargs["tools"], "tools")
+    if is_text:
+        messages = [{"role": "user", "content": prompt}]
+    else:
+        messages = read_messages(prompt, row.get("system"), config.prompt_key)
+    given = columns.get(config.image_key) or columns.get("image") or []
+    column = [reference(image, folder, config) for image in (given if isinstance(given, list) else [given])]
+    pictures = place_images(messages, column, folder, config)
     text = prompt if is_text and not pictures else None
-    return Row(messages, text, pictures, without_nulls(template_kwargs), _task(row, config))
+    return Row(messages, text, pictures, _template_kwargs(columns), _task(row, columns, config))
+
+
+def check_answer(answer: Any) -> None:
+    """NaN equals nothing, so that every response would score 0."""
+    if isinstance(answer, float) and math.isnan(answer):
+        raise UserError(
+            "its answer is or holds NaN, which is how pandas writes a missing value. Fill it in or remove the row."
+        )
+    if isinstance(answer, dict | list):
+        for value in answer.values() if isinstance(answer, dict) else answer:
+            check_answer(value)
+
+
+def _parsed_cells(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
+    """The columns that must be lists or objects, where the row has them as text."""
+    parsed = {}
+    for name, value in row.items():
+        if not isinstance(value, str):
+            continue
+        if name == config.prompt_key:
+            if config.string_prompts != "raw" and (chat := chat_in_text(value, name)):
+                parsed[name] = chat
+        elif name in ("tools", "chat_template_kwargs", "extra_info"):
+            parsed[name] = parse_cell(value, name) if value.strip() else None
+        elif name in ("reward_model", "image", config.image_key) and value.startswith(STRUCTURE_OPENERS):
+            parsed[name] = parse_cell(value, name)
+    return parsed
 
 
 def _check_depth(row: dict[str, Any]) -> None:
     level: list[Any] = [row]
     for _ in range(MAX_DEPTH):
-        inner = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [value for value in inner if isinstance(value, dict | list)]):
+        level = [
+            value
+            for outer in level
+            for value in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(value, (dict, list))
+        ]
+        if not level:
             return
     raise UserError(f"it nests deeper than {MAX_DEPTH} levels.")
 
 
-def _embedded_json(text: str, name: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"its {name} is text, but not JSON: {error}") from None
+def _template_kwargs(columns: dict[str, Any]) -> dict[str, Any]:
+    variables = {key: columns[key] for key in ("tools", "enable_thinking") if columns.get(key) is not None}
+    if isinstance(switch := variables.get("enable_thinking"), str):  # a CSV's "False" would count as true
+        if switch.strip().lower() not in SWITCHES:
+            raise UserError(f"its enable_thinking must be true or false, not {switch!r:.60}.")
+        variables["enable_thinking"] = SWITCHES[switch.strip().lower()]
+    given = columns.get("chat_template_kwargs") or {}
+    if not isinstance(given, dict):
+        raise UserError(f"its chat_template_kwargs must be an object, not {given!r:.60}.")
+    for name, value in given.items():
+        if name in NOT_VARIABLES:
+            raise UserError(f"its chat_template_kwargs sets {name}, which is not a variable of the template.")
+        if value is not None and variables.setdefault(name, value) != value:
+            raise UserError(
+                f"its {name} column and its chat_template_kwargs give different {name}. Keep one."
+            )
+    if isinstance(tools := variables.get("tools"), list):
+        variables["tools"] = [without_padding(_tool(tool)) for tool in tools]
+    return variables
 
 
-def without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all, and templates test whether a key is there."""
-    if isinstance(value, dict):
-        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
+def _tool(tool: Any) -> Any:
+    """Tools of different shapes are often stored each as its own JSON text."""
+    return parse_cell(tool, "tool") if isinstance(tool, str) and tool.lstrip().startswith("{") else tool
 
 
-def _messages(
-    prompt: Any, column: list[Reference], folder: Path, config: DataConfig
-) -> tuple[list[dict[str, Any]], list[Reference]]:
-    """Messages whose content is text or text and image parts, and the images in their order."""
-    if not isinstance(prompt, list) or not all(
-        isinstance(m, dict) and isinstance(m.get("role"), str) for m in prompt
-    ):
-        raise UserError(
-            f"its {config.prompt_key} must be a string or a list of {{role, content}}: {prompt!r:.60}"
-        )
-    messages = without_nulls(prompt)
-    slots: list[Reference | None] = []  # None takes the next image of the column
-    for message in messages:
-        content = message.get("content", "" if message.get("tool_calls") else None)
-        if not isinstance(content, str | list):
-            raise UserError(f"a message's content must be text or a list of parts, not {content!r:.60}.")
-        parts: list[dict[str, Any]] = []
-        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind == "text" and isinstance(part.get("text"), str):
-                for index, text in enumerate(part["text"].split(IMAGE_MARK) if column else [part["text"]]):
-                    parts += [{"type": "image"}] * (index > 0) + [{"type": "text", "text": text}] * bool(text)
-                    slots += [None] * (index > 0)
-            elif kind in ("image", "image_url"):
-                parts.append({"type": "image"})
-                slots.append(
-                    reference(part, folder, config) if part.keys() - {"type", "text", "index"} else None
-                )
-            else:
-                raise UserError(
-                    NO_VIDEO if kind in ("video", "video_url") else f"a content part is {part!r:.60}."
-                )
-        is_text = all(part["type"] == "text" for part in parts)
-        message["content"] = "".join(part["text"] for part in parts) if is_text else parts
-    if slots.count(None) != len(column):
-        raise UserError(
-            f"it has {len(column)} images for {slots.count(None)} {IMAGE_MARK} marks or image parts."
-        )
-    remaining = iter(column)
-    return messages, [next(remaining) if slot is None else slot for slot in slots]
-
-
-def _task(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
-    extra = row.get("extra_info") or {}
-    extra = _embedded_json(extra, "extra_info") if isinstance(extra, str) else extra
+def _task(row: dict[str, Any], columns: dict[str, Any], config: DataConfig) -> dict[str, Any]:
+    """`columns` is the row with its cells parsed. Other columns reach the reward as they are in `row`."""
+    extra = columns.get("extra_info") or {}
     if not isinstance(extra, dict):
         raise UserError(f"its extra_info must be an object, not {extra!r:.60}.")
     known = (config.prompt_key, config.image_key, "image", "data_source", "reward_model", "extra_info")
     others = {key: value for key, value in row.items() if key not in known}
     return {
         "data_source": row.get("data_source"),
-        "ground_truth": _answer(row, config),
+        "ground_truth": _answer(row if config.answer_key else columns, config),
         "extra_info": others | extra,
     }
 
