@@ -74,8 +74,9 @@ class AutoBridge:
         ]
         if len(copies) > 1 and not self.source.checkpoint:
             first, second = (self.source.read(name) for name in copies)
-            every = max(1, len(first) // 256)
-            if not torch.equal(first[::every], second[::every]):
+            is_same = torch.equal(first, second)
+            self.source.tensors.close()
+            if not is_same:
                 raise UserError(
                     f"{self.source.name} ties its embeddings, but its {HEAD} differs from them. "
                     "Set tie_word_embeddings to false in config.json to keep both."
