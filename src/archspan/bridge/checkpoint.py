@@ -1,5 +1,6 @@
 """Megatron distributed checkpoints, under Megatron's own keys and without any layout's padding."""
 
+import io
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,10 +10,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from archspan.bridge import pickles
 from archspan.bridge.mappings import Weight
 from archspan.bridge.shards import Box
 from archspan.errors import RunError
 from archspan.megatron import core
+
+COMMON_KEY = "common_state/shard_0_1"  # where Megatron keeps what is not a tensor
 
 
 class Block(NamedTuple):
@@ -55,12 +59,24 @@ def save(blocks: Iterable[Block], folder: Path, common: dict[str, Any], strategy
 
 def load(blocks: Iterable[Block], folder: Path) -> dict[str, Any]:
     """Collective. Fills each block, whatever the layout that saved it, and gives the common values."""
-    state = {str(number): _sharded(block) for number, block in enumerate(blocks)}
+    sharded = {str(number): _sharded(block) for number, block in enumerate(blocks)}
+    by_key, *_ = core.torch_dist._replace_state_dict_keys_with_sharded_keys(sharded)
+    state = core.torch_dist.mcore_to_pyt_state_dict(by_key, True) | {COMMON_KEY: io.BytesIO()}
+    planner = pickles.Planner(
+        shapes_validation_sharded_tensors=list(sharded.values()),
+        flatten_state_dict=False,
+        flatten_sharded_tensors=False,
+    )
     try:
-        return core.dist_checkpointing.load(state, str(folder), validate_access_integrity=False)
+        reader = pickles.Reader(folder)
+    except Exception as error:  # a bad pickle raises many kinds
+        raise RunError(f"{folder} could not be loaded: {error}") from error
+    try:  # not Megatron's own `load`, which unpickles the common values unchecked
+        dcp.load(state, storage_reader=reader, planner=planner, no_dist=True)
     except dcp.CheckpointException as failure:
-        error = next(iter(failure.failures.values()))[0]
-        raise RunError(f"{folder} could not be loaded: {error}") from failure
+        reason = next(iter(failure.failures.values()))[0]
+        raise RunError(f"{folder} could not be loaded: {reason}") from failure
+    return state[COMMON_KEY][0]
 
 
 def save_lazily(
