@@ -16,7 +16,7 @@ from archspan.bridge.spelling import Part, spell
 from archspan.bridge.unbridged import Unbridged
 from archspan.errors import UserError, some
 from archspan.megatron.blueprint import AdapterPlan, Blueprint
-from archspan.megatron.rope import fixed_up_to
+from archspan.megatron.rope import fixed_up_to, max_positions
 
 HEAD = "lm_head.weight"
 
@@ -91,6 +91,10 @@ class Architecture:
     @property
     def fixed_up_to(self) -> float:
         return fixed_up_to(self.text_config)
+
+    @property
+    def max_positions(self) -> float:
+        return max_positions(self.text_config)
 
     @property
     def parameters(self) -> int:

@@ -18,6 +18,19 @@ def fixed_up_to(config: Any) -> float:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else torch.inf
 
 
+def max_positions(config: Any) -> float:
+    """The longest sequence that the model was made for."""
+    declared = getattr(config, "max_position_embeddings", None) or torch.inf
+    rope = getattr(config, "rope_parameters", None) or {}
+    factor = rope.get("factor") or 1
+    # These scalings are often added to a config whose max_position_embeddings stays as it was.
+    if rope.get("rope_type") == "yarn":
+        return max(declared, factor * (rope.get("original_max_position_embeddings") or declared))
+    if rope.get("rope_type") in ("linear", "dynamic"):
+        return max(declared, factor * declared)
+    return declared
+
+
 class Rope:
     """Wraps a family's rotary module. It is not a submodule, so no cast can round its frequencies."""
 

@@ -54,6 +54,7 @@ class Job:
                 f"Past {fixed} tokens this model's RoPE scaling moves the positions of earlier tokens, which neither a "
                 f"cache nor FSDP's packs can follow. Episodes here reach {self.longest_episode}; make them shorter."
             )
+        self._check_positions(new_tokens)
         self._report_data()
 
     def _check_role(self, name: str) -> None:
@@ -69,6 +70,25 @@ class Job:
             raise UserError(f"reward.model is a {architecture}. It must be a sequence classifier.")
         if name in (CRITIC, REWARD_MODEL) and labels != 1:
             raise UserError(f"The {name} has {labels} labels. It must give one number.")
+
+    def _check_positions(self, new_tokens: int) -> None:
+        name = min(self.bridges, key=lambda role: self.bridges[role].architecture.max_positions)
+        limit = self.bridges[name].architecture.max_positions
+        if self.longest_episode <= limit:
+            return
+        if not new_tokens:
+            remedy = f"Set data.max_prompt_tokens to {limit:.0f} or less, which skips the longer rows"
+        elif self.longest_row < limit:
+            remedy = (
+                f"Set rollout.max_new_tokens to {limit - self.longest_row:.0f} or less, "
+                "or lower data.max_prompt_tokens"
+            )
+        else:
+            remedy = f"Lower data.max_prompt_tokens and rollout.max_new_tokens to {limit:.0f} together"
+        raise UserError(
+            f"Episodes here reach {self.longest_episode} tokens, but the {name} ({self.roles[name].path}) has "
+            f"{limit:.0f} positions, by the max_position_embeddings and RoPE scaling in its config.json. {remedy}."
+        )
 
     def _report_data(self) -> None:
         for name, data in (("training", self.train), ("validation", self.val)):

@@ -26,7 +26,7 @@ from archspan.workers.flops import FlopCounter
 from archspan.workers.hardware import Hardware, Probe
 from archspan.workers.memory import MemoryPlanner
 from archspan.workers.placement import server_hosts
-from archspan.workers.roles import ACTOR, Role
+from archspan.workers.roles import ACTOR, REWARD_MODEL, Role
 
 
 def _build_worker(*arguments: Any) -> object:
@@ -54,6 +54,7 @@ class Workers:
         planner = planner or MemoryPlanner(config, roles, bridges, config.data.max_prompt_tokens)
         self.config, self.layout = config, config.parallel
         self.counters = {role: FlopCounter(bridge.architecture) for role, bridge in bridges.items()}
+        self.max_positions = {role: bridge.architecture.max_positions for role, bridge in bridges.items()}
         self.flops = 0.0
         self.cluster, timeout_s = cluster or config.cluster, config.trainer.worker_timeout_s
         self.executor = start_ranks(self.layout.ranks, self.layout.tp, self.cluster, timeout_s)
@@ -106,6 +107,13 @@ class Workers:
         return self.executor.call(method, [arguments] * self.executor.size)
 
     def forward(self, role: str, episodes: Sequence[Episode], head: Head) -> list[Tensors]:
+        if role == REWARD_MODEL:  # it has its own template and tokenizer, so only now are its lengths known
+            longest = max((len(e.prompt.ids) + len(e.response_ids) for e in episodes), default=0)
+            if longest > self.max_positions[role]:
+                raise UserError(
+                    f"An episode is {longest} tokens to the reward model, which has {self.max_positions[role]:.0f} "
+                    "positions. Lower rollout.max_new_tokens or data.max_prompt_tokens."
+                )
         return self._spread("forward", role, episodes, head).outputs
 
     def update(self, role: str, episodes: Sequence[Episode], head: Head, loss: Loss, lr: float) -> Result:
