@@ -20,7 +20,7 @@ def token_weights(logits: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor, 
 
 
 def draw(
-    logits: Tensor, sampling: Sampling, uniform: Tensor, banned: list[int], too_short: Tensor
+    logits: Tensor, sampling: Sampling, uniform: Tensor, banned: list[int] | Tensor, too_short: Tensor
 ) -> tuple[Tensor, Tensor]:
     """A token and its log-prob for each row of `logits`.
 
@@ -34,13 +34,12 @@ def draw(
         )
 
     stops = [token for token in sampling.stop_ids if token < logits.shape[1]]
-    if banned or (stops and too_short.any()):
-        weights[:, banned] = 0
+    if len(banned) or (stops and too_short.any()):
+        banned = torch.as_tensor(banned, dtype=torch.long).to(logits.device)
+        weights.index_fill_(1, banned, 0)
         weights[:, stops] *= ~too_short.unsqueeze(1)
         if (lost := weights.sum(1) < 1e-20).any():  # every allowed token underflowed
-            allowed = (logits[lost].float() / temperature).index_fill_(
-                1, torch.tensor(banned, device=logits.device).long(), -torch.inf
-            )
+            allowed = (logits[lost].float() / temperature).index_fill_(1, banned, -torch.inf)
             allowed[:, stops] = allowed[:, stops].masked_fill(too_short[lost, None], -torch.inf)
             weights[lost] = allowed.softmax(1)
 

@@ -46,9 +46,17 @@ class _Sequence:
 
 
 class Sampler:
-    def __init__(self, model: SamplingModel, cache_gib: float | None = None, graphs: bool = False) -> None:
+    def __init__(
+        self,
+        model: SamplingModel,
+        cache_gib: float | None = None,
+        graphs: bool = False,
+        spare_ids: Sequence[int] = (),
+    ) -> None:
+        """`spare_ids` have an embedding but no token, and are never drawn."""
         self.model, self.cache_gib, self.graphs = model, cache_gib, graphs
-        self.banned = model.vision.reserved_ids if model.vision else []
+        reserved = model.vision.reserved_ids if model.vision else []
+        self.banned = torch.tensor([*reserved, *spare_ids], dtype=torch.long)
         self.token_bytes = 0
 
     @torch.no_grad()

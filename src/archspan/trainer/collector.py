@@ -19,7 +19,6 @@ from archspan.trainer import console
 from archspan.trainer.job import RlJob
 from archspan.trainer.timer import Timer
 from archspan.workers.group import Workers
-from archspan.workers.roles import ACTOR
 
 TRAINING, VALIDATION = 0, 1  # in a seed
 VALIDATION_EPISODES = 2048  # at a time
@@ -121,16 +120,13 @@ class Collector:
 
 
 def _backend(job: RlJob, workers: Workers) -> Backend:
-    rollout, architecture = job.config.rollout, job.bridges[ACTOR].architecture
+    rollout = job.config.rollout
     if rollout.backend != "builtin":
         if rollout.shares_gpus and rollout.max_staleness and workers.hardware[0].device != "cpu":
             raise UserError(
                 "Servers that share the GPUs cannot sample ahead. Set rollout.servers.placement=separate."
             )
-        vision = architecture.blueprint.vision
-        return Fleet(
-            job.config, workers, job.longest_episode, vision.reserved_ids if vision else [], console.note
-        )
+        return Fleet(job.config, workers, job.longest_episode, job.banned_ids, console.note)
     backend = Builtin(workers)
     backend.load_weights()
     return backend

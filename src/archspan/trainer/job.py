@@ -1,5 +1,6 @@
 """All that can be loaded and checked before any worker starts: the reward, the models' files, the data."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +22,8 @@ from archspan.trainer.reward_model import RewardModel
 from archspan.workers.memory import MemoryPlanner
 from archspan.workers.roles import ACTOR, CRITIC, REWARD_MODEL, roles_of
 
+MAX_LOGIT_BIASES = 1024  # in one request to a server, which may refuse more
+
 
 class Job:
     def __init__(self, config: RunConfig, training: bool = True, **dataset_options: Any) -> None:
@@ -35,6 +38,7 @@ class Job:
             bridge.source.check()
         actor = self.bridges[ACTOR]
         self.encoder = Encoder(actor.source.folder, config.data, actor.blueprint.vision is not None)
+        self.roles[ACTOR] = replace(self.roles[ACTOR], spare_ids=self._spare_ids())
         options: dict[str, Any] = {"whole_chats": isinstance(config, SftConfig)} | dataset_options
         self.train = Dataset(config.data.train if training else [], "train", self.encoder, **options)
         self.val = Dataset(config.data.val, "test", self.encoder, **options)
@@ -56,6 +60,16 @@ class Job:
             )
         self._check_positions(new_tokens)
         self._report_data()
+
+    def _spare_ids(self) -> tuple[int, ...]:
+        known = {*self.encoder.tokenizer.get_vocab().values(), *self.encoder.stop_ids}
+        return tuple(token for token in range(self.encoder.vocab_size) if token not in known)
+
+    @property
+    def banned_ids(self) -> list[int]:
+        """What a server must not draw: image placeholders, and ids that have no token."""
+        vision = self.bridges[ACTOR].blueprint.vision
+        return [*(vision.reserved_ids if vision else ()), *self.roles[ACTOR].spare_ids][:MAX_LOGIT_BIASES]
 
     def _check_role(self, name: str) -> None:
         bridge, config = self.bridges[name], self.config

@@ -18,6 +18,7 @@ class Role:
     lora: Lora | None = None
     frozen: tuple[str, ...] = ()  # parts of the keys of tensors that are not trained
     any_family: bool = False
+    spare_ids: tuple[int, ...] = ()  # embeddings that the tokenizer has no token for
 
     def open(self) -> AutoBridge:
         return AutoBridge.from_pretrained(self.path, self.value_head, self.lora, self.any_family)

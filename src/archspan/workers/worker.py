@@ -60,7 +60,7 @@ class Worker:
             architecture = self.bridges[ACTOR].architecture
             model = SamplingModel(architecture.skeleton, architecture.blueprint.vision, self.dtype)
             graphs = config.rollout.cuda_graphs and torch.cuda.is_available()
-            self.sampler = Sampler(model, config.rollout.cache_gib, graphs)
+            self.sampler = Sampler(model, config.rollout.cache_gib, graphs, roles[ACTOR].spare_ids)
         self.broadcaster: Broadcaster | None = None
         self.sampling: Iterator[list[tuple[int, Completion]]] = iter(())
 
