@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from archspan.bridge.architecture import HEAD, Architecture
+from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.exchange import Exchange, Values, current_values, together
 from archspan.bridge.folder import copy_companions
 from archspan.bridge.layout import megatron_settings
@@ -53,6 +54,7 @@ class AutoBridge:
         check_tensors(source.name, self.spelling, architecture.shapes)
         self.location = {part.name: (name, part) for name, parts in self.spelling.items() for part in parts}
         self._check_tied_head()
+        self.chat_defaults: ChatDefaults | None = None  # a run's, for its exports and checkpoints
         self._exchanges: WeakKeyDictionary[Any, Exchange] = WeakKeyDictionary()
 
     @classmethod
@@ -270,9 +272,12 @@ class AutoBridge:
 
         with shared_new_folder(Path(folder)) as draft:
             write_weights(draft, wanted, fetch, bucket_bytes)
-            together(
-                lambda: copy_companions(self.source.folder, draft, dtype) if dist.get_rank() == 0 else None
-            )
+            together(lambda: self.copy_companions(draft, dtype) if dist.get_rank() == 0 else None)
+
+    def copy_companions(self, folder: Path, dtype: torch.dtype | None = None) -> None:
+        copy_companions(self.source.folder, folder, dtype)
+        if self.chat_defaults:
+            self.chat_defaults.write(folder)
 
     def save_companions(
         self, checkpoint: Path, dtype: torch.dtype | None = None, adapter: Adapter | None = None
@@ -282,7 +287,7 @@ class AutoBridge:
 
         def describe() -> None:
             if dist.get_rank() == 0:
-                copy_companions(self.source.folder, folder, dtype)
+                self.copy_companions(folder, dtype)
                 listed = {name: [stored.shape, dtype_name(stored.dtype)] for name, stored in wanted.items()}
                 (checkpoint / TENSOR_LIST).write_text(json.dumps(listed))
                 if adapter:

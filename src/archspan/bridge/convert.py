@@ -8,7 +8,6 @@ from torch import Tensor
 
 from archspan.bridge import checkpoint, manifest
 from archspan.bridge.auto import AutoBridge
-from archspan.bridge.folder import copy_companions
 from archspan.bridge.lora import Adapter
 from archspan.bridge.shards import Box, Shard
 from archspan.bridge.writer import BUCKET_BYTES, write_weights
@@ -77,4 +76,4 @@ def to_hugging_face(
 
     with new_folder(out) as draft:
         write_weights(draft, wanted, fetch, bucket_bytes)
-        copy_companions(bridge.source.folder, draft, dtype)
+        bridge.copy_companions(draft, dtype)

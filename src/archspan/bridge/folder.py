@@ -63,6 +63,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
+
+
 def architecture_of(folder: Path) -> tuple[str, bool]:
     """The architecture's name, and whether it sees images. Needs no support from transformers."""
     values = read_json(folder / "config.json")
@@ -100,7 +104,7 @@ def copy_companions(source: Path, target: Path, dtype: torch.dtype | None = None
             if dtype and section:
                 section.pop("torch_dtype", None)
                 section["dtype"] = dtype_name(dtype)
-        (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        write_json(target / "config.json", config)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

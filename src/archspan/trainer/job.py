@@ -8,6 +8,7 @@ import torch
 
 from archspan.algorithms.advantages import ESTIMATORS
 from archspan.algorithms.losses import LOSSES
+from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.layout import megatron_settings
 from archspan.config.schema import Config, RunConfig, SftConfig
 from archspan.data.dataset import Dataset
@@ -38,7 +39,10 @@ class Job:
             bridge.source.check()
         actor = self.bridges[ACTOR]
         self.encoder = Encoder(actor.source.folder, config.data, actor.blueprint.vision is not None)
-        self.roles[ACTOR] = replace(self.roles[ACTOR], spare_ids=self._spare_ids())
+        chat = ChatDefaults(
+            self.encoder.templater.chat_template, config.data.template_kwargs, self.encoder.stop_ids
+        )
+        self.roles[ACTOR] = replace(self.roles[ACTOR], spare_ids=self._spare_ids(), chat_defaults=chat)
         options: dict[str, Any] = {"whole_chats": isinstance(config, SftConfig)} | dataset_options
         self.train = Dataset(config.data.train if training else [], "train", self.encoder, **options)
         self.val = Dataset(config.data.val, "test", self.encoder, **options)

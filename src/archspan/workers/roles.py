@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from archspan.bridge import AutoBridge
+from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.lora import Lora
 from archspan.config.schema import Config, OptimConfig, RunConfig
 
@@ -19,9 +20,12 @@ class Role:
     frozen: tuple[str, ...] = ()  # parts of the keys of tensors that are not trained
     any_family: bool = False
     spare_ids: tuple[int, ...] = ()  # embeddings that the tokenizer has no token for
+    chat_defaults: ChatDefaults | None = None
 
     def open(self) -> AutoBridge:
-        return AutoBridge.from_pretrained(self.path, self.value_head, self.lora, self.any_family)
+        bridge = AutoBridge.from_pretrained(self.path, self.value_head, self.lora, self.any_family)
+        bridge.chat_defaults = self.chat_defaults
+        return bridge
 
     def is_frozen(self, key: str) -> bool:
         return (
