@@ -62,6 +62,7 @@ class Architecture:
             raise UserError(f"The {family.__name__} family has no mapping for {some(dropped)}.")
         self.lora = lora
         self.adapter_shapes: dict[str, Shape] = {}
+        self.adapted: list[str] = []  # the weights that have adapters
         self.blueprint = self._blueprint()
         if lora:
             self._add_adapters(lora)
@@ -69,14 +70,13 @@ class Architecture:
     def _add_adapters(self, lora: Lora) -> None:
         for weight, names in lora.adapted(filter(self.family.takes_adapter, self.weights)).items():
             self.weights += lora.factors(weight, names)
+            self.adapted += names
             for name in names:
                 self.adapter_shapes |= lora.shapes(name, self.shapes[name])
             owners = []
             for rows in weight.rows:
                 owners += [names.index(rows.name) if rows.name in names else -1] * rows.count
-            self.blueprint.adapters[weight.key] = AdapterPlan(
-                lora.rank, lora.alpha / lora.rank, len(names), owners
-            )
+            self.blueprint.adapters[weight.key] = AdapterPlan(lora.rank, lora.scale, len(names), owners)
 
     def spell(self, shapes: dict[str, Shape]) -> dict[str, list[Part]]:
         renames = self.family.renames | (

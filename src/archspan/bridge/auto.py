@@ -212,9 +212,14 @@ class AutoBridge:
         """Every Hugging Face tensor, whole, on every rank, one at a time, with any adapter merged in.
 
         Names and dtypes are the source's, unless `like` lists those of another form of the same model.
+        If it lists the adapters' factors, they come as they are, and nothing is merged.
         """
-        adapter = self.export_adapter(chunks)
-        for name, parts, tensor in self._stream(chunks, like or self.exported(dtype), current_values):
+        adapter, wanted = self.export_adapter(chunks), like or self.exported(dtype)
+        if adapter and adapter.tensors.keys() <= wanted.keys():
+            yield from ((name, factor.to(wanted[name].dtype)) for name, factor in adapter.tensors.items())
+            wanted = {name: stored for name, stored in wanted.items() if name not in adapter.tensors}
+            adapter = None
+        for name, parts, tensor in self._stream(chunks, wanted, current_values):
             if adapter:
                 adapter.merge_(parts, tensor)
             yield name, tensor

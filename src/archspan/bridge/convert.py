@@ -47,9 +47,11 @@ def to_peft(bridge: AutoBridge, out: Path) -> None:
 def to_hugging_face(
     bridge: AutoBridge, out: Path, dtype: torch.dtype | None = None, bucket_bytes: int = BUCKET_BYTES
 ) -> None:
-    """A LoRA run's adapters are merged in."""
+    """A LoRA run's adapters are merged in, by default in float32: a shorter type would round most of them away."""
     source = _whole_checkpoint(bridge)
     adapter = Adapter.read(bridge.source.adapter) if bridge.source.adapter else None
+    if adapter and dtype is None:
+        dtype = torch.float32
     ranks.join()
     wanted = bridge.exported(dtype)
     weight_of = {rows.name: weight for weight in bridge.architecture.weights for rows in weight.rows}

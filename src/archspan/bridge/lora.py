@@ -20,7 +20,7 @@ ADAPTER_FOLDER = "adapter"
 PEFT_PREFIX = "base_model.model."
 
 
-def _factor(name: str, letter: str) -> str:
+def factor_name(name: str, letter: str) -> str:
     return f"{name.removesuffix('.weight')}.lora_{letter}.weight"
 
 
@@ -36,6 +36,10 @@ class Lora:
     alpha: float = 16
     targets: tuple[str, ...] = ()  # by default, every projection of attention and of the dense MLPs
     seed: int = 0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
     def adapted(self, weights: Iterable[Weight]) -> dict[Weight, list[str]]:
         """The weights that get adapters, each with the targeted Hugging Face tensors in it."""
@@ -55,14 +59,14 @@ class Lora:
         """Fused projections keep an A each, stacked. B has the weight's own rows, so it shards as they do."""
         stem, stacked = (
             weight.key.removesuffix("weight"),
-            [Rows(_factor(n, "A"), 0, self.rank) for n in names],
+            [Rows(factor_name(n, "A"), 0, self.rank) for n in names],
         )
         yield Weight(f"{stem}lora_A", (len(names) * self.rank, weight.shape[1]), tuple(stacked))
-        rows = tuple(replace(rows, name=_factor(rows.name, "B")) for rows in weight.rows)
+        rows = tuple(replace(rows, name=factor_name(rows.name, "B")) for rows in weight.rows)
         yield Weight(f"{stem}lora_B", (weight.shape[0], self.rank), rows)
 
     def shapes(self, name: str, shape: Shape) -> dict[str, Shape]:
-        return {_factor(name, "A"): (self.rank, shape[1]), _factor(name, "B"): (shape[0], self.rank)}
+        return {factor_name(name, "A"): (self.rank, shape[1]), factor_name(name, "B"): (shape[0], self.rank)}
 
     def initial(self, name: str, shape: Shape) -> Tensor:
         """A whole A, as PEFT draws it. It depends on the seed and the name, not on the layout."""
@@ -80,8 +84,10 @@ class Adapter:
 
     def merge_(self, parts: Sequence[Part], stored: Tensor) -> None:
         for part in parts:
-            if _factor(part.name, "A") in self.tensors:
-                a, b = (self.tensors[_factor(part.name, letter)].to(stored.device).float() for letter in "AB")
+            if factor_name(part.name, "A") in self.tensors:
+                a, b = (
+                    self.tensors[factor_name(part.name, letter)].to(stored.device).float() for letter in "AB"
+                )
                 weight = part.of(stored)
                 weight.copy_(torch.addmm(weight.float(), b, a, alpha=self.alpha / self.rank))
 

@@ -100,7 +100,8 @@ def export(
     ],
     out: Out,
     dtype: Annotated[
-        Literal["bfloat16", "float16", "float32"] | None, typer.Option(help="By default, the run's.")
+        Literal["bfloat16", "float16", "float32"] | None,
+        typer.Option(help="By default the run's, and float32 after LoRA."),
     ] = None,
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write a LoRA run's PEFT adapter, unmerged.")

@@ -185,8 +185,8 @@ class FsdpEngine:
         self.bridge.adopt(stand_in := [torch.nn.Module()], list(self._shards(gradients)))
         return self.bridge.export_gradients(stand_in, like, current_values)
 
-    def save_pretrained(self, folder: Path) -> None:
-        self.bridge.save_pretrained(self.chunks, folder, self.dtype)
+    def save_pretrained(self, folder: Path, dtype: torch.dtype) -> None:
+        self.bridge.save_pretrained(self.chunks, folder, dtype)
 
     def _blocks(self) -> Iterator[tuple[Shard, checkpoint.Block]]:
         """Under the Megatron engine's keys, so that either engine resumes the other's run."""

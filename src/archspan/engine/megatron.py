@@ -169,9 +169,9 @@ class MegatronEngine:
 
         return self.bridge.export_gradients(self.chunks, like, gradient)
 
-    def save_pretrained(self, folder: Path) -> None:
+    def save_pretrained(self, folder: Path, dtype: torch.dtype) -> None:
         self._reload_weights()
-        self.bridge.save_pretrained(self.chunks, folder, self.dtype)
+        self.bridge.save_pretrained(self.chunks, folder, dtype)
 
     def save(self, folder: Path) -> None:
         """Trained weights are saved once, as the float32 masters, each rank writing the range it owns."""

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
+from archspan.bridge.lora import Lora, factor_name
 from archspan.bridge.spelling import Stored
 from archspan.device import choose_experts, current_device
 from archspan.episode import Prompt
@@ -17,6 +18,7 @@ from archspan.megatron.pack import text_positions
 from archspan.megatron.vision import Vision
 from archspan.ops.attention.transformers_layers import settings_of
 from archspan.ops.transformers_layers import fuse_layers
+from archspan.rollout.adapted_linear import AdaptedLinear
 from archspan.rollout.cache import Cache
 from archspan.rollout.packed_linears import pack_linears
 
@@ -35,7 +37,15 @@ transformers.AttentionInterface.register("archspan_sampler", _attention)
 class SamplingModel:
     """Takes the tokens of many sequences as one row."""
 
-    def __init__(self, skeleton: Any, vision: Vision | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        skeleton: Any,
+        vision: Vision | None,
+        dtype: torch.dtype,
+        lora: Lora | None = None,
+        adapted: Iterable[str] = (),
+    ) -> None:
+        """`adapted` names the weights whose adapters, of the kind `lora`, are to be kept apart."""
         self.device, self.vision = current_device(), vision
         with no_init_weights(), self.device:
             self.model = type(skeleton)._from_config(copy.deepcopy(skeleton.config), dtype=dtype)
@@ -51,7 +61,12 @@ class SamplingModel:
             if not any(tensor is other for other in self.tensors.values()):  # a tied head is filled once
                 self.tensors[name] = tensor
         fuse_layers(decoder)
-        self.packed = pack_linears(self.model)
+        linears = {name: self.model.get_submodule(name.removesuffix(".weight")) for name in adapted}
+        if lora:
+            for name, linear in linears.items():
+                layer = AdaptedLinear(linear, lora.rank, lora.scale)
+                self.tensors |= {factor_name(name, "A"): layer.lora_a, factor_name(name, "B"): layer.lora_b}
+        self.packed = pack_linears(self.model, skipped=set(linears.values()))
         self.cache: Cache | None = None
 
     def wanted(self) -> dict[str, Stored]:

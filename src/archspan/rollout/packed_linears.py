@@ -1,5 +1,6 @@
 """On a CPU, the sampler's linear layers keep their weights in the order in which a matmul reads them."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,11 +25,11 @@ class PackedLinear:
         return self.weight.linear(hidden, self.bias)
 
 
-def pack_linears(model: Any) -> dict[Tensor, PackedLinear]:
+def pack_linears(model: Any, skipped: Container[nn.Module] = ()) -> dict[Tensor, PackedLinear]:
     """By their plain weights, of which only a head that is also the embedding keeps its values."""
     layers = [module for name, module in model.get_decoder().named_modules() if name.endswith(PROJECTIONS)]
     return {
         linear.weight: PackedLinear(linear, linear.weight is model.get_input_embeddings().weight)
         for linear in (*layers, model.get_output_embeddings())
-        if type(linear) is nn.Linear and can_pack(linear.weight)
+        if type(linear) is nn.Linear and linear not in skipped and can_pack(linear.weight)
     }

@@ -218,7 +218,7 @@ class Run:
         for stale in (self.folder.path / name for name in ("model", ADAPTER_FOLDER)):
             if stale.exists():
                 remove_folder(stale)
-        self.workers.save_pretrained(self.folder.path / "model")
+        self.workers.export(self.folder.path / "model")
         if (adapter := self.checkpoints.path(self.saved_step) / ACTOR / ADAPTER_FOLDER).exists():
             with new_folder(self.folder.path / ADAPTER_FOLDER) as draft:
                 shutil.copytree(adapter, draft, dirs_exist_ok=True)

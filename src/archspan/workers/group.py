@@ -146,6 +146,9 @@ class Workers:
     def yield_to_servers(self) -> None:
         self.everywhere("yield_to_servers")
 
+    def export(self, folder: Path) -> None:
+        self.everywhere("export", folder)
+
     def save_pretrained(self, folder: Path) -> None:
         self.everywhere("save_pretrained", folder)
 

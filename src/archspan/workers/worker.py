@@ -58,7 +58,10 @@ class Worker:
         if isinstance(config, Config) and config.rollout.backend == "builtin":
             self.has_sampler = True
             architecture = self.bridges[ACTOR].architecture
-            model = SamplingModel(architecture.skeleton, architecture.blueprint.vision, self.dtype)
+            unmerged = architecture.adapted if dtype != torch.float32 else []
+            model = SamplingModel(
+                architecture.skeleton, architecture.blueprint.vision, dtype, architecture.lora, unmerged
+            )
             graphs = config.rollout.cuda_graphs and torch.cuda.is_available()
             self.sampler = Sampler(model, config.rollout.cache_gib, graphs, roles[ACTOR].spare_ids)
         self.broadcaster: Broadcaster | None = None
@@ -140,11 +143,16 @@ class Worker:
         for role in self.trained:
             self._switch_to(role).load(folder / role)
 
+    def export(self, folder: Path) -> None:
+        """The run's final model. Only float32 holds all of a merged adapter."""
+        dtype = torch.float32 if self.bridges[ACTOR].architecture.lora else self.dtype
+        self._switch_to(ACTOR).save_pretrained(folder, dtype)
+
     def save_pretrained(self, folder: Path) -> None:
         actor = self._switch_to(ACTOR)
         if self.shares_gpu:
             actor.start_offload()
-        actor.save_pretrained(folder)
+        actor.save_pretrained(folder, self.dtype)
         self.yield_to_servers()  # they load this folder next
 
     def start_profile(self) -> None:
