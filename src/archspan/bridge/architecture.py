@@ -10,7 +10,7 @@ import transformers
 
 from archspan.bridge.family import CLASSIFIER, find_family
 from archspan.bridge.folder import architecture_of, read_config
-from archspan.bridge.lora import Lora
+from archspan.bridge.lora import Adapter, Lora, factor_name
 from archspan.bridge.mappings import Shape
 from archspan.bridge.spelling import Part, spell
 from archspan.bridge.unbridged import Unbridged
@@ -23,11 +23,17 @@ HEAD = "lm_head.weight"
 
 class Architecture:
     def __init__(
-        self, folder: Path, value_head: bool = False, lora: Lora | None = None, any_family: bool = False
+        self,
+        folder: Path,
+        value_head: bool = False,
+        lora: Lora | None = None,
+        any_family: bool = False,
+        adapter: Adapter | None = None,
     ) -> None:
         """With `value_head`, a language model gets one output a token in place of its vocabulary.
 
         With `any_family`, a text model needs no family. It then has no Megatron form.
+        `adapter` is one that the model comes with. `lora` goes on from it; without `lora`, it is merged in.
         """
         self.name, has_vision = architecture_of(folder)
         family = find_family(self.name, has_vision, Unbridged if any_family else None)
@@ -61,14 +67,43 @@ class Architecture:
         if dropped := [name for name in self.shapes if name not in mapped]:
             raise UserError(f"The {family.__name__} family has no mapping for {some(dropped)}.")
         self.lora = lora
+        self.source_adapter = self._fit_adapter(adapter) if adapter else None
         self.adapter_shapes: dict[str, Shape] = {}
         self.adapted: list[str] = []  # the weights that have adapters
         self.blueprint = self._blueprint()
         if lora:
             self._add_adapters(lora)
 
+    def _fit_adapter(self, adapter: Adapter) -> Adapter:
+        """The adapter under today's names, if this model has a place for all of it."""
+        spelling = self.spell(dict.fromkeys(adapter.weight_names, ()))
+        adapter = adapter.renamed({stored: part.name for stored, (part,) in spelling.items()})
+        places = {
+            rows.name for weight in filter(self.family.takes_adapter, self.weights) for rows in weight.rows
+        }
+        if unplaced := [name.removesuffix(".weight") for name in adapter.weight_names if name not in places]:
+            raise UserError(
+                f"The adapter is on modules of {self.name} that take none here: {some(unplaced)}. "
+                "Merge it with PEFT's merge_and_unload, and name the merged model."
+            )
+        for name in adapter.weight_names:
+            a, b = (adapter.tensors[factor_name(name, letter)] for letter in "AB")
+            if (len(b), a.shape[1]) != self.shapes[name] or b.shape[1] != len(a):
+                raise UserError(
+                    f"The adapter's factors for {name} are {list(b.shape)} and {list(a.shape)}, but the weight is "
+                    f"{list(self.shapes[name])}. It belongs to another base model."
+                )
+        return adapter
+
     def _add_adapters(self, lora: Lora) -> None:
-        for weight, names in lora.adapted(filter(self.family.takes_adapter, self.weights)).items():
+        start = self.source_adapter
+        if start and start.rank > lora.rank:
+            raise UserError(
+                f"model.lora.rank is {lora.rank}, but the adapter in model.path has rank {start.rank}. "
+                f"Set {start.rank} or more, or leave model.lora out to train it as it is."
+            )
+        linear = filter(self.family.takes_adapter, self.weights)
+        for weight, names in lora.adapted(linear, set(start.weight_names) if start else ()).items():
             self.weights += lora.factors(weight, names)
             self.adapted += names
             for name in names:

@@ -18,10 +18,11 @@ from torch import Tensor
 from archspan.bridge.architecture import HEAD, Architecture
 from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.exchange import Exchange, Values, current_values, together
-from archspan.bridge.folder import copy_companions
+from archspan.bridge.folder import copy_companions, record_dtype
 from archspan.bridge.layout import megatron_settings
 from archspan.bridge.lora import ADAPTER_FOLDER, Adapter, Lora
 from archspan.bridge.mappings import Weight
+from archspan.bridge.peft_format import save_adapter
 from archspan.bridge.shards import Box, Shard, find_shards
 from archspan.bridge.source import COMPANIONS_FOLDER, TENSOR_LIST, Source, check_tensors, is_carried
 from archspan.bridge.spelling import Part, Stored
@@ -61,9 +62,9 @@ class AutoBridge:
     def from_pretrained(
         cls, name: str | Path, value_head: bool = False, lora: Lora | None = None, any_family: bool = False
     ) -> Self:
-        """Open a hub model, a Hugging Face folder or a checkpoint of ours. No weights are loaded yet."""
+        """Open a hub model, a Hugging Face folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet."""
         source = Source(name)
-        return cls(source, Architecture(source.folder, value_head, lora, any_family))
+        return cls(source, Architecture(source.folder, value_head, lora, any_family, source.adapter))
 
     def _is_carried(self, name: str) -> bool:
         unused_head = name == HEAD and self.architecture.is_classifier
@@ -133,7 +134,6 @@ class AutoBridge:
     @torch.no_grad()
     def load_weights(self, chunks: Chunks) -> None:
         """Each rank reads only its own slices."""
-        self.source.refuse_unmerged()
         in_source = self.location.keys() - self.architecture.new_head.keys()
         shards = [shard for shard in self.shards(chunks) if shard.weight.rows[0].name in in_source]
         covered: dict[Tensor, int] = {shard.tensor: 0 for shard in self.shards(chunks)}
@@ -145,10 +145,6 @@ class AutoBridge:
         for tensor, count in covered.items():
             if count < tensor.numel():  # padding, a new head or an adapter
                 tensor.zero_()
-        for name, box, part in (piece for shard in self.shards(chunks) for piece in shard.pieces()):
-            if self.architecture.lora and ".lora_A." in name:
-                whole = self.architecture.lora.initial(name, self.architecture.adapter_shapes[name])
-                current_values(part).copy_(box.of(whole))
         if self.source.checkpoint:
             from archspan.bridge import checkpoint
 
@@ -157,6 +153,16 @@ class AutoBridge:
         else:
             self._read_into(shards)
             self.source.tensors.close()
+        self._load_adapters(chunks)
+
+    def _load_adapters(self, chunks: Chunks) -> None:
+        lora, start = self.architecture.lora, self.architecture.source_adapter
+        shapes = self.architecture.adapter_shapes
+        for name, box, part in (piece for shard in self.shards(chunks) for piece in shard.pieces()):
+            if lora and name in shapes:
+                current_values(part).copy_(box.of(lora.initial(name, shapes[name], start)))
+            elif start and not lora:
+                start.add_to_(name, box, current_values(part))
 
     def _read_into(self, shards: Sequence[Shard]) -> None:
         pieces: dict[str, list[tuple[str, Box, Shard]]] = {}
@@ -280,7 +286,8 @@ class AutoBridge:
             together(lambda: self.copy_companions(draft, dtype) if dist.get_rank() == 0 else None)
 
     def copy_companions(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        copy_companions(self.source.folder, folder, dtype)
+        self.source.copy_companions(folder)
+        record_dtype(folder, dtype)
         if self.chat_defaults:
             self.chat_defaults.write(folder)
 
@@ -296,7 +303,9 @@ class AutoBridge:
                 listed = {name: [stored.shape, dtype_name(stored.dtype)] for name, stored in wanted.items()}
                 (checkpoint / TENSOR_LIST).write_text(json.dumps(listed))
                 if adapter:
-                    adapter.save(checkpoint / ADAPTER_FOLDER, self.source.name)
+                    (checkpoint / ADAPTER_FOLDER).mkdir()
+                    copy_companions(folder, checkpoint / ADAPTER_FOLDER, but=("config.json",))
+                    save_adapter(adapter, checkpoint / ADAPTER_FOLDER, self.source.base, self.source.revision)
 
         def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
             mine = names if dist.get_rank() == writer else []

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from archspan.bridge import checkpoint, manifest
 from archspan.bridge.auto import AutoBridge
-from archspan.bridge.lora import Adapter
+from archspan.bridge.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from archspan.bridge.lora import ADAPTER_FOLDER
 from archspan.bridge.shards import Box, Shard
 from archspan.bridge.writer import BUCKET_BYTES, write_weights
 from archspan.errors import UserError
@@ -26,7 +27,15 @@ def to_checkpoint(bridge: AutoBridge, out: Path) -> None:
         weights = [(weight, bridge.stored_dtype(weight)) for weight in bridge.architecture.weights]
         checkpoint.save_lazily(weights, bridge.read_weight, draft)
         bridge.save_companions(draft)
+        if adapter := bridge.source.adapter_folder:
+            _copy_adapter(adapter, draft / ADAPTER_FOLDER)
         manifest.seal(draft)
+
+
+def _copy_adapter(source: Path, target: Path) -> None:
+    target.mkdir()
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        shutil.copyfile(source / name, target / name)
 
 
 def _whole_checkpoint(bridge: AutoBridge) -> Path:
@@ -38,10 +47,10 @@ def _whole_checkpoint(bridge: AutoBridge) -> Path:
 
 def to_peft(bridge: AutoBridge, out: Path) -> None:
     _whole_checkpoint(bridge)
-    if bridge.source.adapter is None:
+    if bridge.source.adapter_folder is None:
         raise UserError(f"{bridge.source.name} has no adapters: its run did not set model.lora.rank.")
     with new_folder(out) as draft:
-        shutil.copytree(bridge.source.adapter, draft, dirs_exist_ok=True)
+        shutil.copytree(bridge.source.adapter_folder, draft, dirs_exist_ok=True)
 
 
 def to_hugging_face(
@@ -49,7 +58,7 @@ def to_hugging_face(
 ) -> None:
     """A LoRA run's adapters are merged in, by default in float32: a shorter type would round most of them away."""
     source = _whole_checkpoint(bridge)
-    adapter = Adapter.read(bridge.source.adapter) if bridge.source.adapter else None
+    adapter = bridge.architecture.source_adapter
     if adapter and dtype is None:
         dtype = torch.float32
     ranks.join()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Container
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from archspan.errors import UserError, some
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "*chat_templates/*.jinja")
 SCALE = "_scale_inv"
 REOPEN_BYTES = 64 << 20
@@ -31,24 +34,24 @@ DTYPES = {
 }
 
 
-def locate(name: str | Path, weights: bool = True) -> Path:
+def locate(name: str | Path, weights: bool = True, revision: str | None = None) -> Path:
     """A local folder as it is; a hub model's files from the cache, fetched if need be."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
     if path.exists() or str(name).startswith(("/", ".", "~")):
         raise UserError(f"There is no model folder {path}. Give a folder with a config.json, or a hub name.")
-    patterns = [*COMPANIONS, *(["model*.safetensors"] if weights else [])]
+    patterns = [*COMPANIONS, *(["model*.safetensors", ADAPTER_WEIGHTS] if weights else [])]
     try:
-        return _download(str(name), tuple(patterns))
+        return _download(str(name), tuple(patterns), revision)
     except (OSError, ValueError, huggingface_hub.errors.HfHubHTTPError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"{name} is not a folder here, and the hub did not give it: {reason}") from error
 
 
 @cache  # so that every role of a run gets the same revision
-def _download(name: str, patterns: tuple[str, ...]) -> Path:
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+def _download(name: str, patterns: tuple[str, ...], revision: str | None) -> Path:
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), revision=revision))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -91,13 +94,18 @@ def read_config(folder: Path) -> Any:
     return config
 
 
-def copy_companions(source: Path, target: Path, dtype: torch.dtype | None = None) -> None:
-    """Config, tokenizer, template, generation and processor files. Weights are never written quantised."""
+def copy_companions(source: Path, target: Path, but: Container[str] = ()) -> None:
+    """Config, tokenizer, template, generation and processor files."""
     for path in {path for pattern in COMPANIONS for path in source.glob(pattern)}:
-        if path.is_file() and not path.name.endswith(".index.json"):
+        describes_weights = path.name.endswith(".index.json") or path.name == ADAPTER_CONFIG
+        if path.is_file() and not describes_weights and path.name not in but:
             copy = target / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
+
+
+def record_dtype(target: Path, dtype: torch.dtype | None) -> None:
+    """Make a copied config describe the weights that we write, which are never quantised."""
     config = read_json(target / "config.json")
     if config.pop("quantization_config", None) or dtype:
         for section in (config, config.get("text_config"), config.get("vision_config")):
@@ -174,6 +182,10 @@ class Safetensors:
 
     def close(self) -> None:
         self._open, self._mapped = {}, 0
+
+
+def has_weights(folder: Path) -> bool:
+    return (folder / SINGLE).exists() or (folder / INDEX).exists()
 
 
 def _weight_files(folder: Path) -> list[Path]:

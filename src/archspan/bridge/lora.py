@@ -1,23 +1,19 @@
-"""Low-rank adapters in Hugging Face's terms: which tensors they are, and PEFT's folder format."""
+"""Low-rank adapters in Hugging Face's terms: which tensors they are, how they start, and how they merge."""
 
-import json
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
-from archspan.bridge.folder import read_json, save_tensors
 from archspan.bridge.mappings import Rows, Shape, Weight
+from archspan.bridge.shards import Box
 from archspan.bridge.spelling import Part
 from archspan.errors import UserError, suggest
 
 ADAPTER_FOLDER = "adapter"
-PEFT_PREFIX = "base_model.model."
 
 
 def factor_name(name: str, letter: str) -> str:
@@ -34,23 +30,24 @@ class Lora:
 
     rank: int
     alpha: float = 16
-    targets: tuple[str, ...] = ()  # by default, every projection of attention and of the dense MLPs
+    targets: tuple[str, ...] | None = None  # by default, every projection of attention and of the dense MLPs
     seed: int = 0
 
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def adapted(self, weights: Iterable[Weight]) -> dict[Weight, list[str]]:
-        """The weights that get adapters, each with the targeted Hugging Face tensors in it."""
+    def adapted(self, weights: Iterable[Weight], also: Container[str] = ()) -> dict[Weight, list[str]]:
+        """The weights that get adapters, each with the Hugging Face tensors in it that are targeted or in `also`."""
         linear = {weight: list(dict.fromkeys(rows.name for rows in weight.rows)) for weight in weights}
         known = sorted({_projection(name) for names in linear.values() for name in names})
-        for target in set(self.targets) - set(known):
+        targets = known if self.targets is None else self.targets
+        for target in set(targets) - set(known):
             raise UserError(
                 f"model.lora.targets: no {target} here can take an adapter. {suggest(target, known)}"
             )
         chosen = {
-            weight: [name for name in names if _projection(name) in (self.targets or known)]
+            weight: [name for name in names if _projection(name) in targets or name in also]
             for weight, names in linear.items()
         }
         return {weight: names for weight, names in chosen.items() if names}
@@ -68,10 +65,22 @@ class Lora:
     def shapes(self, name: str, shape: Shape) -> dict[str, Shape]:
         return {factor_name(name, "A"): (self.rank, shape[1]), factor_name(name, "B"): (shape[0], self.rank)}
 
-    def initial(self, name: str, shape: Shape) -> Tensor:
-        """A whole A, as PEFT draws it. It depends on the seed and the name, not on the layout."""
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed}/{name}".encode()))
-        return torch.empty(shape).uniform_(-1, 1, generator=generator) / shape[1] ** 0.5
+    def initial(self, name: str, shape: Shape, start: "Adapter | None") -> Tensor:
+        """A whole factor. A is as PEFT draws it, by the seed and the name and not the layout, and B is zero.
+
+        The ranks that `start` has come first, so that at any rank and alpha the model computes what it did.
+        """
+        is_a = ".lora_A." in name
+        factor = torch.zeros(shape)
+        if is_a:
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed}/{name}".encode()))
+            factor = factor.uniform_(-1, 1, generator=generator) / shape[1] ** 0.5
+        if start and name in start.tensors:
+            trained = start.tensors[name]
+            if not is_a:
+                trained = trained * (start.alpha / start.rank / self.scale)
+            Box.whole(trained.shape).of(factor).copy_(trained)
+        return factor
 
 
 @dataclass(frozen=True)
@@ -91,27 +100,22 @@ class Adapter:
                 weight = part.of(stored)
                 weight.copy_(torch.addmm(weight.float(), b, a, alpha=self.alpha / self.rank))
 
-    def save(self, folder: Path, base: str) -> None:
-        config = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base,
-            "r": self.rank,
-            "lora_alpha": self.alpha,
-            # Full names, since PEFT would widen short ones to the experts and the vision tower.
-            "target_modules": sorted({name.partition(".lora_")[0] for name in self.tensors}),
-        }
-        folder.mkdir(exist_ok=True)
-        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
-        tensors = {PEFT_PREFIX + name: tensor.cpu() for name, tensor in self.tensors.items()}
-        save_tensors(tensors, folder / "adapter_model.safetensors")
+    def add_to_(self, name: str, box: Box, values: Tensor) -> None:
+        """Merge into `values`, which are one box of the weight `name`."""
+        if factor_name(name, "A") in self.tensors:
+            a, b = (self.tensors[factor_name(name, letter)].to(values.device) for letter in "AB")
+            rows, columns = b.narrow(0, box.start[0], box.size[0]), a.narrow(1, box.start[1], box.size[1])
+            values.copy_(torch.addmm(values.float(), rows, columns, alpha=self.alpha / self.rank))
 
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        config, tensors = (
-            read_json(folder / "adapter_config.json"),
-            load_file(folder / "adapter_model.safetensors"),
-        )
-        return cls(
-            config["r"], config["lora_alpha"], {n.removeprefix(PEFT_PREFIX): t for n, t in tensors.items()}
-        )
+    @property
+    def weight_names(self) -> list[str]:
+        return [name.replace(".lora_A.", ".") for name in self.tensors if ".lora_A." in name]
+
+    def renamed(self, names: dict[str, str]) -> Self:
+        """`names` has the new name of each adapted weight."""
+        tensors = {
+            factor_name(new, letter): self.tensors[factor_name(old, letter)]
+            for old, new in names.items()
+            for letter in "AB"
+        }
+        return replace(self, tensors=tensors)

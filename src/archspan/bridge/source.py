@@ -2,7 +2,11 @@
 
 import json
 import re
+import tempfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +14,38 @@ import torch
 from torch import Tensor
 
 from archspan.bridge import manifest
-from archspan.bridge.folder import Safetensors, locate, read_json
-from archspan.bridge.lora import ADAPTER_FOLDER
+from archspan.bridge.chat_defaults import has_template, remove_templates
+from archspan.bridge.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    Safetensors,
+    copy_companions,
+    has_weights,
+    locate,
+    read_json,
+)
+from archspan.bridge.lora import ADAPTER_FOLDER, Adapter
 from archspan.bridge.mappings import Shape
+from archspan.bridge.peft_format import read_adapter
 from archspan.bridge.spelling import Part, Stored
 from archspan.errors import UserError, some
+from archspan.files import checksum
 
 COMPANIONS_FOLDER = "hf"  # in a checkpoint: the config, tokenizer and so on, and the carried tensors
 TENSOR_LIST = "tensors.json"  # in a checkpoint: the Hugging Face names, shapes and dtypes to export
 
 
 class Source:
-    """A Hugging Face folder, or a checkpoint of ours."""
+    """A Hugging Face folder, or a checkpoint of ours, either perhaps with a PEFT adapter on top."""
 
     def __init__(self, name: str | Path, weights: bool = True) -> None:
         self.name, self.root = str(name), locate(name, weights)
+        self.base, self.revision = self.name, None  # what an adapter that is trained from here applies to
+        self.adapter_folder = self.root if (self.root / ADAPTER_CONFIG).exists() else None
+        is_model = has_weights(self.root) if weights else (self.root / "config.json").exists()
+        if self.adapter_folder and not is_model:
+            self._read_base(self.adapter_folder)
+            self.root = self._locate_base(weights)
         folder = self.root
         if (folder / TENSOR_LIST).exists() and manifest.is_checkpoint(folder.parent):  # one role of a run
             self.root = folder.parent
@@ -33,11 +54,31 @@ class Source:
             folder = folder / "actor" if (folder / "actor").is_dir() else folder
             self.checkpoint: Path | None = folder
             self.folder = folder / COMPANIONS_FOLDER
+            if self.adapter_folder is None and (folder / ADAPTER_FOLDER).is_dir():
+                self.adapter_folder = folder / ADAPTER_FOLDER
+                self._read_base(self.adapter_folder)
         elif not (folder / "config.json").exists() and (steps := sorted(folder.glob("checkpoints/step_*"))):
             raise UserError(f"{folder} is a run folder. Name one of its checkpoints, such as {steps[-1]}.")
         else:
             self.checkpoint, self.folder = None, folder
         self.stored: dict[str, Stored] = {}
+
+    def _read_base(self, adapter_folder: Path) -> None:
+        config = read_json(adapter_folder / ADAPTER_CONFIG)
+        if not config.get("base_model_name_or_path"):
+            raise UserError(
+                f"{adapter_folder / ADAPTER_CONFIG} names no model. Set its base_model_name_or_path."
+            )
+        self.base, self.revision = str(config["base_model_name_or_path"]), config.get("revision")
+
+    def _locate_base(self, weights: bool) -> Path:
+        try:
+            return locate(self.base, weights, self.revision)
+        except UserError as error:
+            raise UserError(
+                f"{self.name} is an adapter, and its base model was not found. {error}\n"
+                f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}."
+            ) from error
 
     def open(self, config: Any) -> None:
         if self.checkpoint is None:
@@ -55,20 +96,37 @@ class Source:
     def read(self, name: str) -> Tensor:
         return self.tensors.read(name)
 
-    @property
-    def adapter(self) -> Path | None:
-        """Where a checkpoint of a LoRA run keeps its adapters in PEFT's format."""
-        return (
-            self.checkpoint / ADAPTER_FOLDER
-            if self.checkpoint and (self.checkpoint / ADAPTER_FOLDER).is_dir()
-            else None
-        )
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return read_adapter(self.adapter_folder) if self.adapter_folder else None
 
-    def refuse_unmerged(self) -> None:
-        if self.adapter:
-            raise UserError(
-                f"{self.name} holds LoRA adapters. Merge them with `archspan export`, and use that folder."
-            )
+    @property
+    def _separate_adapter(self) -> Path | None:
+        """The folder of an adapter that is kept apart from its base model."""
+        if self.adapter_folder in (
+            self.folder,
+            self.folder.parent / ADAPTER_FOLDER if self.checkpoint else None,
+        ):
+            return None
+        return self.adapter_folder
+
+    def copy_companions(self, target: Path) -> None:
+        """An adapter's own tokenizer, template and generation config replace its base model's."""
+        copy_companions(self.folder, target)
+        if adapter := self._separate_adapter:
+            if has_template(adapter):
+                remove_templates(target)
+            copy_companions(adapter, target, but=("config.json", "trainer_state.json"))
+
+    @contextmanager
+    def companions(self) -> Iterator[Path]:
+        """One folder from which transformers can load the config and the tokenizer."""
+        if self._separate_adapter is None:
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            self.copy_companions(Path(scratch))
+            yield Path(scratch)
 
     def check(self) -> None:
         """Read a checkpoint through, and refuse it if it is damaged."""
@@ -77,6 +135,12 @@ class Source:
 
     def fingerprint(self) -> str:
         """Tells one model from another wherever it is kept, without reading all of it."""
+        value = self._weights_fingerprint()
+        if self.adapter and (folder := self.adapter_folder):
+            value += f"+{checksum(folder / ADAPTER_WEIGHTS):08x}/{self.adapter.alpha:g}"
+        return value
+
+    def _weights_fingerprint(self) -> str:
         if self.checkpoint:
             return f"{zlib.crc32(json.dumps(manifest.read_manifest(self.root)['files']).encode()):08x}"
         value = 0

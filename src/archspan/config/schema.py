@@ -32,7 +32,7 @@ RecomputeSetting = Literal["auto"] | StrictBool | Count | list[CheapPart]
 
 class LoraConfig(Section):
     rank: Count = 0
-    """Train adapters of this rank instead of the weights; 0 for none."""
+    """Train adapters of this rank instead of the weights; 0 for none, or for an adapter in `model.path` as it is."""
     alpha: Positive = 16
     """The adapters' output is scaled by alpha / rank."""
     targets: Annotated[list[Text], Field(min_length=1)] | None = None
@@ -41,7 +41,7 @@ class LoraConfig(Section):
 
 class ModelConfig(Section):
     path: Source
-    """A hub name, a Hugging Face folder, or a checkpoint of ours."""
+    """A hub name, a Hugging Face folder, a PEFT adapter, or a checkpoint of ours."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """`auto` is bfloat16 where the hardware is fast at it. Master weights are always float32."""
     families: list[LocalPath] = []

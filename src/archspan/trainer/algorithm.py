@@ -48,7 +48,7 @@ class Algorithm:
         if settings.kl_coef:
             role, head = (
                 (ACTOR, replace(self.head, adapters=False))
-                if self.config.model.lora.rank
+                if REFERENCE not in self.workers.roles
                 else (REFERENCE, self.head)
             )
             self._annotate(scored, "ref_logprobs", "reference", role, head)

@@ -35,10 +35,10 @@ class Job:
         self.bridges = {name: role.open() for name, role in self.roles.items()}
         for name, bridge in self.bridges.items():
             self._check_role(name)
-            bridge.source.refuse_unmerged()
             bridge.source.check()
         actor = self.bridges[ACTOR]
-        self.encoder = Encoder(actor.source.folder, config.data, actor.blueprint.vision is not None)
+        with actor.source.companions() as folder:
+            self.encoder = Encoder(folder, config.data, actor.blueprint.vision is not None)
         chat = ChatDefaults(
             self.encoder.templater.chat_template, config.data.template_kwargs, self.encoder.stop_ids
         )

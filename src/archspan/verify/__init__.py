@@ -35,6 +35,8 @@ def verify_model(
         raise UserError(
             f"{model} is a checkpoint, which transformers cannot load. `archspan export` it first."
         )
+    if source.adapter_folder and not shrink:
+        raise UserError(f"{model} holds a PEFT adapter. Verify its base model, in a folder without one.")
     architecture = Architecture(source.folder)
     megatron_settings(architecture.blueprint, layout, torch.float32)  # the real shapes must fit the layout
     with tempfile.TemporaryDirectory() as scratch:

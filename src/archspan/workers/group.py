@@ -55,7 +55,7 @@ class Workers:
         self.config, self.layout = config, config.parallel
         self.counters = {role: FlopCounter(bridge.architecture) for role, bridge in bridges.items()}
         self.max_positions = {role: bridge.architecture.max_positions for role, bridge in bridges.items()}
-        self.flops = 0.0
+        self.roles, self.flops = roles, 0.0
         self.cluster, timeout_s = cluster or config.cluster, config.trainer.worker_timeout_s
         self.executor = start_ranks(self.layout.ranks, self.layout.tp, self.cluster, timeout_s)
         try:
@@ -136,7 +136,7 @@ class Workers:
             for name, value in result.sums.items():
                 total.sums[name] = total.sums.get(name, 0.0) + value
         total.outputs = [outputs[episode] for episode in sent]
-        passes = 1 if method == "forward" else 2 if role == ACTOR and self.config.model.lora.rank else 3
+        passes = 1 if method == "forward" else 2 if self.roles[role].lora else 3
         self.flops += passes * sum(self.counters[role](batch) for share in shares for batch in share)
         return total
 

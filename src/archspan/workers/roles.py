@@ -6,6 +6,7 @@ from functools import partial
 from archspan.bridge import AutoBridge
 from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.lora import Lora
+from archspan.bridge.source import Source
 from archspan.config.schema import Config, OptimConfig, RunConfig
 
 ACTOR, REFERENCE, CRITIC, REWARD_MODEL = "actor", "reference", "critic", "reward model"
@@ -37,17 +38,27 @@ class Role:
 
 def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
     role = partial(Role, any_family=config.engine.backend == "fsdp")
-    model, lora = config.model, config.model.lora
-    frozen = (".router.", ".mlp.gate.") * model.freeze_router + ("vision.",) * model.freeze_vision
-    adapters = (
-        Lora(lora.rank, lora.alpha, tuple(lora.targets or ()), config.trainer.seed) if lora.rank else None
-    )
-    roles = {ACTOR: role(model.path, config.optim, False, adapters, frozen) if training else role(model.path)}
+    model, frozen = config.model, list[str]()
+    if model.freeze_router:
+        frozen += [".router.", ".mlp.gate."]
+    if model.freeze_vision:
+        frozen.append("vision.")
+    # An adapter that the model comes with stays apart from its weights, which in bfloat16 could not hold it.
+    start = Source(model.path).adapter
+    as_loaded = Lora(start.rank, start.alpha, targets=()) if start else None
+    lora = as_loaded
+    if training and model.lora.rank:
+        targets = tuple(model.lora.targets) if model.lora.targets else None
+        lora = Lora(model.lora.rank, model.lora.alpha, targets, config.trainer.seed)
+    roles = {ACTOR: role(model.path, config.optim if training else None, False, lora, tuple(frozen))}
     if isinstance(config, Config):
-        if training and config.algorithm.kl_coef and not adapters:  # with adapters, it is the actor less them
-            roles[REFERENCE] = role(model.path)
+        # With new adapters, the reference is the actor less them.
+        if training and config.algorithm.kl_coef and (start or not lora):
+            roles[REFERENCE] = role(model.path, lora=as_loaded)
         if training and config.has_critic:
-            roles[CRITIC] = role(config.critic.path or model.path, config.critic.optim, True, None, frozen)
+            roles[CRITIC] = role(
+                config.critic.path or model.path, config.critic.optim, True, None, tuple(frozen)
+            )
         if config.reward.model:
             roles[REWARD_MODEL] = role(config.reward.model)
     return roles
