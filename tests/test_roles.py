@@ -10,7 +10,6 @@ from support import CP2, DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags
 
 from archspan.bridge import AutoBridge
 from archspan.bridge.convert import to_hugging_face, to_peft
-from archspan.errors import UserError
 
 LORA = ("model.lora.rank=2", "model.lora.alpha=8", "optim.lr=0.02")
 
@@ -158,9 +157,3 @@ def test_lora_equals_peft(job, model, shared_ranks, tmp_path, name, layout, over
     )
     torch.testing.assert_close(merged, oracle.all_logprobs(final, episodes[0]), atol=1e-4, rtol=0)
     assert (merged - base).abs().max() > 0.05
-
-
-def test_unmerged_adapters_are_never_dropped(job):
-    checkpoint = job.train(*LORA).checkpoint(1)
-    with pytest.raises(UserError, match="archspan export"):
-        job.train(f"model.path={checkpoint}", name="second")

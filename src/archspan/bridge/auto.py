@@ -62,7 +62,7 @@ class AutoBridge:
     def from_pretrained(
         cls, name: str | Path, value_head: bool = False, lora: Lora | None = None, any_family: bool = False
     ) -> Self:
-        """Open a hub model, a Hugging Face folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet."""
+        """Open a hub model, a folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet."""
         source = Source(name)
         return cls(source, Architecture(source.folder, value_head, lora, any_family, source.adapter))
 

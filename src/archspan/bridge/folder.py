@@ -185,7 +185,8 @@ class Safetensors:
 
 
 def has_weights(folder: Path) -> bool:
-    return (folder / SINGLE).exists() or (folder / INDEX).exists()
+    """In any format, even one that we refuse."""
+    return (folder / SINGLE).exists() or (folder / INDEX).exists() or any(folder.glob("pytorch_model*"))
 
 
 def _weight_files(folder: Path) -> list[Path]:
