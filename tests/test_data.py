@@ -315,10 +315,11 @@ def test_compressed_files(tmp_path, load, ending):
                 load(packed)
 
 
-def test_a_list_of_68_mib_on_one_line(tmp_path):
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_list_of_68_mib_on_one_line(tmp_path, name):
     row = json.dumps({"prompt": "a", "notes": "x" * (1 << 20)})
-    (tmp_path / "a.json").write_text(f"[{','.join([row] * 68)}]")
-    assert len(parsed(tmp_path / "a.json")) == 68
+    (tmp_path / name).write_text(f"[{','.join([row] * 68)}]")
+    assert len(parsed(tmp_path / name)) == 68
 
 
 @pytest.mark.parametrize(

@@ -58,35 +58,41 @@ def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
         place = f"line {line or error.lineno}, column {error.colno}"
         hint = ""
         if error.msg == "Extra data" and not line:
-            hint = " A file with one object on each line should end in .jsonl."
-        elif text.startswith("\ufeff", error.pos):
-            hint = " There is a byte-order mark, as where files were joined. Remove it."
-        raise UserError(f"{path}, {place}: not valid JSON ({error.msg}).{hint}") from None
+            hint = " Give one list of objects, or one object on each line."
+        found = text[error.pos : error.pos + 20].rstrip("\n")
+        at = repr(found) if found else "the end"
+        raise UserError(f"{path}, {place}: not valid JSON ({error.msg}) at {at}.{hint}") from None
     except (ValueError, RecursionError) as error:
         reason = "it nests too deeply" if isinstance(error, RecursionError) else error
         raise UserError(f"{path}{f', line {line}' if line else ''}: {reason}.") from None
 
 
+def _starts_with_list(path: Path) -> bool:
+    """It reads no whole line, since a list may be on one, however long."""
+    with open_text(path) as file:
+        while (character := file.read(1)).isspace():
+            pass
+    return character == "["
+
+
 def _json_lines(path: Path, key: str) -> Rows:
+    if _starts_with_list(path):
+        yield from _json_document(path)
+        return
     for number, line in enumerate(lines(path), start=1):
         if not line.isspace():
             yield f"line {number}", _parse_json(line, path, number)
 
 
-def _has_object_on_first_line(path: Path) -> bool:
-    with open_text(path) as file:
-        while (character := file.read(1)).isspace():
-            pass
-    if character == "[":  # a list may be on one line, however long
-        return False
-    first = next((line.strip() for line in lines(path) if line.strip()), "{}")
-    return first.startswith("{") and first.endswith("}")
-
-
 def _json(path: Path, key: str) -> Rows:
-    if _has_object_on_first_line(path):  # `datasets` writes JSON Lines under this name
-        yield from _json_lines(path, key)
-        return
+    if not _starts_with_list(path):
+        first = next((line.strip() for line in lines(path) if line.strip()), "{}")
+        if first.startswith("{") and first.endswith("}"):  # `datasets` writes JSON Lines under this name
+            return _json_lines(path, key)
+    return _json_document(path)
+
+
+def _json_document(path: Path) -> Rows:
     with open_text(path) as file:
         text = file.read(MAX_JSON_CHARACTERS + 1)
     if len(text) > MAX_JSON_CHARACTERS:

@@ -32,7 +32,7 @@ def without_padding(value: Any) -> Any:
         return [without_padding(item) for item in value]
     if not isinstance(value, dict):
         return value
-    kept = {}
+    kept: dict[str, Any] = {}
     for key, item in value.items():
         if item is None:
             if key in ("default", "const"):

@@ -70,7 +70,7 @@ def check_answer(answer: Any) -> None:
 
 def _parsed_cells(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
     """The columns that must be lists or objects, where the row has them as text."""
-    parsed = {}
+    parsed: dict[str, Any] = {}
     for name, value in row.items():
         if not isinstance(value, str):
             continue
