@@ -55,7 +55,8 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     train: Annotated[Sources, Field(min_length=1)]
-    """One or more Parquet, JSON, JSON Lines or CSV files, or a hub data set as `owner/name[:config]:split`."""
+    """One or more Parquet, JSON, JSON Lines or CSV files, folders or globs, or a hub data set as
+    `owner/name[:config]:split`. See [Data](data.md)."""
     val: Sources = []
     """The same, for validation."""
     prompt_key: Text = "prompt"
@@ -73,7 +74,8 @@ class DataConfig(Section):
     """Take the rows in a new seeded order each epoch."""
     string_prompts: Literal["chat", "raw"] = "chat"
     """A prompt that is a string becomes a user's message, or is used as it is. It is always used as it is
-    if the model has no chat template, or if it starts with a special token."""
+    if the model has no chat template, or if it starts with a special token. With `chat`, a string that
+    spells a list of messages is read as that chat."""
     chat_template: LocalPath | None = None
     """A Jinja file to use instead of the model's chat template."""
     template_kwargs: dict[str, Any] = {}
