@@ -1,6 +1,7 @@
 """Files and folders that appear whole and durably, or not at all; and users' Python files."""
 
 import importlib
+import importlib.util
 import os
 import shutil
 import sys
@@ -9,6 +10,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +18,7 @@ from typing import Any
 from archspan.errors import UserError, suggest
 
 PARTIAL = ".partial"
+USER_MODULE = "archspan_user_"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -74,10 +77,29 @@ def checksum(path: Path) -> int:
     return value
 
 
+def _module_name(path: Path) -> str:
+    return f"{USER_MODULE}{zlib.crc32(bytes(path)):08x}"
+
+
+class _UserFileFinder:
+    """A process that multiprocessing spawns imports a function's module by name, with its parent's sys.path."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name.startswith(USER_MODULE):
+            for folder in reversed(sys.path):
+                for file in Path(folder).glob("*.py"):
+                    if _module_name(file) == name:
+                        return importlib.util.spec_from_file_location(name, file)
+        return None
+
+
+sys.meta_path.append(_UserFileFinder())
+
+
 def import_file(path: Path, source: bytes | None = None) -> ModuleType:
     """Run a user's Python file once. It may import the files beside it. `source` stands in for its content."""
     path = path.expanduser().absolute()
-    name = f"archspan_user_{zlib.crc32(bytes(path)):08x}"
+    name = _module_name(path)
     if name in sys.modules:
         return sys.modules[name]
     if source is None and not path.is_file():
