@@ -1,12 +1,10 @@
 """Runs rewards in processes that can be killed, so that no reward can hang or crash a run."""
 
 import queue
-import sys
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing import Pipe
 from typing import Any, NamedTuple, Self
 
-from archspan.children import Child
+from archspan.children import Service
 from archspan.config.schema import RewardConfig
 from archspan.errors import UserError
 
@@ -21,11 +19,8 @@ class Score(NamedTuple):
 
 class _Process:
     def __init__(self, config: RewardConfig) -> None:
-        self.connection, theirs = Pipe()
-        command = [sys.executable, "-P", "-m", "archspan.rewards.process", str(theirs.fileno())]
-        with theirs:
-            self.child = Child(command, pass_fds=[theirs.fileno()])
-        self.connection.send((config.functions, config.kwargs))
+        self.child = Service("archspan.rewards.process")
+        self.child.connection.send((config.functions, config.kwargs))
         self.required: set[str] | None = None
 
     def load(self) -> set[str]:
@@ -38,13 +33,14 @@ class _Process:
         return self.required
 
     def receive(self, timeout_s: float) -> Any:
-        # The watching shell shares the connection, so a dead process does not close it.
-        for _ in range(max(1, round(timeout_s / 0.05))):
-            if self.connection.poll(0.05):
-                return self.connection.recv()
-            if self.child.poll() is not None and not self.connection.poll():
-                raise ChildProcessError(f"The reward's process died with status {self.child.returncode}.")
-        raise TimeoutError(f"The reward gave no answer within {timeout_s:g} s (reward.timeout_s).")
+        try:
+            return self.child.receive(timeout_s)
+        except EOFError:
+            raise ChildProcessError(f"The reward's process died with status {self.child.poll()}.") from None
+        except TimeoutError:
+            raise TimeoutError(
+                f"The reward gave no answer within {timeout_s:g} s (reward.timeout_s)."
+            ) from None
 
 
 class RewardPool:
@@ -76,7 +72,7 @@ class RewardPool:
             process.load()
             if process.child.poll() is not None:  # a large message to it would wait for ever
                 raise ChildProcessError("The reward's process died while it was idle.")
-            process.connection.send(arguments)
+            process.child.connection.send(arguments)
             return Score(*process.receive(self.config.timeout_s))
         except (OSError, EOFError, UserError) as error:
             process.child.end()

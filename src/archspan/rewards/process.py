@@ -5,24 +5,27 @@ import contextlib
 import inspect
 import math
 import numbers
-import sys
 import traceback
 from collections.abc import Callable
+from decimal import Decimal
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from archspan.children import forks_end_here, parent_connection
 from archspan.errors import UserError, some
 from archspan.files import find_function, split_function
 from archspan.rewards.builtin import REWARDS
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 ON_REQUEST = ("finish_reason",)  # given only to a function that names it
+BUILT_IN_MODULES = ("archspan.rewards.builtin", "archspan.verl.rewards")
 
 
 class Reward:
     def __init__(self, spec: str, options: dict[str, Any]) -> None:
         self.function: Callable[..., Any] = find_function(spec, REWARDS, "reward.function", "compute_score")
+        self.is_built_in = getattr(self.function, "__module__", None) in BUILT_IN_MODULES
         path, name = split_function(spec)
         self.name = (
             Path(path).stem
@@ -41,9 +44,13 @@ class Reward:
             )
 
     def __call__(self, arguments: dict[str, Any], runner: asyncio.Runner) -> tuple[float, dict[str, float]]:
-        result = self.function(**{name: value for name, value in arguments.items() if name in self.accepted})
-        if inspect.iscoroutine(result):
-            result = runner.run(result)
+        if self.is_built_in and "own_text" in arguments:  # what a tool or a user said earns nothing
+            arguments = arguments | {"solution_str": arguments["own_text"]}
+        accepted = {name: value for name, value in arguments.items() if name in self.accepted}
+        with forks_end_here():
+            result = self.function(**accepted)
+            if inspect.iscoroutine(result):
+                result = runner.run(result)
         extras = dict(result) if isinstance(result, dict) else {"score": result}
         score = _finite(extras.pop("score", None))
         if score is None:
@@ -54,7 +61,9 @@ class Reward:
 
 
 def _finite(value: Any) -> float | None:
-    is_number = isinstance(value, numbers.Number) or getattr(value, "shape", None) == ()
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:  # a tensor or an array
+        value = value.item()
+    is_number = isinstance(value, numbers.Real | Decimal)
     return float(value) if is_number and math.isfinite(value) else None
 
 
@@ -68,7 +77,8 @@ def _users_traceback(error: BaseException) -> str:
 def serve(parent: Connection) -> None:
     weights, options = parent.recv()
     try:
-        rewards = [(Reward(spec, options), weight) for spec, weight in weights.items()]
+        with forks_end_here():
+            rewards = [(Reward(spec, options), weight) for spec, weight in weights.items()]
         if unused := [name for name in options if not any(name in reward.accepted for reward, _ in rewards)]:
             raise UserError(f"reward.kwargs has {some(unused)}, which the reward function does not take.")
     except UserError as error:
@@ -83,9 +93,9 @@ def serve(parent: Connection) -> None:
                 for number, (reward, weight) in enumerate(rewards, start=1):
                     score, extras = reward(arguments, runner)
                     total += weight * score
-                    own = extras | ({reward.name: score} if len(rewards) > 1 else {})
+                    named = extras | ({reward.name: score} if len(rewards) > 1 else {})
                     metrics |= {
-                        f"{key}_{number}" if key in metrics else key: value for key, value in own.items()
+                        f"{key}_{number}" if key in metrics else key: value for key, value in named.items()
                     }
                 parent.send((total, metrics, None))
             except BaseException as error:
@@ -94,4 +104,4 @@ def serve(parent: Connection) -> None:
 
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+        serve(parent_connection())
