@@ -6,6 +6,7 @@ import pickle
 import tempfile
 import zlib
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -58,6 +59,7 @@ class Dataset:
         self.config: DataConfig = encoder.config
         self.template_kwargs = template_kwargs  # further ones, from a row's task
         self.overlong = array("q")  # the numbers of the rows that were skipped
+        self.overlong_by_source: Counter[str] = Counter()
         self.wrapped = 0  # string prompts that became a user's message
         self.longest = 0
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the data set
@@ -125,6 +127,7 @@ class Dataset:
                             "Raise that, or set data.overlong=skip."
                         )
                     self.overlong.append(record.number)
+                    self.overlong_by_source[str(record.row.task["data_source"])] += 1
                     continue
                 if not ids:
                     raise UserError("it comes to no tokens.")
