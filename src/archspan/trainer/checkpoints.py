@@ -24,6 +24,11 @@ class Progress:
     skipped_in_a_row: dict[str, int] = field(default_factory=dict)
     best_step: int | None = None
     best_score: float | None = None
+    floors: dict[str, float] = field(default_factory=dict)  # what validation counts an unscored sample as
+    best_score_floor: float = 0.0  # the floor that best_score was worked out with
+    unscored_shares: dict[str, float] = field(
+        default_factory=dict
+    )  # of the best and last validation, by step
 
 
 class Checkpoints:

@@ -20,19 +20,22 @@ PASS_MARK = 1.0
 def evaluate(config: Config) -> list[dict[str, Any]]:
     if not config.data.val:
         raise UserError("There is nothing to evaluate. Set data.val.")
-    scores = Scores()
     with (
         RlJob(config, training=False) as job,
         Workers(config, job.roles, job.bridges, planner=job.memory_planner()) as workers,
         Collector(job, workers) as collector,
     ):
+        scores = Scores(config.rollout.val_samples, job.val.overlong_by_source, floors={})
         for episodes in collector.validation():
             scores.add(episodes)
-    if scores.failed:
-        console.note(f"The reward failed for {scores.failed} samples, which are left out.")
+    if scores.failed or scores.overlong:
+        console.note(
+            f"The reward failed for {scores.failed} samples, and {scores.overlong} rows are overlong. "
+            f"They count as not passed, with a reward of {scores.floors['reward']:g}."
+        )
     return [
         {"data_source": source} | record
-        for source, named in scores.rows.items()
+        for source, named in scores.by_source().items()
         for record in _measures(named, config.rollout.val_samples)
     ]
 

@@ -1,7 +1,7 @@
 """What is reported about episodes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 import numpy
@@ -41,32 +41,65 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
     }
 
 
-class Scores:
-    """A validation set's results: for each data source and each number that the reward gives, a list a row."""
+def numbers_of(episode: Episode) -> Metrics | None:
+    """All that the reward gave, or None if it failed."""
+    return None if episode.reward is None else episode.reward_metrics | {"reward": episode.reward}
 
-    def __init__(self) -> None:
-        self.rows: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
-        self.failed = 0
+
+def lower_floors(floors: Metrics, episodes: Iterable[Episode]) -> None:
+    """A number's floor is the lowest value that the reward has given it, and at most 0."""
+    for episode in episodes:
+        for name, value in (numbers_of(episode) or {}).items():
+            floors[name] = min(floors.get(name, 0.0), value)
+
+
+class Scores:
+    """A validation set's results. A sample that failed, or whose row is overlong, counts at the floor."""
+
+    def __init__(self, samples: int, overlong: Mapping[str, int], floors: Metrics) -> None:
+        """`overlong` counts the skipped rows of each data source. `floors` is lowered in place."""
+        self.floors = floors
+        self.failed, self.overlong = 0, sum(overlong.values())
+        self._unsampled = {source: [[None] * samples] * count for source, count in overlong.items()}
+        self._sampled: dict[str, list[list[Metrics | None]]] = defaultdict(list)
 
     def add(self, episodes: Sequence[Episode]) -> None:
         self.failed += sum(episode.reward is None for episode in episodes)
+        lower_floors(self.floors, episodes)
         for group in by_group(episodes):
-            values = [e.reward_metrics | {"reward": e.reward} for e in group if e.reward is not None]
-            for name in {name: None for own in values for name in own}:
-                self.rows[str(group[0].prompt.task["data_source"])][name].append(
-                    [own[name] for own in values if name in own]
-                )
+            self._sampled[str(group[0].prompt.task["data_source"])].append(list(map(numbers_of, group)))
+
+    def _rows(self) -> dict[str, list[Sequence[Metrics | None]]]:
+        return {
+            source: [*self._sampled.get(source, ()), *self._unsampled.get(source, ())]
+            for source in (*self._sampled, *self._unsampled)
+        }
+
+    def by_source(self) -> dict[str, dict[str, list[list[float]]]]:
+        """For each data source and each number that the reward gives, a list a row."""
+        table = {}
+        for source, rows in self._rows().items():
+            names = [name for row in rows for sample in row for name in sample or ()] or ["reward"]
+            at_floor = {name: self.floors.get(name, 0.0) for name in names}
+            filled = [[sample or at_floor for sample in row] for row in rows]
+            table[source] = {
+                name: [values for row in filled if (values := [s[name] for s in row if name in s])]
+                for name in at_floor
+            }
+        return table
+
+    def unscored_share(self) -> float:
+        return fmean(sample is None for rows in self._rows().values() for row in rows for sample in row)
 
     def metrics(self) -> Metrics:
-        """Each row weighs the same, however many of its samples were scored."""
-        everything = [row for source in self.rows.values() for row in source["reward"]]
-        by_source = {
+        table = self.by_source()
+        return {
+            "val/reward/mean": fmean(fmean(row) for named in table.values() for row in named["reward"]),
+            "val/count": sum(any(row) for rows in self._sampled.values() for row in rows),
+            "val/failed": self.failed,
+            "val/overlong": self.overlong,
+        } | {
             f"val/{source}/{name}/mean": fmean(map(fmean, rows))
-            for source, named in self.rows.items()
+            for source, named in table.items()
             for name, rows in named.items()
         }
-        return {
-            "val/reward/mean": fmean(map(fmean, everything)),
-            "val/count": len(everything),
-            "val/failed": self.failed,
-        } | by_source

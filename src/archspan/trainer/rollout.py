@@ -7,7 +7,7 @@ from archspan.errors import UserError, suggest
 from archspan.trainer import console
 from archspan.trainer.collector import TRAINING, Collector, Pending
 from archspan.trainer.job import RlJob
-from archspan.trainer.metrics import Metrics, Scores, episode_metrics
+from archspan.trainer.metrics import Metrics, Scores, episode_metrics, lower_floors
 from archspan.trainer.run import Run
 from archspan.workers.group import Workers
 
@@ -51,6 +51,7 @@ class Rollout(Collector):
         episodes = self.wait(self.in_flight.popleft(), run.timer, run.signals.raise_if_received)
         run.progress.position += count
         self._report_first_failure(episodes)
+        lower_floors(run.progress.floors, episodes)
         for episode in episodes:
             self._penalise_length(episode)
         if needs_greedy:
@@ -82,11 +83,11 @@ class Rollout(Collector):
         if key is None:
             return True
         values = [{"score": e.reward} | e.reward_metrics for e in group if e.reward is not None]
-        if lacking := [own for own in values if key not in own]:
+        if lacking := [numbers for numbers in values if key not in numbers]:
             raise UserError(
                 f"algorithm.dynamic_sampling: the reward gives no {key}. {suggest(key, lacking[0])}"
             )
-        return len({own[key] for own in values}) > 1
+        return len({numbers[key] for numbers in values}) > 1
 
     def load_weights(self, version: int) -> None:
         with self.run.timer("sync"):
@@ -94,12 +95,25 @@ class Rollout(Collector):
         self.version = version
 
     def validate(self, step: int) -> Metrics:
-        scores = Scores()
+        scores = Scores(
+            self.config.rollout.val_samples, self.job.val.overlong_by_source, self.run.progress.floors
+        )
         with self.run.folder.episode_file("validation", step) as write:
             for episodes in self.validation():
                 scores.add(episodes)
                 write(episodes)
+        self._rescore_best(step, scores)
         return scores.metrics()
+
+    def _rescore_best(self, step: int, scores: Scores) -> None:
+        """The best validation so far and this one are compared with their unscored samples at the same floor."""
+        progress, floor = self.run.progress, scores.floors["reward"]
+        best = str(progress.best_step)
+        shares = {str(step): scores.unscored_share()}
+        if progress.best_score is not None and best in progress.unscored_shares:
+            shares[best] = progress.unscored_shares[best]
+            progress.best_score += shares[best] * (floor - progress.best_score_floor)
+        progress.unscored_shares, progress.best_score_floor = shares, floor
 
 
 def _with_greedy_baselines(episodes: list[Episode]) -> list[Episode]:
