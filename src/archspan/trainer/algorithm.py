@@ -117,7 +117,8 @@ class Algorithm:
                 CRITIC, config.critic.optim, self.workers, self.run, step, self.settings.aggregation, limit
             )
             for batch in self._minibatches(scored, step):
-                critic.apply(batch, batch, Head("values"), ValueObjective(config.critic.clip))
+                inputs = [_for_critic(episode) for episode in batch]
+                critic.apply(inputs, inputs, Head("values"), ValueObjective(config.critic.clip))
             metrics |= critic.metrics()
 
         if not self._is_warming_up(step):
@@ -184,6 +185,13 @@ class Algorithm:
 
 def _scored(episodes: Sequence[Episode]) -> list[Episode]:
     return [episode for episode in episodes if episode.reward is not None]
+
+
+def _for_critic(episode: Episode) -> Episode:
+    """Without the actor's columns, which only some episodes have before its first update."""
+    return replace(
+        episode, per_token={name: episode.per_token[name] for name in ("old_values", "value_targets")}
+    )
 
 
 def _mask(episode: Episode) -> Tensor:
