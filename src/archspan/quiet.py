@@ -1,5 +1,6 @@
 """Keeps libraries' warnings and usage reports out of a command's way."""
 
+import logging
 import os
 import sys
 import warnings
@@ -17,4 +18,6 @@ def silence_libraries() -> None:
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }.items():
         os.environ.setdefault(name, value)
+    for name in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"(torch|torchvision|transformers|megatron|ray|datasets)(\.|$)")

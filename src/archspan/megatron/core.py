@@ -1,9 +1,7 @@
-"""The one place that imports Megatron-Core: quietly, uncompiled, and adapted if there is no GPU."""
+"""The one place that imports Megatron-Core: uncompiled, and adapted if there is no GPU."""
 
 import contextlib
-import logging
 import os
-import warnings
 from typing import Any
 from unittest import mock
 
@@ -11,14 +9,11 @@ import torch
 
 from archspan.megatron import cpu
 
-for name in ("megatron", "torch.utils.cpp_extension"):
-    logging.getLogger(name).setLevel(logging.ERROR)
-
 load_pickled_storage = torch.storage._load_from_bytes
 
 # Megatron wraps small functions in torch.compile as it is imported. Packs differ in length and a
-# machine may have no compiler, so they stay eager. The warnings are about Transformer Engine.
-with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+# machine may have no compiler, so they stay eager.
+with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
     from megatron.core import dist_checkpointing, parallel_state, safe_globals, tensor_parallel
     from megatron.core.dist_checkpointing.strategies import torch as torch_dist
     from megatron.core.distributed import (

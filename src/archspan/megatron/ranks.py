@@ -2,7 +2,6 @@
 
 import gc
 import os
-import warnings
 from datetime import timedelta
 
 import torch
@@ -39,7 +38,6 @@ def initialize(layout: Layout, timeout_s: float = 3600) -> None:
         raise UserError(
             f"The layout ({layout}) needs {layout.ranks} ranks, and {dist.get_world_size()} are running."
         )
-    warnings.filterwarnings("ignore", module=r"megatron\.")
     if core.parallel_state.model_parallel_is_initialized():
         if current_layout() == layout:
             return
