@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -11,9 +13,23 @@ from archspan.megatron import cpu
 
 load_pickled_storage = torch.storage._load_from_bytes
 
+
+@contextlib.contextmanager
+def _without_wandb() -> Iterator[None]:
+    """Megatron imports it for timers that we do not use, and it makes folders that a killed rank leaves."""
+    if "wandb" in sys.modules:
+        yield
+        return
+    sys.modules["wandb"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["wandb"]
+
+
 # Megatron wraps small functions in torch.compile as it is imported. Packs differ in length and a
 # machine may have no compiler, so they stay eager.
-with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+with _without_wandb(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
     from megatron.core import dist_checkpointing, parallel_state, safe_globals, tensor_parallel
     from megatron.core.dist_checkpointing.strategies import torch as torch_dist
     from megatron.core.distributed import (

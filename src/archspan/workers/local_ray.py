@@ -6,16 +6,17 @@ It runs under a supervisor process of its own, so that it ends with the command 
 import json
 import os
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 from archspan.children import Child
 from archspan.errors import RunError
+from archspan.scratch import ScratchFolder
+
+LOG_TAIL = 1000  # characters of each of Ray's error logs
 
 # Ray reads these as it is imported.
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DEDUP_LOGS": "0"}
@@ -32,18 +33,33 @@ PRIVATE = {
 
 class LocalRay:
     def __init__(self, cpus: int, gpus: int) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # a socket's path must be short
-        settings = json.dumps({"num_cpus": cpus, "num_gpus": gpus, "temp_dir": str(self.folder)})
-        self.child = Child([sys.executable, "-P", "-m", __name__, settings], stdout=subprocess.PIPE)
-        assert self.child.stdout is not None
-        self.address = self.child.stdout.readline().decode().strip()
-        if not self.address:
-            self.child.end()
-            raise RunError(f"Ray did not start. Its logs are in {self.folder}.")
+        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+        with ExitStack() as stack:
+            scratch = ScratchFolder("ray", "/tmp")  # a socket's path must be short
+            stack.callback(scratch.remove)
+            self.folder = scratch.path
+            settings = json.dumps({"num_cpus": cpus, "num_gpus": gpus, "temp_dir": str(self.folder)})
+            # Ranks are killed, so their temporary files go in this folder. Compiled kernels serve later runs.
+            variables = {
+                "TORCHINDUCTOR_CACHE_DIR": default_cache_dir(),
+                **os.environ,
+                "TMPDIR": str(self.folder),
+            }
+            self.child = Child(
+                [sys.executable, "-P", "-m", __name__, settings], stdout=subprocess.PIPE, env=variables
+            )
+            stack.callback(self.child.end)
+            assert self.child.stdout is not None
+            self.address = self.child.stdout.readline().decode().strip()
+            if not self.address:
+                logs = self.folder.glob("session_latest/logs/*.err")
+                tails = "".join(log.read_text(errors="replace")[-LOG_TAIL:] for log in logs)
+                raise RunError(f"Ray did not start.\n{tails}")
+            self.stack = stack.pop_all()
 
     def close(self) -> None:
-        self.child.end()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self.stack.close()
 
 
 def run_node(**settings: Any) -> None:

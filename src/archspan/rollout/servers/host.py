@@ -5,12 +5,12 @@ import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from archspan.children import Child
 from archspan.errors import UserError
 from archspan.rollout.servers.dialects import HOST, PORT, SCRATCH
+from archspan.scratch import ScratchFolder
 from archspan.stores import interface_settings
 
 LOG_TAIL = 3000
@@ -30,10 +30,14 @@ class Host:
             raise UserError(f"rollout.servers.python: {python} is not a program on {socket.gethostname()}.")
         with socket.create_server((self.address, 0)) as probe:
             port = probe.getsockname()[1]
-        self.scratch, self.log = tempfile.mkdtemp(), log
+        self.scratch, self.log = ScratchFolder("archspan"), log
 
         def filled(text: str) -> str:
-            return text.replace(HOST, self.address).replace(PORT, str(port)).replace(SCRATCH, self.scratch)
+            return (
+                text.replace(HOST, self.address)
+                .replace(PORT, str(port))
+                .replace(SCRATCH, str(self.scratch.path))
+            )
 
         environment = interface_settings(self.address) | dict(os.environ)
         environment |= {name: filled(value) for name, value in variables.items()}
@@ -58,4 +62,5 @@ class Host:
     def stop(self) -> None:
         if self.child:
             self.child.end()
-            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.remove()
+            self.child = None
