@@ -23,5 +23,6 @@ def _loop(job: RlJob, run: Run, workers: Workers) -> None:
             episodes, metrics = rollout.collect(step)
             metrics |= algorithm.prepare(episodes)
             metrics |= algorithm.update(episodes, step)
-            rollout.load_weights(version=step)
+            with run.keeping(step, episodes, metrics):
+                rollout.load_weights(version=step)
             run.record(step, episodes, metrics)

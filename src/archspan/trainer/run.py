@@ -4,7 +4,7 @@ import copy
 import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Self
 
@@ -120,16 +120,20 @@ class Run:
                 )
                 try:
                     loop(self.workers)
-                except (Interrupted, RunError, UserError) as error:
-                    if self.between_steps and not (
-                        self.workers.executor.broken or isinstance(error, RankLost)
-                    ):
-                        self._save()
-                        console.note(
-                            f"Stopped after step {self.saved_step}. The same command resumes the run."
-                        )
+                except RankLost:
+                    raise
+                except (Interrupted, Exception):
+                    self._save_before_stopping()
                     raise
             self._export()
+
+    def _save_before_stopping(self) -> None:
+        if self.between_steps and not self.workers.executor.broken:
+            try:
+                self._save()
+            except (RunError, OSError) as error:  # what stopped the run is the error to end with
+                console.note(f"Step {self.recorded.step} was not saved. {error}")
+        console.note(f"Stopped after step {self.saved_step}. The same command resumes the run.")
 
     def remaining_steps(
         self,
@@ -165,27 +169,40 @@ class Run:
     def record(self, step: int, episodes: Sequence[Episode], metrics: Metrics) -> None:
         """Records are durable before the checkpoint that follows them, so a resumed run lacks none."""
         config = self.config
-        if config.saved_episodes and isinstance(self.job.config, Config):
-            with self.timer("log"), self.folder.episode_file("rollouts", step) as write:
-                write(whole_groups(episodes, config.saved_episodes))
-        metrics = {"step": step} | metrics | self._performance(episodes)
-        if step in config.profile_steps:
-            self.workers.everywhere("stop_profile", self.folder.path / "profiles" / step_name(step))
+        metrics = {"step": step} | metrics
         try:
-            metrics |= self._validation(step) if self._validates(step) else {}
-        except (RunError, UserError):  # the step itself is whole, and is saved on the way out
+            self._write_episodes(step, episodes)
+            metrics |= self._performance(episodes)
+            if step in config.profile_steps:
+                self.workers.everywhere("stop_profile", self.folder.path / "profiles" / step_name(step))
+            if self._validates(step):
+                metrics |= self._validation(step)
+        finally:  # the step itself is whole, and after an error it is saved on the way out
             self._finish(step, metrics)
-            raise
-        self._finish(step, metrics)
         is_best = config.keep_best and self.progress.best_step == step
         if is_best or step == self.job.steps or (config.save_every and step % config.save_every == 0):
             with self._devices():
                 self._save()
 
+    @contextmanager
+    def keeping(self, step: int, episodes: Sequence[Episode], metrics: Metrics) -> Iterator[None]:
+        """For work between a step's last update and its record. If that fails, the step still counts."""
+        try:
+            yield
+        except Exception:
+            self._finish(step, {"step": step} | metrics)
+            self._write_episodes(step, episodes)
+            raise
+
+    def _write_episodes(self, step: int, episodes: Sequence[Episode]) -> None:
+        if self.config.saved_episodes and isinstance(self.job.config, Config):
+            with self.timer("log"), self.folder.episode_file("rollouts", step) as write:
+                write(whole_groups(episodes, self.config.saved_episodes))
+
     def _finish(self, step: int, metrics: Metrics) -> None:
-        self._log(metrics)
         self.progress.step, self.between_steps = step, True
         self.recorded = copy.deepcopy(self.progress)
+        self._log(metrics)
 
     def _performance(self, episodes: Sequence[Episode]) -> Metrics:
         workers, seconds = self.workers, self.timer.elapsed()

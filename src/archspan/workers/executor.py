@@ -39,8 +39,8 @@ class Executor(Protocol):
     def build(self, factory: Callable[[], object]) -> None:
         """Make the object whose methods the other calls name, on every rank."""
 
-    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """With each rank's own arguments. Gives each rank's result."""
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]], collective: bool = True) -> list[Any]:
+        """With each rank's own arguments. Gives each rank's result. In a `collective` ranks wait for each other."""
 
     def drain(self, method: str) -> Iterator[tuple[int, Any]]:
         """Call each rank at its own pace until it gives None. Yields ranks and their results."""
@@ -72,7 +72,7 @@ class InProcess:
         with explaining_memory("start-up"):
             self.worker = factory()
 
-    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]], collective: bool = True) -> list[Any]:
         with explaining_memory(method):
             return [getattr(self.worker, method)(*arguments[0])]
 

@@ -167,7 +167,9 @@ class Workers:
         for _, group in groupby(range(len(requests)), lambda index: requests[index].prompt):
             min(shares, key=len).extend(group)
         sent = _essentials(requests)
-        self.executor.call("start_sampling", [([sent[index] for index in share],) for share in shares])
+        self.executor.call(
+            "start_sampling", [([sent[index] for index in share],) for share in shares], collective=False
+        )
         done: dict[int, Episode] = {}
         for rank, completions in self.executor.drain("sample"):
             ended = [(shares[rank][place], completion) for place, completion in completions]

@@ -96,25 +96,25 @@ class RayExecutor:
     def build(self, factory: Callable[[], object]) -> None:
         self._gather([actor.build.remote(factory) for actor in self.actors], max(self.timeout_s, START_S))
 
-    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]], collective: bool = True) -> list[Any]:
         calls = [actor.run.remote(method, own) for actor, own in zip(self.actors, arguments, strict=True)]
-        return self._gather(calls, self.timeout_s)
+        return self._gather(calls, self.timeout_s, collective)
 
     def drain(self, method: str) -> Iterator[tuple[int, Any]]:
         pending = {actor.run.remote(method, ()): rank for rank, actor in enumerate(self.actors)}
         while pending:
-            rank, result = self._next(pending, self.timeout_s)
+            rank, result = self._next(pending, self.timeout_s, collective=False)
             if result is not None:
                 pending[self.actors[rank].run.remote(method, ())] = rank
                 yield rank, result
 
-    def _gather(self, calls: list[Any], timeout_s: float) -> list[Any]:
+    def _gather(self, calls: list[Any], timeout_s: float, collective: bool = True) -> list[Any]:
         pending, results = {call: rank for rank, call in enumerate(calls)}, [None] * len(calls)
         while pending:
-            rank, results[rank] = self._next(pending, timeout_s)
+            rank, results[rank] = self._next(pending, timeout_s, collective)
         return results
 
-    def _next(self, pending: dict[Any, int], timeout_s: float) -> tuple[int, Any]:
+    def _next(self, pending: dict[Any, int], timeout_s: float, collective: bool) -> tuple[int, Any]:
         """The first answer. A failure is raised at once, since the other ranks may be waiting for that one."""
         deadline, symptom, self.broken = time.monotonic() + timeout_s, None, True
         while pending:
@@ -132,6 +132,7 @@ class RayExecutor:
                     "engine.max_tokens_per_microbatch."
                 ) from None
             if isinstance(result, Failure) and not result.lost_peer:
+                self.broken = collective
                 raise result.error
             if isinstance(result, Failure):
                 symptom, deadline = result, min(deadline, time.monotonic() + CAUSE_S)
