@@ -7,6 +7,8 @@ from typing import Any
 
 RUN_FILE = "run.json"
 METRICS = "metrics.jsonl"
+DAMAGED_METRICS = "metrics.damaged.jsonl"
+CONFIG = "config.yaml"
 TOKENIZER = "tokenizer.json"
 
 
@@ -31,6 +33,15 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
                 continue
             if isinstance(record, dict):
                 yield record
+
+
+def step_of_line(line: bytes) -> int | None:
+    """None if this line of the metrics is damaged."""
+    try:
+        step = json.loads(line.decode("utf-8-sig"))["step"]
+    except (ValueError, RecursionError, KeyError, TypeError):
+        return None
+    return step if isinstance(step, int) else None
 
 
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:

@@ -16,12 +16,23 @@ from archspan.data.encoder import Encoder
 from archspan.episode import Episode
 from archspan.errors import UserError, some
 from archspan.files import PARTIAL, sync, write_text
+from archspan.trainer import console
 from archspan.trainer.episode_records import as_records
-from archspan.trainer.run_files import METRICS, RUN_FILE, TOKENIZER, read_metrics, step_name, step_of
+from archspan.trainer.run_files import (
+    CONFIG,
+    DAMAGED_METRICS,
+    METRICS,
+    RUN_FILE,
+    TOKENIZER,
+    read_metrics,
+    step_name,
+    step_of,
+    step_of_line,
+)
 
 FORMAT = 1
 EPISODE_FOLDERS = ("rollouts", "validation")
-OURS = ("config.yaml", METRICS, TOKENIZER, "checkpoints", "model", "adapter", "images", *EPISODE_FOLDERS)
+OURS = (CONFIG, METRICS, TOKENIZER, "checkpoints", "model", "adapter", "images", *EPISODE_FOLDERS)
 
 
 class RunFolder:
@@ -82,14 +93,32 @@ class RunFolder:
             aside = self.path / "checkpoints" / "damaged"  # they may be all that is left of a long stretch
             aside.mkdir(exist_ok=True)
             shutil.copyfile(self.path / METRICS, aside / f"metrics_{uuid.uuid4().hex[:8]}.jsonl")
-        write_text(
-            self.path / METRICS,
-            "".join(json.dumps(row) + "\n" for row in read_metrics(self.path) if row["step"] < first),
-        )
+        self._rewind_metrics(first)
         for name in EPISODE_FOLDERS:
             for path in (self.path / name).glob("step_*.jsonl"):
                 if (step := step_of(path)) is not None and step >= first:
                     path.unlink()
+
+    def _rewind_metrics(self, first: int) -> None:
+        path, kept, damaged, last_dropped = self.path / METRICS, [], [], None
+        lines = path.read_bytes().split(b"\n") if path.exists() else []
+        for line in filter(bytes.strip, lines):
+            step = step_of_line(line)
+            # The steps to drop count on from `first`. Any other has a damaged digit.
+            next_dropped = (first, max(first, 1)) if last_dropped is None else (last_dropped + 1,)
+            if step is not None and step < first:
+                kept.append(line.decode("utf-8-sig") + "\n")
+            elif step in next_dropped:
+                last_dropped = step
+            else:
+                damaged.append(line + b"\n")
+        if damaged:
+            aside = self.path / DAMAGED_METRICS
+            with aside.open("ab") as file:
+                file.writelines(damaged)
+            sync(aside)
+            console.note(f"{path} is damaged in {len(damaged)} of its lines. They are kept in {aside}.")
+        write_text(path, "".join(kept))
 
     def add_metrics(self, metrics: Mapping[str, float]) -> None:
         values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
