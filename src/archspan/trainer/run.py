@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Self
 
 from archspan.bridge.lora import ADAPTER_FOLDER
-from archspan.config.load import dump_config
 from archspan.config.schema import Config
 from archspan.episode import Episode
 from archspan.errors import RunError, UserError
-from archspan.files import new_folder, remove_folder, write_text
+from archspan.files import new_folder, remove_folder
 from archspan.trainer import console
 from archspan.trainer.checkpoints import Checkpoints, Progress
 from archspan.trainer.episode_records import whole_groups
@@ -21,6 +20,7 @@ from archspan.trainer.job import Job
 from archspan.trainer.metrics import Metrics
 from archspan.trainer.run_files import RUN_FILE, step_name
 from archspan.trainer.run_folder import RunFolder
+from archspan.trainer.settings_record import record_settings, report_unused_settings
 from archspan.trainer.signals import Interrupted, Signals
 from archspan.trainer.timer import Timer
 from archspan.trainer.trackers import Trackers
@@ -50,8 +50,11 @@ class Run:
                     f"{self.folder.path} is a finished run without its checkpoints, so it cannot go on. "
                     "Choose another trainer.output_dir; model.path can name its model."
                 )
-            write_text(self.folder.path / "config.yaml", dump_config(job.config))
-            self.trackers = Trackers(job.config, self.folder.state["id"], self._first_unsaved, stack)
+            if self.saved_step == job.steps:
+                report_unused_settings(self.folder, job.config, self.saved_step)
+            else:
+                record_settings(self.folder, job.config, self.saved_step)
+                self.trackers = Trackers(job.config, self.folder.state["id"], self._first_unsaved, stack)
             self.stack = stack.pop_all()
 
     def __enter__(self) -> Self:
