@@ -9,6 +9,7 @@ from archspan.config.schema import TrainerConfig
 from archspan.errors import UserError
 from archspan.files import new_folder, remove_folder
 from archspan.trainer import console
+from archspan.trainer.identity import differences
 from archspan.trainer.run_files import step_name, step_of
 from archspan.trainer.run_folder import RunFolder
 from archspan.workers.group import Workers
@@ -50,7 +51,9 @@ class Checkpoints:
                 console.note(f"Skipping a checkpoint, and leaving it in place. {error}")
                 self.folder.remember(damaged=sorted({*self.folder.state["damaged"], step}))
                 continue
-            if contents.get("identity") != self.folder.state["identity"]:
+            if "identity" not in contents or any(
+                differences(contents["identity"], self.folder.state["identity"])
+            ):
                 raise UserError(
                     f"{self.path(step)} belongs to a run with another model or data. Move it away."
                 )

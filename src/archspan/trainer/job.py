@@ -19,6 +19,7 @@ from archspan.files import find_function, import_file
 from archspan.rewards.pool import RewardPool
 from archspan.rollout.agents import Agents
 from archspan.trainer import console
+from archspan.trainer.identity import meaning_of
 from archspan.trainer.reward_model import RewardModel
 from archspan.workers.memory import MemoryPlanner
 from archspan.workers.roles import ACTOR, CRITIC, REWARD_MODEL, roles_of
@@ -139,6 +140,8 @@ class Job:
             "command": "sft" if isinstance(config, SftConfig) else "train",
             "model.path": self.bridges[ACTOR].source.fingerprint(),
             "critic": self.bridges[CRITIC].source.fingerprint() if CRITIC in self.bridges else None,
+            "model.path's config": self._model_config(ACTOR),
+            "critic's config": self._model_config(CRITIC) if CRITIC in self.bridges else None,
             "model.lora": config.model.lora.model_dump(mode="json") if config.model.lora.rank else None,
             "model.freeze_router": config.model.freeze_router,
             "model.freeze_vision": config.model.freeze_vision,
@@ -146,6 +149,9 @@ class Job:
             "data.shuffle": config.data.shuffle,
             "trainer.seed": config.trainer.seed,
         }
+
+    def _model_config(self, role: str) -> dict[str, Any]:
+        return meaning_of(self.bridges[role].architecture.config.to_dict())
 
     def __enter__(self) -> Self:
         return self

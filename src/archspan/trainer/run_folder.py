@@ -18,6 +18,7 @@ from archspan.errors import UserError, some
 from archspan.files import PARTIAL, sync, write_text
 from archspan.trainer import console
 from archspan.trainer.episode_records import as_records
+from archspan.trainer.identity import differences
 from archspan.trainer.run_files import (
     CONFIG,
     DAMAGED_METRICS,
@@ -68,7 +69,7 @@ class RunFolder:
             self.state = read_json(path / RUN_FILE)
             if self.state.get("format", math.inf) > FORMAT:
                 raise UserError(f"{path} was written by a later release. Upgrade Archspan.")
-            changed = [key for key, value in identity.items() if self.state["identity"].get(key) != value]
+            changed = list(differences(self.state["identity"], identity))
             has_trained = any(path.glob("checkpoints/step_*")) or any(
                 row["step"] for row in read_metrics(path)
             )
