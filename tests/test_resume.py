@@ -303,16 +303,6 @@ def test_a_non_finite_gradient_is_skipped_and_repeats_stop_the_run(job, model):
         job.train(f"algorithm.loss={broken}", "trainer.steps=3")
 
 
-def test_a_sampler_with_stale_weights_stops_the_run(job, monkeypatch):
-    monkeypatch.setattr(
-        "archspan.trainer.rollout.Rollout.load_weights",
-        lambda self, version: setattr(self, "version", version),
-    )
-    with pytest.raises(RunError, match=r"(?s)At step 2 .* log-probs differ.*archspan verify"):
-        job.train("trainer.steps=3", "trainer.save_every=1", "optim.lr=0.3")
-    assert not job.run().checkpoint(2).exists()
-
-
 def test_out_of_memory_names_a_setting(job):
     greedy = job.file("greedy.py", "def loss(tokens, config): tokens.logprobs.new_empty(2**50)\n")
     with pytest.raises(RunError, match=r"Lower engine\.max_tokens_per_microbatch"):

@@ -56,6 +56,7 @@ class Workers:
         self.counters = {role: FlopCounter(bridge.architecture) for role, bridge in bridges.items()}
         self.max_positions = {role: bridge.architecture.max_positions for role, bridge in bridges.items()}
         self.roles, self.flops = roles, 0.0
+        self.actor_version = 0  # its updates since these ranks started
         self.cluster, timeout_s = cluster or config.cluster, config.trainer.worker_timeout_s
         self.executor = start_ranks(self.layout.ranks, self.layout.tp, self.cluster, timeout_s)
         try:
@@ -117,6 +118,8 @@ class Workers:
         return self._spread("forward", role, episodes, head).outputs
 
     def update(self, role: str, episodes: Sequence[Episode], head: Head, loss: Loss, lr: float) -> Result:
+        if role == ACTOR:
+            self.actor_version += 1
         return self._spread("update", role, episodes, head, loss, lr)
 
     def _spread(self, method: str, role: str, episodes: Sequence[Episode], *arguments: Any) -> Result:

@@ -13,6 +13,7 @@ from archspan.device import current_device, dtype_name
 from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Engine, Head, Loss, Microbatches, Result
+from archspan.errors import RunError
 from archspan.files import import_file
 from archspan.megatron import ranks
 from archspan.ops import forms
@@ -55,6 +56,8 @@ class Worker:
             self.engines[name] = engine(self.bridges[name], dtype, settings, role.optim, role.is_frozen)
         self.trained = [name for name, role in roles.items() if role.optim]
         self.has_sampler = False
+        self.actor_version = 0  # its updates since this rank started
+        self.sampler_version: int | None = None
         if isinstance(config, Config) and config.rollout.backend == "builtin":
             self.has_sampler = True
             architecture = self.bridges[ACTOR].architecture
@@ -109,20 +112,34 @@ class Worker:
         engine = self._switch_to(role)
         result = engine.forward_backward(microbatches, head, loss)
         result.grad_norm = engine.step(lr)
+        if role == ACTOR:
+            self.actor_version += 1
         return result
 
     def refresh_sampler(self) -> None:
         actor, model = self._switch_to(ACTOR), self.sampler.model
         actor.start_offload()  # the step's updates are done, and the copies overlap the export
-        model.load_weights(actor.export_weights(model.wanted()))
+        model.load_weights(self._versioned(actor.export_weights(model.wanted())))
+
+    def _versioned[T](self, weights: Iterator[T]) -> Iterator[T]:
+        """The sampler has the actor's version once it has taken the last tensor."""
+        yield from weights
+        self.sampler_version = self.actor_version
 
     def broadcast_weights(self, endpoints: list[Endpoint], address: str, tp: int) -> dict[Endpoint, str]:
         self.broadcaster = self.broadcaster or Broadcaster(address, tp)
         return self.broadcaster.send(
-            self._switch_to(ACTOR).export_weights(), endpoints if dist.get_rank() == 0 else []
+            self._switch_to(ACTOR).export_weights(),
+            endpoints if dist.get_rank() == 0 else [],
+            self.actor_version,
         )
 
     def start_sampling(self, requests: list[Request]) -> None:
+        if self.sampler_version != self.actor_version:
+            raise RunError(
+                f"The sampler missed a weight update: it has version {self.sampler_version}, and the "
+                f"trainer has version {self.actor_version}."
+            )
         self._offload_engines()
         self.sampling = self.sampler.generate(requests)
 
@@ -142,6 +159,7 @@ class Worker:
     def load(self, folder: Path) -> None:
         for role in self.trained:
             self._switch_to(role).load(folder / role)
+        self.sampler_version = None
 
     def export(self, folder: Path) -> None:
         """The run's final model. Only float32 holds all of a merged adapter."""

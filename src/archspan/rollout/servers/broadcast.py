@@ -28,7 +28,7 @@ class Broadcaster:
         self.groups: dict[Endpoint, tuple[str, Any]] = {}
 
     def send(
-        self, stream: Iterable[tuple[str, Tensor]], endpoints: Sequence[Endpoint]
+        self, stream: Iterable[tuple[str, Tensor]], endpoints: Sequence[Endpoint], version: int
     ) -> dict[Endpoint, str]:
         """Gives the replicas that failed, and why. The stream is read to its end, since other ranks take part."""
         failed: dict[Endpoint, str] = {}
@@ -46,7 +46,7 @@ class Broadcaster:
             on_each(self._join)
             on_each(Endpoint.post, ("/begin_weight_update", {}))
             for bucket in _buckets(stream):
-                on_each(self._send, bucket)
+                on_each(self._send, bucket, version)
             on_each(Endpoint.post, ("/end_weight_update", {}))
         return failed
 
@@ -70,7 +70,7 @@ class Broadcaster:
             self.groups[endpoint] = name, kind(store, 0, size, TIMEOUT)
             answer.result()
 
-    def _send(self, endpoint: Endpoint, bucket: Bucket) -> None:
+    def _send(self, endpoint: Endpoint, bucket: Bucket, version: int) -> None:
         name, group = self.groups[endpoint]
         body = {
             "names": [name for name, _ in bucket],
@@ -78,6 +78,7 @@ class Broadcaster:
             "shapes": [list(tensor.shape) for _, tensor in bucket],
             "group_name": name,
             "flush_cache": False,
+            "weight_version": str(version),
         }
         sending = [group.broadcast(tensor, 0) for _, tensor in bucket]
         endpoint.post(("/update_weights_from_distributed", body))

@@ -7,12 +7,13 @@ import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from archspan.episode import Prompt
 from archspan.errors import RunError
 from archspan.rollout.request import Completion, Request
-from archspan.rollout.servers.dialects import Answer, Dialect
-from archspan.rollout.servers.replica import Replica, ReplicaFailed
+from archspan.rollout.servers.dialects import Answer, Call, Dialect
+from archspan.rollout.servers.replica import Endpoint, Replica, ReplicaFailed, missed_update
 
 POLL_S = 0.05
 MAX_FRUITLESS = 20  # answers in a row without a token
@@ -42,27 +43,40 @@ class Client:
         return Completion(ids, logprobs, "stop" if ids[-1] in stop_ids else "length")
 
     async def _continue(self, request: Request, drawn: list[int]) -> Answer:
-        prompt, done = request.prompt, len(drawn)
+        done = len(drawn)
         rest = replace(
             request,
             max_new_tokens=request.max_new_tokens - done,
             min_new_tokens=max(0, request.min_new_tokens - done),
             seed=(*request.seed, done),
         )
-        call = self.dialect.ask(rest, prompt.ids_with_marks() + drawn, _data_urls(prompt), self.banned)
+        call = self._ask(rest, drawn)
         while True:
             replica = await self._home(request.group)
-            endpoint = replica.endpoint
+            endpoint, version = replica.endpoint, replica.version
             try:
                 reply = await replica.post(call)
                 break
             except ReplicaFailed as error:
                 replica.mark_dead(endpoint, error)
+        answer = self._read(endpoint, reply, rest, done)
+        # An update may have come since we asked. Until the first, a server has a label of its own.
+        if version and answer.version is not None and endpoint is replica.endpoint:
+            if answer.version not in map(str, range(version, replica.version + 1)):
+                raise missed_update(endpoint, answer.version, replica.version)
+        return answer
+
+    def _ask(self, request: Request, drawn: list[int]) -> Call:
+        prompt = request.prompt
+        return self.dialect.ask(request, prompt.ids_with_marks() + drawn, _data_urls(prompt), self.banned)
+
+    def _read(self, endpoint: Endpoint, reply: Any, request: Request, done: int) -> Answer:
+        prompt = request.prompt
         try:
             answer = self.dialect.read(reply)
         except (KeyError, TypeError, ValueError, IndexError):
             raise RunError(f"{endpoint.url} gave an answer that cannot be read: {reply!r:.300}") from None
-        if len(answer.ids) != len(answer.logprobs) or len(answer.ids) > rest.max_new_tokens:
+        if len(answer.ids) != len(answer.logprobs) or len(answer.ids) > request.max_new_tokens:
             raise RunError(
                 f"{endpoint.url} gave {len(answer.ids)} tokens with {len(answer.logprobs)} log-probs."
             )

@@ -31,6 +31,7 @@ class Answer(NamedTuple):
     ids: list[int]
     logprobs: list[float]
     prompt_tokens: int
+    version: str | None = None  # of its weights, if the server says
 
 
 class Dialect(Protocol):
@@ -48,7 +49,7 @@ class Dialect(Protocol):
 
     def read(self, reply: dict[str, Any]) -> Answer: ...
 
-    def load(self, folder: Path) -> Call: ...
+    def load(self, folder: Path, version: int) -> Call: ...
 
 
 def _sampling(request: Request, banned: list[int]) -> dict[str, Any]:
@@ -134,7 +135,7 @@ class Vllm:
         logprobs = [entry["logprob"] for entry in (choice.get("logprobs") or {}).get("content") or ()]
         return Answer(choice["token_ids"] or [], logprobs, reply["usage"]["prompt_tokens"])
 
-    def load(self, folder: Path) -> Call:
+    def load(self, folder: Path, version: int) -> Call:
         return "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
 
 
@@ -184,11 +185,18 @@ class Sglang:
         info = reply["meta_info"]
         drawn = info.get("output_token_logprobs") or []
         return Answer(
-            [entry[1] for entry in drawn], [entry[0] for entry in drawn], info.get("prompt_tokens", 0)
+            [entry[1] for entry in drawn],
+            [entry[0] for entry in drawn],
+            info.get("prompt_tokens", 0),
+            info.get("weight_version"),
         )
 
-    def load(self, folder: Path) -> Call:
-        return "/update_weights_from_disk", {"model_path": str(folder), "keep_pause": True}
+    def load(self, folder: Path, version: int) -> Call:
+        return "/update_weights_from_disk", {
+            "model_path": str(folder),
+            "keep_pause": True,
+            "weight_version": str(version),
+        }
 
 
 DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}

@@ -16,13 +16,14 @@ from archspan.errors import RunError
 from archspan.files import PARTIAL
 from archspan.rollout.servers.client import Client
 from archspan.rollout.servers.dialects import DIALECTS, KEY_VARIABLE, Call, Launch
-from archspan.rollout.servers.replica import Endpoint, Replica, ReplicaFailed
+from archspan.rollout.servers.replica import Endpoint, Replica, ReplicaFailed, missed_update
 
 CHECK_S = 1.0
 
 
 class Ranks(Protocol):
     hardware: list[Any]
+    actor_version: int
 
     def save_pretrained(self, folder: Path) -> None: ...
 
@@ -93,6 +94,9 @@ class Fleet:
         if time.monotonic() > self.checked + CHECK_S:
             self._supervise()
             self.checked = time.monotonic()
+        for replica in self._live():
+            if replica.version != self.ranks.actor_version:
+                raise missed_update(replica.endpoint, replica.version, self.ranks.actor_version)
         return iter(())
 
     def _supervise(self) -> None:
@@ -139,13 +143,15 @@ class Fleet:
             list(threads.map(tell, replicas))
 
     def _update(self, replicas: list[Replica]) -> None:
-        dialect = self.dialect
-        loading = [] if self.broadcasts else [dialect.load(self._folder(self.version))]
+        dialect, version = self.dialect, self.ranks.actor_version
+        loading = [] if self.broadcasts else [dialect.load(self._folder(self.version), version)]
         self._tell(replicas, *[dialect.wake] * self.asleep, dialect.pause, *loading)
         if self.broadcasts:
             listening = {replica.endpoint: replica for replica in replicas if replica.state != "dead"}
             for endpoint, reason in self.ranks.broadcast_weights(list(listening)).items():
                 listening[endpoint].mark_dead(listening[endpoint].endpoint, reason)
+        for replica in replicas:
+            replica.version = version
         self._tell(replicas, *dialect.drop_caches, dialect.resume)
 
     def make_room(self) -> None:

@@ -57,6 +57,13 @@ def checked(response: httpx.Response) -> Any:
     )
 
 
+def missed_update(endpoint: Endpoint, found: object, expected: int) -> RunError:
+    return RunError(
+        f"The server at {endpoint.url} missed a weight update: it has version {found}, and the trainer has "
+        f"version {expected}."
+    )
+
+
 class Replica:
     def __init__(self, host: Any = None) -> None:
         """`host` is None for a server that somebody else runs."""
@@ -65,6 +72,7 @@ class Replica:
 
     def await_start(self, endpoint: Endpoint) -> None:
         self.endpoint, self.since, self.failure = endpoint, time.monotonic(), ""
+        self.version = 0  # of the weights that it has acknowledged, or starts from
         self.state: Literal["starting", "live", "dead"] = "starting"
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # servers drop idle ones
         self.client = httpx.AsyncClient(base_url=endpoint.url, limits=limits, **endpoint.options)
