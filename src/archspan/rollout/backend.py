@@ -19,6 +19,9 @@ class Backend(Protocol):
     def work(self) -> Iterator[None]:
         """Do what needs the main thread, yielding often."""
 
+    def probe(self, requests: Sequence[Request]) -> list[Completion]:
+        """Sample now, ahead of all that is waiting, so that the answers come from the current weights."""
+
     def make_room(self) -> None:
         """The trainer is about to use the devices."""
 
@@ -62,6 +65,9 @@ class Builtin:
                 for index, completion in ended:
                     taken[index][1].set_result(completion)
                 yield
+
+    def probe(self, requests: Sequence[Request]) -> list[Completion]:
+        return [completion for ended in self.ranks.generate(requests) for _, completion in ended]
 
     def make_room(self) -> None:
         pass

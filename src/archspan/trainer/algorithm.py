@@ -15,8 +15,9 @@ from archspan.algorithms.objectives import PolicyObjective, ValueObjective
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
 from archspan.episode import Episode, by_group
-from archspan.errors import RunError, UserError
+from archspan.errors import UserError
 from archspan.files import find_function
+from archspan.trainer.logprob_guard import check_gap
 from archspan.trainer.metrics import Metrics, spread
 from archspan.trainer.run import Run
 from archspan.trainer.updates import Updates
@@ -155,13 +156,7 @@ class Algorithm:
             for e in compared
         ]
         fresh = [gap for gap, episode in zip(gaps, compared, strict=True) if episode.version == step - 1]
-        if fresh and (gap := torch.cat(fresh).mean().item()) > self.config.trainer.max_logprob_gap:
-            raise RunError(
-                f"At step {step} the sampler's and the trainer's log-probs differ by {gap:.2f} a token on the same "
-                f"weights (trainer.max_logprob_gap is {self.config.trainer.max_logprob_gap:g}), so the gradient would "
-                "be wrong. This step was not saved.\nEither they compute different models, which `archspan verify` "
-                "will show for this model and layout, or the sampler missed a weight update or changes the logits."
-            )
+        check_gap(fresh, step, self.config)
         return {"rollout/logprob_gap": torch.cat(gaps).mean().item()}
 
     def _adapt_kl(self, scored: list[Episode]) -> Metrics:

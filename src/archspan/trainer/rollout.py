@@ -7,6 +7,7 @@ from archspan.errors import UserError, suggest
 from archspan.trainer import console
 from archspan.trainer.collector import TRAINING, Collector, Pending
 from archspan.trainer.job import RlJob
+from archspan.trainer.logprob_guard import check_gap, probe_gaps
 from archspan.trainer.metrics import Metrics, Scores, episode_metrics, lower_floors
 from archspan.trainer.run import Run
 from archspan.workers.group import Workers
@@ -19,8 +20,11 @@ class Rollout(Collector):
         # Only batches that were trained on count as consumed, so a resumed run samples the others again.
         self.in_flight: deque[Pending] = deque()
         self.reported_failure = False
+        self.longest: Episode | None = None  # of the last step
 
     def collect(self, step: int) -> tuple[list[Episode], Metrics]:
+        if self.in_flight:  # this step's batch was begun under older weights
+            self._probe_sampler(step)
         algorithm, wanted = self.config.algorithm, self.config.trainer.prompts_per_step
         groups: list[list[Episode]] = []
         sampled = []
@@ -35,7 +39,16 @@ class Rollout(Collector):
         metrics["rollout/staleness"] = max(self.version - episode.version for episode in episodes)
         if algorithm.dynamic_sampling:
             metrics |= {"rollout/rounds": len(sampled), "rollout/kept_groups": min(len(groups), wanted)}
+        self.longest = max(episodes, key=lambda episode: len(episode.prompt.ids) + len(episode.response_ids))
         return episodes, metrics
+
+    def _probe_sampler(self, step: int) -> None:
+        assert self.longest is not None
+        with self.run.timer("probe"):
+            gaps = probe_gaps(
+                self.longest, self.backend, self.workers, self.config, self.job.encoder.stop_ids
+            )
+        check_gap(gaps, step, self.config)
 
     def _next_batch(self, step: int) -> list[Episode]:
         run, rollout, count = self.run, self.config.rollout, self.config.trainer.prompts_per_step

@@ -66,6 +66,16 @@ class Client:
                 raise missed_update(endpoint, answer.version, replica.version)
         return answer
 
+    def probe(self, replica: Replica, request: Request) -> Completion | None:
+        """Blocks, and passes the requests that are queued for the replica. None if it gives no token."""
+        endpoint = replica.endpoint
+        try:
+            answer = self._read(endpoint, endpoint.post(self._ask(request, [])), request, 0)
+        except ReplicaFailed as error:
+            replica.mark_dead(endpoint, error)
+            return None
+        return Completion(answer.ids, answer.logprobs, "length") if answer.ids else None
+
     def _ask(self, request: Request, drawn: list[int]) -> Call:
         prompt = request.prompt
         return self.dialect.ask(request, prompt.ids_with_marks() + drawn, _data_urls(prompt), self.banned)

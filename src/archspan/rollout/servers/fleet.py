@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from archspan.config.schema import Config
 from archspan.errors import RunError
 from archspan.files import PARTIAL
+from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.client import Client
 from archspan.rollout.servers.dialects import DIALECTS, KEY_VARIABLE, Call, Launch
 from archspan.rollout.servers.replica import Endpoint, Replica, ReplicaFailed, missed_update
@@ -98,6 +99,16 @@ class Fleet:
             if replica.version != self.ranks.actor_version:
                 raise missed_update(replica.endpoint, replica.version, self.ranks.actor_version)
         return iter(())
+
+    def probe(self, requests: Sequence[Request]) -> list[Completion]:
+        """Every live replica answers every request."""
+        with ThreadPoolExecutor(len(self.replicas) * len(requests)) as threads:
+            asked = [
+                threads.submit(self.client.probe, replica, request)
+                for replica in self._live()
+                for request in requests
+            ]
+        return [completion for future in asked if (completion := future.result())]
 
     def _supervise(self) -> None:
         for replica in self.replicas:
