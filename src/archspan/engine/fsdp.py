@@ -1,7 +1,7 @@
 """The FSDP engine: torch's FSDP2 around transformers' own model. It needs no family in the bridge."""
 
+import gc
 import math
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -24,12 +24,9 @@ from archspan.device import current_device
 from archspan.engine.hugging_face import PackedTransformer
 from archspan.engine.microbatch import Collector
 from archspan.engine.optimizer import MOMENTS
+from archspan.engine.packing_check import WINDOW, check_packing
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
-from archspan.episode import Episode, Prompt
-from archspan.errors import UserError
-
-AGREEMENT = {torch.float32: 1e-3, torch.bfloat16: 0.25}  # the mean difference of a token's log-prob
 
 
 def _local(tensor: Any) -> Tensor:
@@ -44,10 +41,21 @@ class FsdpEngine:
         config: EngineConfig,
         optim: OptimConfig | None,
         is_frozen: Callable[[str], bool] = lambda name: False,
+        max_window: int | None = None,
     ) -> None:
+        """`max_window` shortens the model's windows, for the start-up check."""
+        architecture = bridge.architecture
+        if max_window is None and isinstance(architecture.family, Unbridged) and not bridge.blueprint.labels:
+            # In float32 whatever the run's dtype, since bfloat16's rounding would hide a small fault.
+            check_packing(
+                FsdpEngine(bridge, torch.float32, config, None, max_window=WINDOW).model, architecture
+            )
+            gc.collect()  # that model goes before this one is built
         self.bridge, self.dtype, self.optim, self.steps = bridge, dtype, optim, 0
         self.weight_of = {rows.name: weight for weight in bridge.architecture.weights for rows in weight.rows}
-        self.model: Any = PackedTransformer(bridge.architecture, torch.float32 if optim else dtype)
+        self.model: Any = PackedTransformer(
+            bridge.architecture, torch.float32 if optim else dtype, max_window
+        )
         self.chunks, inner = [self.model], self.model.model
         for name, parameter in inner.named_parameters():
             first_part = bridge.architecture.spell({name: tuple(parameter.shape)})[name][0]
@@ -65,8 +73,6 @@ class FsdpEngine:
         }
         if optim:
             self._build_optimizer(optim)
-        if isinstance(bridge.architecture.family, Unbridged) and not bridge.blueprint.labels:
-            self._check_packing()
 
     def _shard(self, recomputed_layers: int) -> None:
         policy = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
@@ -121,20 +127,6 @@ class FsdpEngine:
             self.optimizer.state[own] = {name: torch.zeros_like(own) for name in MOMENTS} | {
                 "step": own.new_zeros(())
             }
-
-    @torch.no_grad()
-    def _check_packing(self) -> None:
-        """Nobody has read this model's code, so compare our forward with transformers' own before trusting it."""
-        rng, words = random.Random(0), range(self.bridge.blueprint.vocab_size)
-        prompts = [Prompt(rng.choices(words, k=length)) for length in (9, 5)]
-        episodes = [Episode(prompts[n // 2], rng.choices(words, k=8)) for n in range(4)]
-        ours, theirs = (self.model(episodes, Head(), plainly)["logprobs"] for plainly in (False, True))
-        self.model.reshard()
-        if not (gap := (ours - theirs).abs().mean().item()) <= AGREEMENT[self.dtype]:
-            raise UserError(
-                f"{self.bridge.architecture.name} cannot be trained here: packed, its log-probs differ from "
-                f"transformers' by {gap:.2g} a token. It must scale its logits or mix tokens in a way of its own."
-            )
 
     @torch.no_grad()
     def forward(self, microbatches: Microbatches, head: Head) -> Result:

@@ -1,6 +1,7 @@
 """transformers' own model, fed with packs: our attention, our head, and any adapters."""
 
 import copy
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,17 @@ from archspan.ops.head import logprobs_and_entropy
 from archspan.ops.transformers_layers import fuse_layers
 
 PACKED = "archspan_packed"
+# Counts of tokens in a config, past which attention works differently.
+WINDOW_KEYS = (
+    "sliding_window",
+    "sliding_window_size",
+    "window_size",
+    "attention_window_size",
+    "keep_window_size",
+    "attention_chunk_size",
+    "index_topk",
+    "floor_scale",
+)
 
 
 def _attention(
@@ -38,17 +50,28 @@ def _without_storage(module: nn.Module, name: str, parameter: Any) -> Any:
     return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
 
+def _shorten_windows(config: Any, limit: int) -> None:
+    """A window that holds all of the model's positions is never reached, and stays."""
+    positions = getattr(config, "max_position_embeddings", None) or math.inf
+    for key in WINDOW_KEYS:
+        if limit < (getattr(config, key, None) or 0) < positions:
+            setattr(config, key, limit)
+
+
 class PackedTransformer(nn.Module):
     """Its parameters are built without storage, and its buffers with."""
 
-    def __init__(self, architecture: Architecture, dtype: torch.dtype) -> None:
+    def __init__(self, architecture: Architecture, dtype: torch.dtype, max_window: int | None = None) -> None:
         super().__init__()
         self.blueprint, self.adapters_on, skeleton = architecture.blueprint, True, architecture.skeleton
+        config = copy.deepcopy(skeleton.config)
+        if max_window:
+            _shorten_windows(config.get_text_config(), max_window)
         with (
             no_init_weights(),
             nn.modules.module.register_module_parameter_registration_hook(_without_storage),
         ):
-            self.model = type(skeleton)._from_config(copy.deepcopy(skeleton.config), dtype=dtype)
+            self.model = type(skeleton)._from_config(config, dtype=dtype)
             self.model.eval()
             if architecture.new_head:
                 del self.model.lm_head
