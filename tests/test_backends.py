@@ -123,24 +123,24 @@ def test_an_update_during_sampling_loses_no_response(session):
     assert len(session.gaps(pending)) == 16
 
 
+@pytest.mark.parametrize("session", SERVERS, indirect=True)
 def test_a_killed_replica_is_survived_and_comes_back_with_current_weights(session):
-    replicas = getattr(
-        session.fleet, "replicas", []
-    )  # the built-in sampler's are the ranks: see test_resume.py
+    replicas = session.fleet.replicas
     pending = session.submit(4, 4)
-    for replica in replicas[:1]:
-        wait_for(lambda replica=replica: replica.outstanding)
-        psutil.Process(replica.host.child.pid).kill()
+    wait_for(lambda: replicas[0].outstanding)
+    psutil.Process(replicas[0].host.child.pid).kill()
     assert torch.cat(session.gaps(pending)).max() < 2e-3
     session.train()
     session.fleet.load_weights()
     wait_for(lambda: list(session.fleet.work()) or all(replica.state == "live" for replica in replicas), 400)
     assert torch.cat(session.gaps(session.submit())).max() < 2e-3
-    assert set(getattr(getattr(session.fleet, "client", None), "homes", {}).values()) == set(replicas)
+    assert set(session.fleet.client.homes.values()) == set(replicas)
 
 
+@pytest.mark.parametrize("session", SERVERS, indirect=True)
 def test_servers_listen_on_loopback_and_want_the_key(session):
-    replicas = getattr(session.fleet, "replicas", [])
+    replicas = session.fleet.replicas
+    assert len(replicas) == 2
     for replica in replicas:
         assert httpx.post(
             replica.endpoint.url + session.fleet.dialect.pause[0], json={}, trust_env=False
