@@ -138,18 +138,19 @@ def test_bfloat16_follows_the_float32_gradient(job, tmp_path, shared_ranks, layo
         *flags(layout),
         *oracle.PLAIN_DESCENT,
     )
-    model, episodes = oracle.load(source), run.episodes()
+    exact, rounded, episodes = oracle.load(source), oracle.load(source, torch.bfloat16), run.episodes()
     tokens = sum(len(episode["response_ids"]) for episode in episodes)
-    for episode in episodes:
-        (-episode["advantage"] * oracle.logprobs(model, episode).sum() / tokens).backward()
-    after = dict(oracle.load(run.model).named_parameters())
-    moved, expected = (
-        torch.cat(parts)
-        for parts in zip(
-            *(((p - after[n]).flatten(), p.grad.flatten()) for n, p in model.named_parameters()), strict=True
-        )
-    )
-    assert (moved - expected).norm() / expected.norm() < 0.15
+    for model in (exact, rounded):
+        for episode in episodes:
+            (-episode["advantage"] * oracle.logprobs(model, episode).sum() / tokens).backward()
+    after, errors = oracle.load(run.model), []
+    for name, before in exact.named_parameters():
+        expected, theirs = before - before.grad, rounded.get_parameter(name)
+        errors.append((after.get_parameter(name) - expected).norm())
+        # Where a gradient nearly cancels, as a key bias's does, transformers' own bfloat16 step sets the bound.
+        their_error = (theirs - theirs.grad - expected).norm()
+        assert errors[-1] < max(0.15 * before.grad.norm(), 2 * their_error), name
+    assert torch.stack(errors).norm() < 0.15 * torch.stack([p.grad.norm() for p in exact.parameters()]).norm()
     assert run.column("rollout/logprob_gap")[0] < 0.05
 
 
