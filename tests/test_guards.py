@@ -1,0 +1,171 @@
+"""Each guard fires on the fault that it is there for."""
+
+import dataclasses
+import http.server
+import json
+import math
+import subprocess
+import sys
+import threading
+
+import pytest
+import tiny
+import transformers
+from test_server_faults import Handler
+
+from archspan.engine import hugging_face
+from archspan.errors import RunError, UserError
+from archspan.rollout.model import SamplingModel
+from archspan.rollout.sampler import Sampler
+from archspan.rollout.servers.fleet import Fleet
+from archspan.trainer.rollout import Rollout
+from archspan.workers.group import Workers
+
+
+def shift_logprobs(monkeypatch, run, shift, after):
+    """The sampler goes wrong once `after` steps are logged."""
+    generate = Sampler.generate
+
+    def shifted(sampler, requests):
+        added = shift if run.steps_logged >= after else 0
+        for ended in generate(sampler, requests):
+            yield [(n, dataclasses.replace(c, logprobs=[p + added for p in c.logprobs])) for n, c in ended]
+
+    monkeypatch.setattr(Sampler, "generate", shifted)
+
+
+@pytest.mark.parametrize(("staleness", "shift"), [(1, -8), (2, -8), (1, math.nan), (0, math.nan)])
+def test_the_log_prob_guard_holds_after_the_first_step(job, monkeypatch, staleness, shift):
+    shift_logprobs(monkeypatch, job.run(), shift, after=2)
+    with pytest.raises(RunError, match=r"(?s)At step 3 .* log-probs differ.*archspan verify"):
+        job.train("trainer.steps=5", "trainer.save_every=1", f"rollout.max_staleness={staleness}")
+    assert job.run().checkpoint(2).exists() and not job.run().checkpoint(3).exists()
+
+
+def test_lag_is_not_taken_for_a_fault(job):
+    options = ("rollout.max_staleness=1", "trainer.max_logprob_gap=1e-3", "rollout.max_new_tokens=24")
+    run = job.train("trainer.steps=3", "optim.lr=0.05", "rollout.temperature=0.7", *options)
+    assert run.column("rollout/logprob_gap")[-1] > 0.1
+    assert len(run.column("timing_s/probe")) == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "staleness"),
+    [
+        (Rollout, "load_weights", 0),
+        (Workers, "refresh_sampler", 1),
+        (SamplingModel, "load_weights", 0),
+    ],
+)
+def test_a_sampler_that_missed_a_tiny_update(job, monkeypatch, owner, method, staleness):
+    load = getattr(owner, method)
+
+    def skipping(*args, **kwargs):
+        if job.run().steps_logged != 1:
+            load(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, skipping)
+    with pytest.raises(
+        RunError, match="missed a weight update: it has version 1, and the trainer has version 2"
+    ):
+        job.train("trainer.steps=4", "optim.lr=1e-6", f"rollout.max_staleness={staleness}")
+    assert job.run().column("step") == [1, 2] and job.run().checkpoint(2).exists()
+
+
+class VersionedHandler(Handler):
+    """Labels its answers with the version of its weights, as SGLang does."""
+
+    def answer(self, status, body):
+        server = self.server
+        if self.path == "/update_weights_from_disk":
+            version = next(sent for path, sent in reversed(server.calls) if path == self.path).get(
+                "weight_version"
+            )
+            if version not in server.ignored:
+                server.version = version
+        if self.path == "/generate":
+            body["meta_info"]["weight_version"] = server.version
+            if server.version in server.wrong:
+                body["meta_info"]["output_token_logprobs"] = [[-30.0, 9, None]]
+        super().answer(status, body)
+
+
+@pytest.fixture
+def server():
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), VersionedHandler)
+    server.calls, server.faults, server.version, server.ignored, server.wrong = [], {}, "default", [], []
+    urls = json.dumps([f"http://127.0.0.1:{server.server_port}"])
+    server.options = (
+        "rollout.backend=sglang",
+        f"rollout.servers.urls={urls}",
+        "rollout.max_new_tokens=3",
+        "trainer.max_logprob_gap=9",
+        "trainer.steps=3",
+        "optim.lr=1e-6",
+    )
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.shutdown()
+
+
+def test_a_server_that_acknowledges_an_update_and_keeps_its_weights(job, server):
+    server.ignored = ["2"]
+    with pytest.raises(RunError, match="missed a weight update: it has version 1"):
+        job.train(*server.options)
+    assert job.run().checkpoint(2).exists()
+
+
+def test_a_server_that_was_not_sent_an_update(job, server, monkeypatch):
+    monkeypatch.setattr(Fleet, "load_weights", lambda fleet: None)
+    with pytest.raises(RunError, match="missed a weight update: it has version 0"):
+        job.train(*server.options)
+
+
+def test_a_server_that_samples_ahead_is_probed(job, server):
+    server.wrong = ["2"]
+    with pytest.raises(RunError, match=r"At step 3 .* log-probs differ"):
+        job.train(*server.options, "rollout.max_staleness=1")
+
+
+def test_fsdp_refuses_a_small_difference_in_bfloat16(job, monkeypatch):
+    forward = transformers.Olmo2ForCausalLM.forward
+
+    def scaled(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.logits = 1.03 * output.logits
+        return output
+
+    monkeypatch.setattr(transformers.Olmo2ForCausalLM, "forward", scaled)
+    with pytest.raises(UserError, match="Olmo2ForCausalLM cannot be trained"):
+        job.train("engine.backend=fsdp", "model.dtype=bfloat16", model="olmo2")
+
+
+def test_fsdp_refuses_a_long_window_that_packing_misses(job, tmp_path, monkeypatch):
+    source = tiny.write("gemma2", tmp_path / "source", sliding_window=4096, max_position_embeddings=8192)
+    options = ("engine.backend=fsdp", f"model.path={source}")
+    exported = job.train(*options, name="sound").model
+    assert json.loads((exported / "config.json").read_text())["sliding_window"] == 4096
+    settings_of = hugging_face.settings_of
+    monkeypatch.setattr(hugging_face, "settings_of", lambda *args: (settings_of(*args)[0], None))
+    with pytest.raises(UserError, match="Gemma2ForCausalLM cannot be trained"):
+        job.train(*options)
+
+
+LIBRARY_USE = """
+import logging, warnings
+import archspan.bridge
+from archspan.megatron import ranks
+
+ranks.initialize(archspan.bridge.Layout())
+for name in ("megatron.core", "torch.utils.cpp_extension"):
+    warnings.warn_explicit(f"warned by {name}", UserWarning, "file.py", 1, module=name)
+    logging.getLogger(name).warning(f"logged by {name}")
+"""
+
+
+def test_the_bridge_as_a_library_hides_no_warning():
+    shown = subprocess.run(
+        [sys.executable, "-c", LIBRARY_USE], capture_output=True, text=True, check=True
+    ).stderr
+    for name in ("megatron.core", "torch.utils.cpp_extension"):
+        assert f"warned by {name}" in shown and f"logged by {name}" in shown
