@@ -10,7 +10,7 @@ from PIL import Image
 from support import SMOLLM, SMOLVLM, Run
 
 import archspan
-from archspan.data.tasks import shapes, sums
+from archspan.data.tasks import choices, shapes, sums
 from archspan.device import resolve_dtype
 from archspan.rewards.builtin import last_number
 
@@ -35,13 +35,13 @@ def accuracy(model, tokenizer, inputs, answers, **options):
     ) / len(answers)
 
 
-def sums_accuracy(folder, **options):
-    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(folder), list(sums("val"))
+def text_accuracy(folder, task, **options):
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(folder), list(task("val"))
     inputs = tokenizer.apply_chat_template(
         [row["prompt"] for row in rows], add_generation_prompt=True, return_tensors="pt"
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=resolve_dtype("auto"))
-    return accuracy(model, tokenizer, inputs, [row["answer"] for row in rows], max_new_tokens=16, **options)
+    return accuracy(model, tokenizer, inputs, [row["answer"] for row in rows], **options)
 
 
 def shapes_accuracy(folder, shuffled):
@@ -66,9 +66,32 @@ def shapes_accuracy(folder, shuffled):
 def test_quickstart(tmp_path):
     folder = archspan.train("quickstart", f"trainer.output_dir={tmp_path / 'grpo'}")
     assert gain(Run(folder.parent)) >= 0.35
-    before, after = (sums_accuracy(own, do_sample=True, top_k=0) for own in (SMOLLM, folder))
+    before, after = (
+        text_accuracy(own, sums, max_new_tokens=16, do_sample=True, top_k=0) for own in (SMOLLM, folder)
+    )
     print(f"in transformers: {before:.3f} to {after:.3f}")
     assert after - before >= 0.35
+
+
+def test_greedy_accuracy_rises_where_sharpening_cannot_help(tmp_path):
+    folder = archspan.train(
+        "quickstart",
+        "data.train=builtin:choices/train",
+        "data.val=builtin:choices/val",
+        "rollout.max_new_tokens=3",
+        "rollout.samples_per_prompt=16",
+        "rollout.val_temperature=0",
+        "optim.lr=2e-5",
+        "trainer.steps=12",
+        f"trainer.output_dir={tmp_path / 'choices'}",
+    )
+    run = Run(folder.parent)
+    assert gain(run) >= 0.35 and run.column("val/reward/mean")[0] < 0.3
+    before, after = (
+        text_accuracy(own, choices, max_new_tokens=3, do_sample=False) for own in (SMOLLM, folder)
+    )
+    print(f"greedy, in transformers: {before:.3f} to {after:.3f}")
+    assert before < 0.3 and after - before >= 0.35
 
 
 VARIANTS = {

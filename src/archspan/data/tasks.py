@@ -25,6 +25,17 @@ def sum_chats(split: str) -> Iterator[Row]:
         yield {"messages": [*row["prompt"], {"role": "assistant", "content": row["answer"]}]}
 
 
+def choices(split: str) -> Iterator[Row]:
+    """Say one of two numbers, and stop. A small model's likeliest reply is wrong, so sharpening cannot solve it."""
+    pairs = [(a, b) for a in range(10, 100) for b in range(a + 1, 100)]
+    rng = random.Random(0)
+    rng.shuffle(pairs)
+    for pair in pairs[64:1064] if split == "train" else pairs[:64]:
+        wanted, other = rng.sample(pair, 2)
+        question = f"Say {wanted}, not {other}. Reply with just the number."
+        yield {"prompt": [{"role": "user", "content": question}], "answer": str(wanted)}
+
+
 def shapes(split: str) -> Iterator[Row]:
     """One to five shapes to count. The question is always the same, so only the picture can answer it."""
     from PIL import Image, ImageDraw
@@ -50,6 +61,6 @@ def shapes(split: str) -> Iterator[Row]:
 
 TASKS: dict[str, Callable[[], Iterator[Row]]] = {
     f"{task.__name__}/{split}": partial(task, split)
-    for task in (sums, sum_chats, shapes)
+    for task in (sums, sum_chats, choices, shapes)
     for split in ("train", "val")
 }
