@@ -39,6 +39,8 @@ from archspan.rewards.pool import RewardPool
         (r"\boxed{x = 0.0000001}", "0", 0),
         (r"\boxed{0.0000001}", r"\frac{1}{10^7}", 1),
         (r"\boxed{0.333333}", r"\frac{1}{3}", 1),
+        (r"\boxed{0.1234561}", "0.1234564", 0),
+        (r"\boxed{0.333333}", 1 / 3, 1),
         (r"\boxed{0.083333}", r"\frac{1}{12}", 1),
         (r"\boxed{7}", 7.0, 1),
         (r"\boxed{50\%}", "0.5", 1),

@@ -50,6 +50,7 @@ def are_equal(expected: object, given: str) -> bool:
             decimals, precision = timeout(TIMEOUT_S)(_tolerances)([*gold, *answer])
         except (TimeoutException, OverflowError, MemoryError):  # such as a tower of powers
             decimals, precision = DECIMALS, PRECISION
+        decimals = max(decimals, min(PRECISION, *map(_decimals_written, readings)))
         if verify(gold, answer, float_rounding=decimals, numeric_precision=precision):
             return True
     return False
@@ -64,6 +65,10 @@ def _readings(answer: object) -> list[str]:
     text = POWER_OF_TEN.sub(_in_digits, text)
     plain = E_NOTATION.sub(_in_digits, text)
     return [plain, text] if plain != text and re.search(r"\de[-+]", text) else [plain]
+
+
+def _decimals_written(reading: str) -> int:
+    return min(map(len, re.findall(r"\.(\d+)", reading)), default=0)
 
 
 def _in_digits(number: re.Match[str]) -> str:
