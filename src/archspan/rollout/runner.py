@@ -12,16 +12,21 @@ from archspan.data.encoder import Encoder
 from archspan.episode import Episode
 from archspan.errors import RunError, UserError
 from archspan.rewards.pool import RewardPool
+from archspan.rollout.activity import Activity, DaemonThreads, track_processes
 from archspan.rollout.agents import Agents
 from archspan.rollout.backend import Backend
 from archspan.rollout.conversation import Conversation
 from archspan.rollout.request import Request
 
+WIND_DOWN_S = 2
+
 
 class EventLoop:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        self.loop.set_default_executor(DaemonThreads())
+        self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        self.thread.start()
 
     def start[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
@@ -35,6 +40,7 @@ class EventLoop:
             self.loop.stop()
 
         self.start(wind_down())
+        self.thread.join(WIND_DOWN_S)  # so that cancelled agents end what they started
 
 
 class Runner:
@@ -49,6 +55,7 @@ class Runner:
             rewards,
         )
         self.events = EventLoop()
+        track_processes()
 
     def submit(self, openings: Sequence[Request]) -> Future[list[Episode]]:
         """Returns once every episode has made its first request, so that they are sampled as one batch."""
@@ -71,19 +78,25 @@ class Runner:
             return self.events.start(coroutine).result(self.config.agent_timeout_s)
         except TimeoutError:
             raise RunError(
-                "An agent or an async tool has blocked the event loop for rollout.agent_timeout_s. "
-                "Move slow work into a plain function, or into asyncio.to_thread."
+                "An agent has blocked the event loop for rollout.agent_timeout_s. "
+                "Move slow work into a tool, or into asyncio.to_thread."
             ) from None
 
     async def _episode(self, opening: Request) -> Episode:
         conversation = Conversation(opening, self.backend, self.encoder, self.config.max_turns)
         task, failure = opening.prompt.task, None
+        activity = Activity()
+        activity.adopt()
         try:
             async with asyncio.timeout(self.config.agent_timeout_s) as conversation.deadline:
                 await self.agents.of(task)(conversation)
         except (UserError, RunError):
             raise
+        except asyncio.CancelledError:
+            activity.end()
+            raise
         except (Exception, SystemExit):
+            activity.end()
             timed_out = conversation.deadline.expired()
             failure = (
                 "The agent took longer than rollout.agent_timeout_s." if timed_out else traceback.format_exc()
