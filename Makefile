@@ -26,7 +26,6 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(INSTALL) --group bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 bench-sim: install

@@ -160,10 +160,12 @@ def test_a_tool_class_in_verls_form(play):
     assert "[42]" in masked and extra_info == {"tool_rewards": [0.25]}
 
 
-@pytest.mark.parametrize(("options", "turns"), [({"max_turns": 2}, 2), ({"room": 80}, 1)])
-def test_turns_and_length_are_bounded(play, options, turns):
+@pytest.mark.parametrize(
+    ("options", "turns", "reason"), [({"max_turns": 2}, 2, "max_turns"), ({"room": 80}, 1, "length")]
+)
+def test_turns_and_length_are_bounded(play, options, turns, reason):
     episode, _, _ = play(*[call("echo", text="x")] * 9, **options)
-    assert (episode.turns, episode.finish_reason, episode.response_mask[-1]) == (turns, "length", 1)
+    assert (episode.turns, episode.finish_reason, episode.response_mask[-1]) == (turns, reason, 1)
 
 
 def test_the_calculator_runs_no_code():

@@ -46,3 +46,14 @@ def dry_run(config: ConfigSource, *overrides: str, supervised: bool = False) -> 
     from archspan.trainer.dry_run import describe_run
 
     describe_run(checked)
+
+
+def preview(config: ConfigSource, *overrides: str, rows: int = 3) -> None:
+    """Print the first rows of an RL or SFT config as the model will see them, with the trained tokens marked."""
+    silence_libraries()
+    from archspan.recipes import load_either
+
+    checked = load_either(config, overrides)
+    from archspan.trainer import preview
+
+    preview.preview(checked, rows)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from torch import Tensor
 
+FinishReason = Literal["stop", "length", "max_turns"]
+
 
 @dataclass(eq=False)
 class Prompt:
@@ -41,12 +43,14 @@ class Episode:
     version: int = 0  # how many steps had been trained when sampling began
     group: int = 0
     sample: int = 0
-    finish_reason: Literal["stop", "length"] = "stop"
+    finish_reason: FinishReason = "stop"
     response: str = ""
     reward: float | None = None  # None if the reward failed
     reward_error: str | None = None
     reward_metrics: dict[str, float] = field(default_factory=dict)
     greedy_reward: float | None = None  # that of the prompt's greedy response, if the estimator needs it
+    # With several turns: the model's, and what was answered to each, as assistant and user messages.
+    transcript: list[dict[str, Any]] = field(default_factory=list)
     turns: int = 1  # how often the model spoke
     # One value per response token: rollout_logprobs, logprobs, advantages, loss_weights and so on.
     per_token: dict[str, Tensor] = field(default_factory=dict)

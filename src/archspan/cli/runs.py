@@ -50,6 +50,16 @@ def sft(config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False
         )
 
 
+@app.command()
+def preview(
+    config: ConfigName,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=1, help="How many rows to show.")] = 3,
+) -> None:
+    """Show the first rows as the model will see them, with the trained tokens marked."""
+    api.preview(config, *overrides or (), rows=rows)
+
+
 @app.command("eval")
 def evaluate(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Sample and score the validation set with model.path."""

@@ -49,6 +49,8 @@ class RolloutConfig(Section):
     """The limit on a response."""
     min_new_tokens: Count = 0
     """No stop token is drawn until a response is this long."""
+    stop_tokens: Annotated[list[Count | Text], Listed] = []
+    """Further tokens that end a turn, by their text or id. The model's own do, and so does its template's."""
     temperature: Positive = 1.0
     """Divides the logits, in the sampler and the trainer alike."""
     top_k: Count = 0

@@ -5,22 +5,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import transformers
 from PIL import Image
 from torch import Tensor
 
+from archspan.chat import Messages, Rendered, Renderer, Turn
+from archspan.chat.grammar import TAG
+from archspan.chat.messages import text_of
+from archspan.chat.template import Template
 from archspan.config.schema import DataConfig
 from archspan.data.rows import Row
+from archspan.episode import Prompt
 from archspan.errors import UserError, suggest
 
-Messages = list[dict[str, Any]]
 NOT_FOR_THE_TOWER = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
+REASONING_TAGS = ("<think>", "</think>")
 
 
 class Encoder:
-    def __init__(self, folder: Path, config: DataConfig, sees_images: bool = False) -> None:
-        self.config = config
+    def __init__(
+        self,
+        folder: Path,
+        config: DataConfig,
+        sees_images: bool = False,
+        stop_tokens: Sequence[str | int] = (),
+    ) -> None:
+        self.config, self.template_name = config, config.chat_template or "The model's chat template"
         try:
             loader = transformers.AutoProcessor if sees_images else transformers.AutoTokenizer
             self.templater = loader.from_pretrained(folder, trust_remote_code=False)
@@ -40,11 +50,62 @@ class Encoder:
         self._check_processor_options()
         model = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.vocab_size: int = model.get_text_config().vocab_size
-        self.stop_ids = _stop_ids(folder, model, self.tokenizer)
+        self.chat = Renderer(Template(self.templater, sees_images, config.template_kwargs))
+        self.stop_ids = _stop_ids(folder, model, self.tokenizer) | set(map(self._stop_token, stop_tokens))
+        if config.string_prompts == "chat":
+            self.stop_ids |= self._ends_of_turns()
         self.special = tuple(
             token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special
         )
+        self._unspoken = {
+            token_id
+            for token_id, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in REASONING_TAGS
+        }
         self._image_tokens: dict[tuple[int, int], int] = {}
+
+    def _single_id(self, text: str) -> int | None:
+        token_id = self.tokenizer.convert_tokens_to_ids(text)
+        if token_id is not None and self.tokenizer.convert_ids_to_tokens(token_id) == text:
+            return token_id
+        ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        return ids[0] if len(ids) == 1 and self.decode(ids, special=True) == text else None
+
+    def _stop_token(self, token: str | int) -> int:
+        token_id = token if isinstance(token, int) else self._single_id(token)
+        if token_id is None or token_id >= self.vocab_size:
+            raise UserError(
+                f"rollout.stop_tokens: {token!r} is not one token of this model. Give its text or id."
+            )
+        return token_id
+
+    def _ends_of_turns(self) -> set[int]:
+        """The template's, where the model's files name none of them, as a base model's do not."""
+        try:
+            grammar = self.chat.grammar({})
+        except UserError:  # it is refused only by what needs its turns
+            return set()
+        ends = [grammar.call_closer] if grammar.call_closer not in grammar.footer else []
+        tags = TAG.findall(grammar.final_footer)
+        if not any(self._single_id(tag) in self.stop_ids for tag in tags):
+            ends.append(tags[-1])
+        ids = (self._single_id(tag) for tag in ends)
+        return {token_id for token_id in ids if token_id is not None and token_id < self.vocab_size}
+
+    def check_template(self, with_tools: bool = False) -> None:
+        """Refuse a template whose turns, or calls, do not read back, or at whose end the model would not stop."""
+        try:
+            self.chat.check_chat()
+            if with_tools:
+                self.chat.check_tools()
+            footer = self.chat.grammar({}).final_footer
+            if self.stop_ids.isdisjoint(self.tokenize([footer])[0]):
+                raise UserError(
+                    f"it ends an assistant turn with {footer!r}, which holds none of the model's stop tokens, so the "
+                    "model could not learn to stop. End it with one, or name its last token in rollout.stop_tokens."
+                )
+        except UserError as error:
+            raise UserError(f"{self.template_name} cannot be used: {error}") from None
 
     def _check_processor_options(self) -> None:
         known = self.processor.image_processor.valid_kwargs.__annotations__ if self.processor else {}
@@ -61,34 +122,28 @@ class Encoder:
             or row.text.startswith(self.special)
         )
 
-    def render(self, messages: Messages, add_generation_prompt: bool, **options: Any) -> str:
-        if not self.templater.chat_template:
-            raise UserError(
-                "the model has no chat template to render messages with. "
-                "Give prompts as plain strings, or set data.chat_template to a Jinja file."
-            )
-        if self.processor:  # a processor's template may take only typed parts
-            messages = [
-                message | {"content": [{"type": "text", "text": message["content"]}]}
-                if isinstance(message["content"], str)
-                else message
-                for message in messages
-            ]
-        options = self.config.template_kwargs | options
-        try:
-            return self.templater.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"the chat template refuses it: {error}") from None
-
-    def prompt_text(self, row: Row) -> str:
+    def prompt(self, row: Row) -> Rendered:
         if row.text is None or not self.is_raw(row):
-            return self.render(row.messages, True, **row.template_kwargs)
+            return self.chat.prompt(row.messages, row.template_kwargs)
         # A template writes its own BOS. Raw text gets the tokenizer's, unless it has one already.
         bos = self.tokenizer.bos_token
         adds_bos = bos and self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
-        return bos + row.text if adds_bos and not row.text.startswith(bos) else row.text
+        return Rendered(bos + row.text if adds_bos and not row.text.startswith(bos) else row.text)
+
+    def after_turn(self, prompt: Prompt, turn: Turn, stop_id: int | None, replies: Messages) -> list[int]:
+        """The ids between a sampled turn and the model's next. Without a `stop_id`, the turn was cut off."""
+        # A reply that spells out a special token must not be able to end its turn, or to stand for an image.
+        replies = [reply | {"content": self.defused(text_of(reply))} for reply in replies]
+        system = [message for message in prompt.messages[:1] if message["role"] in ("system", "developer")]
+        ended_with = None if stop_id is None else self.decode([stop_id], special=True)
+        before, text = self.chat.after_turn(system, turn, ended_with, replies, prompt.template_kwargs)
+        # Some tokenizers put a space before a text's first word, so it is encoded after the tag that it follows.
+        skipped, ids = self.tokenize([before, before + text])
+        return ids[len(skipped) :] if ids[: len(skipped)] == skipped else self.tokenize([text])[0]
+
+    def spoken(self, ids: Sequence[int]) -> str:
+        """Sampled ids as text, without any special tokens but those around reasoning."""
+        return self.decode([token for token in ids if token not in self._unspoken], special=True)
 
     def defused(self, text: str) -> str:
         """The text with a zero-width space inside each special token, which makes it plain text."""
@@ -97,10 +152,25 @@ class Encoder:
         return text
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._encode(texts)["input_ids"]
+
+    def tokenize_rendered(self, chats: Sequence[Rendered]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Each text's ids, and the ranges of them that are trained."""
+        encoded = self._encode([chat.text for chat in chats])
+        if not self.tokenizer.is_fast and any(chat.trained for chat in chats):
+            raise UserError(
+                "SFT needs to know where each token lies, so the model must have a tokenizer.json."
+            )
+        return [
+            (ids, chat.trained_tokens(encoded.encodings[index].offsets) if chat.trained else [])
+            for index, (chat, ids) in enumerate(zip(chats, encoded["input_ids"], strict=True))
+        ]
+
+    def _encode(self, texts: Sequence[str]) -> Any:
         encoded = self.tokenizer(
             list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
-        )["input_ids"]
-        if (largest := max(map(max, filter(None, encoded)), default=0)) >= self.vocab_size:
+        )
+        if (largest := max(map(max, filter(None, encoded["input_ids"])), default=0)) >= self.vocab_size:
             raise UserError(
                 f"The tokenizer gives {self.decode([largest], special=True)!r} the id {largest}, but the model has "
                 f"only {self.vocab_size} embeddings. Use the model's own tokenizer, or resize its embeddings."

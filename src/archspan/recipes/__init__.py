@@ -3,11 +3,11 @@
 import json
 import random
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from archspan.config.load import load_config
+from archspan.config.load import load_config, read_sections
 from archspan.config.schema import Config, SftConfig
 from archspan.data.tasks import sums
 from archspan.errors import UserError, suggest
@@ -34,6 +34,14 @@ def load_rl(config: str | Path | dict[str, Any], overrides: Iterable[str] = ()) 
 
 def load_sft(config: str | Path | dict[str, Any], overrides: Iterable[str] = ()) -> SftConfig:
     return load_config(SftConfig, _locate(config), overrides)
+
+
+def load_either(config: str | Path | dict[str, Any], overrides: Sequence[str] = ()) -> Config | SftConfig:
+    """A config that has a reward is for RL."""
+    located = _locate(config)
+    keys = [*(located if isinstance(located, dict) else read_sections(located)), *overrides]
+    is_rl = any(str(key).startswith("reward") for key in keys)
+    return (load_rl if is_rl else load_sft)(config, overrides)
 
 
 def write_starter(folder: Path) -> None:

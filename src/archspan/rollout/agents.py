@@ -9,7 +9,7 @@ from archspan.config.rollout import RolloutConfig
 from archspan.errors import UserError, suggest
 from archspan.files import find_function
 from archspan.rollout.conversation import Conversation
-from archspan.rollout.tools import Toolbox, parse_calls
+from archspan.rollout.tools import Toolbox
 
 Agent = Callable[[Conversation], Awaitable[None]]
 
@@ -45,6 +45,11 @@ class Agents:
             raise UserError(f"its agent_name is {name!r}, which this run does not have. {hint}")
         return self.builtin[named]
 
+    @property
+    def has_turns(self) -> bool:
+        """Whether the model may be answered, which takes a template whose turns are understood."""
+        return self.default is not single_turn or bool(self.toolbox.schemas)
+
     def template_kwargs(self, task: dict[str, Any]) -> dict[str, Any]:
         shows_tools = self.of(task) is not single_turn and self.toolbox.schemas
         return {"tools": self.toolbox.schemas} if shows_tools else {}
@@ -53,14 +58,15 @@ class Agents:
         rewards = conversation.extra_info.setdefault("tool_rewards", [])
         while True:
             reply = await conversation.generate()
-            calls = parse_calls(reply.text)
+            calls = reply.tool_calls
             if not calls or reply.finish_reason != "stop":
                 return
-            results = []
-            if conversation.is_open:  # else nobody would read them
-                results = await asyncio.gather(
-                    *(self.toolbox.run(call, conversation.task, index) for index, call in enumerate(calls))
-                )
+            if not conversation.is_open:  # nobody would read the results
+                conversation.observe([])  # which records why the episode ends
+                return
+            results = await asyncio.gather(
+                *(self.toolbox.run(call, conversation.task, index) for index, call in enumerate(calls))
+            )
             rewards += [result.reward for result in results if result.reward is not None]
             if not conversation.observe([{"role": "tool", "content": result.text} for result in results]):
                 return

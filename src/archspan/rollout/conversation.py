@@ -1,16 +1,23 @@
 """An episode as an agent builds it. Sampled ids are kept as they were drawn, and never encoded again."""
 
 import asyncio
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
 
-from archspan.data.encoder import Encoder, Messages
-from archspan.data.turns import reply_ids
-from archspan.episode import Episode
+from archspan.chat import Messages, ToolCall, Turn
+from archspan.chat.messages import text_of
+from archspan.data.encoder import Encoder
+from archspan.episode import Episode, FinishReason
 from archspan.rollout.backend import Backend
 from archspan.rollout.request import Request
+
+OPENED_REASONING = re.compile(r"(<think>|<\|channel>thought|\[THINK\])\s*\Z")
+TAIL_TOKENS = 24  # enough for any of those
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,32 @@ class Reply:
     text: str  # with any special tokens but the one that ended it
     ids: list[int]
     finish_reason: Literal["stop", "length"]
+    _parse: Callable[[], Turn] = field(repr=False, compare=False)
+
+    @cached_property
+    def turn(self) -> Turn:
+        return self._parse()
+
+    @property
+    def content(self) -> str:
+        return self.turn.content
+
+    @property
+    def reasoning(self) -> str:
+        return self.turn.reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.turn.tool_calls
+
+
+@dataclass
+class _Exchange:
+    """One of the model's turns, and the messages that answer it."""
+
+    prefill: str  # the start of reasoning that was written for the model
+    ids: list[int] = field(default_factory=list)
+    replies: Messages = field(default_factory=list)
 
 
 class Conversation:
@@ -30,7 +63,8 @@ class Conversation:
         self._ids: list[int] = []
         self._mask: list[int] = []
         self._logprobs: list[float] = []
-        self._finish_reason: Literal["stop", "length"] = "stop"
+        self._exchanges: list[_Exchange] = []
+        self._finish_reason: FinishReason = "stop"
         self.deadline = asyncio.timeout(None)
 
     @property
@@ -62,22 +96,69 @@ class Conversation:
         if due:
             self.deadline.reschedule(due + clock() - started)
 
+        if not self._exchanges or self._exchanges[-1].replies:  # else the same turn goes on
+            self._exchanges.append(_Exchange(self._prefill(request.prompt.ids)))
+        exchange = self._exchanges[-1]
+        exchange.ids = exchange.ids + completion.ids
         self.turns += 1
         self._finish_reason = completion.finish_reason
         self._extend(completion.ids, 1, completion.logprobs)
-        spoken = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids
-        return Reply(self._encoder.decode(spoken, special=True), completion.ids, completion.finish_reason)
+        self._stop_id = completion.ids[-1] if completion.finish_reason == "stop" else None
+        end = None if self._stop_id is None else -1
+        text = self._encoder.decode(completion.ids[:end], special=True)
+        parse = partial(self._parse, exchange.prefill, exchange.ids[:end], self.turns)
+        self._last = Reply(text, completion.ids, completion.finish_reason, parse)
+        self._sampled_up_to = len(self._ids)
+        return self._last
+
+    def _prefill(self, context: list[int]) -> str:
+        opened = OPENED_REASONING.search(self._encoder.decode(context[-TAIL_TOKENS:], special=True))
+        if not self._exchanges and self.messages and self.messages[-1]["role"] == "assistant":
+            words = text_of(self.messages[-1])
+            if words.rfind("<think>") > words.rfind("</think>"):
+                return "<think>"
+        return opened[0] if opened else ""
+
+    def _parse(self, prefill: str, ids: list[int], number: int) -> Turn:
+        text = self._encoder.decode(ids, special=True)
+        return self._encoder.chat.parse(text, prefill, self._opening.prompt.template_kwargs, number)
 
     def observe(self, messages: Messages) -> bool:
-        """Add tool or user messages, outside the loss. Gives False, and adds nothing, if no reply would fit."""
-        if self._finish_reason != "stop" or not self.turns:
+        """Add tool or user messages, outside the loss. Gives False, and adds nothing, if no reply would fit.
+
+        A turn that `generate` cut off is closed first, also outside the loss.
+        """
+        if not self.turns:
             return False
-        ids = reply_ids(self._encoder, messages, self._opening.prompt.template_kwargs)
-        if not self.is_open or len(ids) >= self.room:
+        if not self.is_open:
+            self._finish_reason = "max_turns" if self.room > 0 else "length"
+            return False
+        if not messages:
+            raise ValueError("observe() needs at least one message.")
+        exchange, sampled = self._exchanges[-1], self._sampled_up_to
+        replies = [*exchange.replies, *messages]  # a second call adds to the first
+        ids = self._encoder.after_turn(self._opening.prompt, self._last.turn, self._stop_id, replies)
+        if sampled + len(ids) >= self._opening.max_new_tokens:
             self._finish_reason = "length"
             return False
+        exchange.replies = replies
+        del self._ids[sampled:], self._mask[sampled:], self._logprobs[sampled:]
         self._extend(ids, 0, [0.0] * len(ids))
         return True
+
+    def own_text(self) -> str:
+        """What the model itself said, with any <think> that the template opened for it."""
+        return "\n".join(map(self._said, self._exchanges))
+
+    def _said(self, exchange: _Exchange) -> str:
+        return exchange.prefill + self._encoder.spoken(exchange.ids)
+
+    def _transcript(self) -> Messages:
+        messages = []
+        for exchange in self._exchanges:
+            messages.append({"role": "assistant", "content": self._said(exchange)})
+            messages.append({"role": "user", "content": "\n".join(map(text_of, exchange.replies))})
+        return messages[:-1]
 
     def _extend(self, ids: list[int], mask: int, logprobs: list[float]) -> None:
         self._ids += ids
@@ -93,6 +174,7 @@ class Conversation:
             self._mask[:end],
             finish_reason=self._finish_reason,
             response=self._encoder.decode(self._ids[:end]),
+            transcript=self._transcript() if len(self._exchanges) > 1 else [],
             turns=self.turns,
             per_token={"rollout_logprobs": torch.tensor(self._logprobs[:end])},
         )

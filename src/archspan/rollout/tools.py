@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import pydantic
 
+from archspan.chat import ToolCall
 from archspan.config.load import read_sections
 from archspan.config.rollout import RolloutConfig
 from archspan.errors import UserError, some
 from archspan.files import find_function
 from archspan.rollout.calculator import calculator
-
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
 class ToolResult(NamedTuple):
@@ -29,11 +28,6 @@ class ToolResult(NamedTuple):
 Tool = Callable[
     [dict[str, Any], dict[str, Any]], Awaitable[ToolResult]
 ]  # of the arguments and the row's task
-
-
-def parse_calls(text: str) -> list[str]:
-    """The bodies of a turn's calls, in the Hermes format."""
-    return [part.partition(CLOSE)[0] for part in text.split(OPEN)[1:]]
 
 
 class Toolbox:
@@ -50,11 +44,13 @@ class Toolbox:
                 self.tools[schema["function"]["name"]] = tool
                 self.schemas.append(schema)
 
-    async def run(self, call: str, task: dict[str, Any], index: int = 0) -> ToolResult:
+    async def run(self, call: ToolCall, task: dict[str, Any], index: int = 0) -> ToolResult:
         """`index` is the call's place in its turn."""
         try:
             if index >= self.config.max_calls_per_turn:
                 raise ValueError(f"a turn can make at most {self.config.max_calls_per_turn} calls")
+            if call.error:
+                return ToolResult(f"Error: {call.error}")
             name, arguments = self._parse(call)
             async with asyncio.timeout(self.config.tool_timeout_s):
                 text, reward = await self.tools[name](arguments, task)
@@ -69,13 +65,10 @@ class Toolbox:
             text = f"{text[: limit - limit // 2]} [cut] {text[len(text) - limit // 2 :]}"
         return ToolResult(text.encode(errors="replace").decode(), reward)
 
-    def _parse(self, call: str) -> tuple[str, dict[str, Any]]:
-        match json.loads(call):
-            case {"name": str(name)} if name not in self.tools:
-                raise ValueError(f"there is no tool {name}; the tools are {some(self.tools, 30)}")
-            case {"name": str(name), **rest} if isinstance(arguments := rest.get("arguments", {}), dict):
-                return name, arguments
-        raise ValueError('a call is {"name": ..., "arguments": {...}}')
+    def _parse(self, call: ToolCall) -> tuple[str, dict[str, Any]]:
+        if call.name not in self.tools:
+            raise ValueError(f"there is no tool {call.name}; the tools are {some(self.tools, 30)}")
+        return call.name, call.arguments
 
 
 def _function(spec: str) -> tuple[dict[str, Any], Tool]:

@@ -38,8 +38,9 @@ class Job:
             self._check_role(name)
             bridge.source.check()
         actor = self.bridges[ACTOR]
+        stop_tokens = config.rollout.stop_tokens if isinstance(config, Config) else ()
         with actor.source.companions() as folder:
-            self.encoder = Encoder(folder, config.data, actor.blueprint.vision is not None)
+            self.encoder = Encoder(folder, config.data, actor.blueprint.vision is not None, stop_tokens)
         chat = ChatDefaults(
             self.encoder.templater.chat_template, config.data.template_kwargs, self.encoder.stop_ids
         )
@@ -115,6 +116,11 @@ class Job:
                 console.note(
                     f"Skipping {len(data.overlong):,} of {len(data) + len(data.overlong):,} {name} rows that are "
                     f"longer than data.max_prompt_tokens ({self.config.data.max_prompt_tokens}): {some(data.overlong)}."
+                )
+            for what, rows in sorted(data.dropped.items()):
+                console.note(
+                    f"The chat template drops {what} from {rows:,} of {len(data):,} {name} rows, so the model does "
+                    "not see that. `archspan preview` shows rows; data.chat_template names another template."
                 )
         if self.train.wrapped:
             console.note(
@@ -195,9 +201,10 @@ class RlJob(Job):
             raise UserError(
                 "rollout.cuda_graphs needs a model without experts, and a RoPE that does not vary."
             )
-        greeting = [{"role": "user", "content": "."}]
         tools = self.agents.toolbox.schemas
-        if tools and encoder.render(greeting, True, tools=tools) == encoder.render(greeting, True):
+        if self.agents.has_turns and encoder.templater.chat_template:
+            encoder.check_template(with_tools=bool(tools))
+        if tools and not encoder.chat.template.shows_tools:
             console.note(
                 "This chat template does not show tools to the model. Describe them in your prompts."
             )

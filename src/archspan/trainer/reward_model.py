@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from archspan.bridge import AutoBridge
+from archspan.chat.messages import text_of
 from archspan.config.schema import Config, DataConfig
 from archspan.data.encoder import Encoder
 from archspan.engine.protocol import Head
@@ -20,14 +21,13 @@ class RewardModel:
 
     def _ids(self, episode: Episode) -> list[int]:
         """A classifier sees no images, so a message keeps only its text."""
-        messages = [
-            m
-            if isinstance(m["content"], str)
-            else m | {"content": "".join(p.get("text", "") for p in m["content"])}
-            for m in (*episode.prompt.messages, {"role": "assistant", "content": episode.response})
-        ]
+        messages = [message | {"content": text_of(message)} for message in episode.prompt.messages]
+        first, *rest = episode.transcript or [{"role": "assistant", "content": episode.response}]
+        if messages and messages[-1]["role"] == "assistant":  # the model went on from these words
+            first = first | {"content": messages.pop()["content"] + first["content"]}
+        messages += [first, *rest]
         if self.encoder.templater.chat_template:
-            ids = self.encoder.tokenize([self.encoder.render(messages, False)])[0]
+            ids = self.encoder.tokenize([self.encoder.chat.text(messages, {})])[0]
         else:
             ids = self.encoder.tokenizer("".join(message["content"] for message in messages))["input_ids"]
         while (

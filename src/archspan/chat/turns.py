@@ -1,0 +1,102 @@
+"""Finds the assistant's turns in a rendered chat: each lies between two messages that somebody else wrote."""
+
+import re
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from archspan.chat.grammar import Grammar
+from archspan.chat.marks import END, START, Located
+from archspan.chat.messages import Messages
+from archspan.errors import UserError
+
+UNOPENED_REASONING = re.compile(r"\s*(?=</think>)")
+EMPTY_REASONING = re.compile(r"\s*(<think>\s*)?</think>\s*|<\|channel>thought\s*<channel\|>")
+
+
+@dataclass(frozen=True)
+class Span:
+    message: int  # its index
+    header_end: int
+    start: int  # of what the model itself would say
+    stop: int  # after the tag that ends the turn
+
+
+def find_turns(messages: Messages, located: Located, grammar: Grammar) -> list[Span]:
+    """The text must end with a closer, if its last message is the assistant's."""
+    text = located.text
+    others = sorted(
+        place
+        for (index, kind, _), place in located.places.items()
+        if kind == START and messages[index]["role"] != "assistant"
+    )
+    spans: list[Span] = []
+    cursor, role_before = 0, None
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            if (end := located.place(index, END)) is not None and end >= cursor:
+                cursor, role_before = end, message["role"]
+            continue
+        if role_before is None:
+            raise UserError("it starts with an assistant turn, which answers nothing.")
+        following = bisect_left(others, cursor + (role_before != "assistant"))
+        limit = others[following] if following < len(others) else len(text)
+        if role_before == "assistant":
+            spans[-1:] = _split(spans[-1], index, located, grammar)
+            continue
+        opening = grammar.openings.get(role_before, grammar.openings["user"])
+        header = text.find(opening.header, cursor, limit)
+        if header < 0:
+            raise UserError(f"the chat template does not open turn {index} as it opens the assistant's.")
+        header_end = header + len(opening.header)
+        if role_before == "tool" and text.startswith(grammar.header, header_end):  # which its prompt lacks
+            header_end += len(grammar.header)
+        stop = max(
+            (
+                at + len(closer)
+                for closer in grammar.closers
+                if (at := text.rfind(closer, header_end, limit)) >= 0
+            ),
+            default=None,
+        )
+        if stop is None:
+            raise UserError(f"the chat template does not close turn {index} as it closes the assistant's.")
+        spans.append(
+            Span(index, header_end, _after_prefill(text, header_end, opening.prefill, grammar), stop)
+        )
+        cursor, role_before = stop, "assistant"
+    return spans
+
+
+def _after_prefill(text: str, start: int, prefill: str, grammar: Grammar) -> int:
+    """The model never says what a prompt writes for it."""
+    if prefill and text.startswith(prefill, start):
+        padding = UNOPENED_REASONING.match(text, start + len(prefill))
+        return padding.end() if padding else start + len(prefill)
+    if prefill and text.startswith("</think>", start) and not grammar.ends_with_next_role:
+        return start + len(
+            "</think>"
+        )  # it stands for the prefill. TRL's masks train only GLM's, and so do we.
+    return start
+
+
+def _split(span: Span, index: int, located: Located, grammar: Grammar) -> list[Span]:
+    """Two turns in a row lie in one span. A template may also join them, and then they stay one."""
+    text, opening = located.text, grammar.openings["user"]
+    header = grammar.header
+    first_end = located.place(span.message, END) or span.start
+    second = text.find(header, first_end, span.stop) if header else -1
+    if second < 0:
+        return [span]
+    closed = max(
+        (
+            at + len(closer)
+            for closer in grammar.closers
+            if (at := text.rfind(closer, first_end, second)) >= 0
+        ),
+        default=second,
+    )
+    header_end = second + len(header)
+    return [
+        Span(span.message, span.header_end, span.start, closed),
+        Span(index, header_end, _after_prefill(text, header_end, opening.prefill, grammar), span.stop),
+    ]
