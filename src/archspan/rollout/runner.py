@@ -107,6 +107,7 @@ class Runner:
             return episode
         arguments = task | {
             "solution_str": episode.response,
+            "own_text": conversation.own_text(),  # what the built-in rewards judge
             "finish_reason": episode.finish_reason,
             "extra_info": task["extra_info"] | conversation.extra_info,
         }
