@@ -1,5 +1,6 @@
 """All that can be loaded and checked before any worker starts: the reward, the models' files, the data."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -172,17 +173,16 @@ class RlJob(Job):
     def __init__(self, config: Config, training: bool = True) -> None:
         find_function(config.algorithm.advantage, ESTIMATORS, "algorithm.advantage", "advantage")
         find_function(config.algorithm.loss, LOSSES, "algorithm.loss", "loss")
-        self.rewards = RewardPool(config.reward)
-        try:
+        with ExitStack() as stack:
+            self.rewards = stack.enter_context(RewardPool(config.reward))
             self.agents = Agents(config.rollout)
+            stack.callback(self.agents.toolbox.close)
             needs_answer = "ground_truth" in self.rewards.required
             super().__init__(
                 config, training, needs_answer=needs_answer, template_kwargs=self.agents.template_kwargs
             )
             self._check_models()
-        except BaseException:
-            self.rewards.close()
-            raise
+            self.processes = stack.pop_all()
 
     def _check_models(self) -> None:
         bridges, encoder = self.bridges, self.encoder
@@ -210,4 +210,4 @@ class RlJob(Job):
             )
 
     def __exit__(self, *_: object) -> None:
-        self.rewards.close()
+        self.processes.close()

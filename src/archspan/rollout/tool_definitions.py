@@ -1,0 +1,110 @@
+"""Loads what `rollout.tools` names: typed functions, and verl's classes."""
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pydantic
+
+from archspan.config.load import read_sections
+from archspan.errors import UserError
+from archspan.files import find_function
+from archspan.rollout.calculator import calculator
+
+
+class ToolResult(NamedTuple):
+    text: str
+    reward: float | None = None
+
+
+# Takes a call's arguments, and the row's `tools_kwargs` for this tool.
+Tool = Callable[[dict[str, Any], dict[str, Any]], ToolResult | Awaitable[ToolResult]]
+
+
+def load_tools(specs: list[str]) -> tuple[list[dict[str, Any]], dict[str, Tool]]:
+    """Their schemas, and the tools by name."""
+    schemas, tools = [], {}
+    for spec in specs:
+        for schema, tool in _classes(Path(spec)) if spec.endswith((".yaml", ".yml")) else [_function(spec)]:
+            name = schema["function"]["name"]
+            if name in tools:
+                raise UserError(f"rollout.tools has two tools named {name}.")
+            tools[name] = tool
+            schemas.append(schema)
+    return schemas, tools
+
+
+def _function(spec: str) -> tuple[dict[str, Any], Tool]:
+    from transformers.utils import get_json_schema
+
+    function = find_function(spec, {"calculator": calculator}, "rollout.tools", "tool")
+    try:
+        schema, checked = get_json_schema(function), pydantic.validate_call(function)
+    except Exception as error:  # transformers has its own kinds
+        raise UserError(
+            f"rollout.tools: {spec} needs type hints, and a docstring that lists each argument under `Args:`. {error}"
+        ) from None
+
+    def call_plain(arguments: dict[str, Any], options: dict[str, Any]) -> ToolResult:
+        return _as_text(checked(**arguments))
+
+    async def call_async(arguments: dict[str, Any], options: dict[str, Any]) -> ToolResult:
+        return _as_text(await checked(**arguments))
+
+    return schema, call_async if inspect.iscoroutinefunction(function) else call_plain
+
+
+def _as_text(result: object) -> ToolResult:
+    return ToolResult(
+        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    )
+
+
+class _Schema(pydantic.BaseModel):
+    """A tool class is given its schema as an object, and may read any field of it."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    function: "_Schema | None" = None
+
+
+def _classes(path: Path) -> list[tuple[dict[str, Any], Tool]]:
+    """Classes with async `create`, `execute` and `release`, listed under `tools:`."""
+    entries = read_sections(path).get("tools")
+    if not isinstance(entries, list) or not all(isinstance(e, dict) and "class_name" in e for e in entries):
+        raise UserError(
+            f"{path} must have a list under `tools:`, each with class_name, config and tool_schema."
+        )
+    tools: list[tuple[dict[str, Any], Tool]] = []
+    for entry in entries:
+        name, options = str(entry["class_name"]), entry.get("config") or {}
+        if options.get("type", "native") != "native":
+            raise UserError(f"{path}: {name} is of type {options['type']}. Only native tools are supported.")
+        spec = str(path.parent / name) if ".py:" in name else ":".join(name.rsplit(".", 1))
+        kind = find_function(spec, {}, f"{path}, class_name", "")
+        try:
+            given = _Schema(**entry["tool_schema"]) if entry.get("tool_schema") else None
+            instance = kind(config=options, tool_schema=given)
+            schema = entry.get("tool_schema") or instance.tool_schema.model_dump(exclude_none=True)
+            if not schema["function"]["name"]:
+                raise ValueError("its schema has no name")
+            tools.append((schema, partial(_call_instance, instance)))
+        except Exception as error:  # the user's constructor can raise anything
+            raise UserError(f"{path}: {name} could not be set up: {type(error).__name__}: {error}") from None
+    return tools
+
+
+async def _call_instance(tool: Any, arguments: dict[str, Any], options: dict[str, Any]) -> ToolResult:
+    created = await tool.create(create_kwargs=options.get("create_kwargs") or {})
+    identity = created[0] if isinstance(created, tuple) else created
+    try:
+        response, reward, _ = await tool.execute(identity, arguments)
+    finally:
+        await tool.release(identity)
+    if getattr(response, "image", None) or getattr(response, "video", None):
+        raise ValueError("a tool can answer only with text")
+    return ToolResult(
+        str(getattr(response, "text", response) or ""), None if reward is None else float(reward)
+    )
