@@ -153,6 +153,7 @@ class Job:
             "model.freeze_router": config.model.freeze_router,
             "model.freeze_vision": config.model.freeze_vision,
             "data.train": self.train.fingerprint(),
+            "data.train's other columns": self.train.task_fingerprint(),
             "data.shuffle": config.data.shuffle,
             "trainer.seed": config.trainer.seed,
         }
