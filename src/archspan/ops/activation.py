@@ -20,7 +20,8 @@ def gated_pair(gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor])
 @fused({"gate_up": 1, "scale": 1}, differentiable=("gate_up", "scale"), part="activation")
 def gated(gate_up: Tensor, scale: Tensor | None, activation: Callable[[Tensor], Tensor]) -> Tensor:
     """`gate_up` is [tokens, ..., 2 * width]. `scale` is [tokens, 1]: an expert's routing weights."""
-    out = _gated(*gate_up.chunk(2, dim=-1), activation)
+    gate, up = gate_up.chunk(2, dim=-1)
+    out = _gated(gate, up, activation)
     if scale is not None:
         out = out * scale
     return out.to(gate_up.dtype)
