@@ -3,17 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from archspan.device import to_device
 from archspan.ops.attention.kernel import Scoring
 from archspan.ops.attention.plan import Call
 from archspan.ops.fusion import fused
 
 TILE_SCORES = {"cpu": 1 << 21, "cuda": 1 << 26}  # on a CPU they should stay in its cache
 MIN_TILE_QUERIES = 16
+BUNCH_PAIRS = 160 * 160  # up to this many queries times keys, one more tile costs more than masked scores do
+BATCHED_BLOCKS = 4  # this many of one shape are cheaper as a batch than as bunches
 UNSEEN = -1e30  # finite, because a query may see none of a tile's keys
 
 
@@ -73,7 +78,7 @@ def _attend(
 
 @dataclass(frozen=True)
 class _Tile:
-    """Some queries of each of `count` neighbouring blocks of one shape, and the keys that those can see."""
+    """Some queries of each of `count` neighbouring bunches of one shape, and the keys that those can see."""
 
     count: int
     key_heads: int
@@ -81,7 +86,7 @@ class _Tile:
     all_keys: slice
     queries: slice  # of each block
     keys: slice
-    visible: Tensor  # [queries, 2]
+    visible: Tensor  # for each row of the scores
 
     def _view(self, tensor: Tensor, whole: slice, part: slice) -> Tensor:
         """[blocks, key heads, tokens, heads that share a key head, ...]"""
@@ -94,40 +99,78 @@ class _Tile:
     def of_keys(self, tensor: Tensor) -> Tensor:
         return self._view(tensor, self.all_keys, self.keys)
 
-    def visible_by_row(self, heads: int) -> Tensor:
-        return self.visible[None, :, None].expand(
-            self.count * self.key_heads, -1, heads // self.key_heads, -1
-        )
-
 
 def _batched(view: Tensor) -> Tensor:
     """The heads that share a key head become more of its queries."""
     return view.flatten(2, 3).flatten(0, 1)
 
 
-def _tiles(call: Call, heads: int, key_heads: int, device: torch.device) -> Iterator[_Tile]:
-    budget = TILE_SCORES[device.type] // heads
+Bunch = list[tuple[int, int]]  # neighbouring blocks that are computed as one: their queries and keys
+
+
+def _sizes(bunch: Bunch) -> tuple[int, int]:
+    return sum(queries for queries, _ in bunch), sum(keys for _, keys in bunch)
+
+
+def _bunches(call: Call) -> list[Bunch]:
+    bunches: list[Bunch] = []
+    for block, alike in groupby(zip(call.query_lengths, call.key_lengths, strict=True)):
+        count = len(list(alike))
+        for _ in range(count):
+            if bunches and count < BATCHED_BLOCKS and prod(_sizes([*bunches[-1], block])) <= BUNCH_PAIRS:
+                bunches[-1].append(block)
+            else:
+                bunches.append([block])
+    return bunches
+
+
+def _visible(bunch: Bunch, call: Call) -> Tensor:
+    """For each of its queries, the range of its keys that the query sees."""
+    ranges, first = [], 0
+    for queries, keys in bunch:
+        ends = torch.arange(keys - queries + 1, keys + 1) if call.causal else torch.full((queries,), keys)
+        starts = (ends - (call.window or keys)).clamp(min=0)
+        ranges.append(first + torch.stack([starts, ends], dim=1))
+        first += keys
+    return torch.cat(ranges).int()
+
+
+def _cut_into_tiles(call: Call, heads: int, key_heads: int, device: torch.device) -> Iterator[_Tile]:
     first_query = first_key = 0
-    for (queries, keys), alike in groupby(zip(call.query_lengths, call.key_lengths, strict=True)):
-        remaining = len(list(alike))
-        ends = torch.full((queries,), keys, device=device, dtype=torch.int32)
-        if call.causal:
-            ends = torch.arange(keys - queries + 1, keys + 1, device=device, dtype=torch.int32)
-        visible = torch.stack([ends - (call.window or keys), ends], dim=1)
-        rows = max(MIN_TILE_QUERIES, budget // keys)
+    for bunch, alike in groupby(_bunches(call)):
+        (queries, keys), remaining, visible = _sizes(bunch), len(list(alike)), _visible(bunch, call)
+        rows = max(MIN_TILE_QUERIES, TILE_SCORES[device.type] // heads // keys)
         while remaining:
             count = min(remaining, max(1, rows // queries))
             all_queries = slice(first_query, first_query + count * queries)
             all_keys = slice(first_key, first_key + count * keys)
             for start in range(0, queries, rows):
-                stop = min(start + rows, queries)
-                last = keys - queries + stop if call.causal else keys
-                first = max(0, keys - queries + start + 1 - call.window) if call.window else 0
-                seen = visible[start:stop] - first if first else visible[start:stop]
+                part = slice(start, min(start + rows, queries))
+                seen = slice(int(visible[part.start, 0]), int(visible[part.stop - 1, 1]))
+                by_row = (visible[part] - seen.start)[None, :, None].expand(
+                    count * key_heads, -1, heads // key_heads, -1
+                )
                 yield _Tile(
-                    count, key_heads, all_queries, all_keys, slice(start, stop), slice(first, last), seen
+                    count,
+                    key_heads,
+                    all_queries,
+                    all_keys,
+                    part,
+                    seen,
+                    to_device(by_row.reshape(-1, 2), device),
                 )
             first_query, first_key, remaining = all_queries.stop, all_keys.stop, remaining - count
+
+
+_known_tiles: WeakKeyDictionary[Call, dict[tuple[int, int], list[_Tile]]] = WeakKeyDictionary()
+
+
+def _tiles(call: Call, heads: int, key_heads: int, device: torch.device) -> list[_Tile]:
+    """All layers and both passes share them."""
+    known = _known_tiles.setdefault(call, {})
+    if (heads, key_heads) not in known:
+        known[heads, key_heads] = list(_cut_into_tiles(call, heads, key_heads, device))
+    return known[heads, key_heads]
 
 
 class Matmuls:
@@ -144,7 +187,7 @@ class Matmuls:
                 _batched(tile.of_queries(query)),
                 _batched(tile.of_keys(key)),
                 _batched(tile.of_keys(value)),
-                tile.visible_by_row(heads).reshape(-1, 2),
+                tile.visible,
                 scoring,
             )
             for whole, part in zip((out, lse), parts, strict=True):
@@ -172,7 +215,7 @@ class Matmuls:
             scores = queries @ keys.mT
             weights, grad_scores = attention_softmax_gradient(
                 scores.flatten(0, 1),
-                tile.visible_by_row(heads).reshape(-1, 2),
+                tile.visible,
                 scoring,
                 (grads @ values.mT).flatten(0, 1),
                 lses.flatten(),
