@@ -91,12 +91,15 @@ def _python_calls(body: str, _: Parameters) -> list[ToolCall]:
     return calls
 
 
-def _closed(tag: str, next_tags: str) -> str:
-    """A closing tag counts only where the call could end, since an argument may spell it."""
-    return rf"{tag}(?=\s*(?:{next_tags}|\Z))|{tag}(?!.*{tag})"
+def _closed(tag: str, opening: str, start: str = "") -> str:
+    """An argument may spell a closing tag, so one counts only if it is the last before the next call or the end.
+
+    After other words, the next call is known by its `opening` and the `start` of its body.
+    """
+    return rf"{tag}(?=\s*{opening}|(?:(?!{tag}).)*?(?:{opening}{start}|\Z))"
 
 
-TOOL_CALL = ("<tool_call>", _closed("</tool_call>", "<tool_call>"))
+TOOL_CALL = ("<tool_call>", _closed("</tool_call>", "<tool_call>", r'\s*(?:\{\s*"|<function=|[\w.-]+\s*<)'))
 DEEPSEEK_CALL = ("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>")
 DEEPSEEK_FRAMING = "<｜tool▁calls▁(?:begin|end)｜>"
 HERMES = CallFormat("Hermes", *TOOL_CALL, _json_calls)

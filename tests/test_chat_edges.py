@@ -1,0 +1,41 @@
+"""Chats and sampled turns of less usual shapes, under published templates."""
+
+import pytest
+import templates
+
+from archspan.chat import Renderer
+from archspan.chat.template import PROBE_TOOL, Template
+
+TOOLS = {"tools": [PROBE_TOOL]}
+
+
+def renderer(name):
+    return Renderer(Template(templates.tokenizer(name), False, {}))
+
+
+def said(*pairs):
+    return [{"role": role, "content": content} for role, content in pairs]
+
+
+def trained(rendered):
+    return [rendered.text[start:stop] for start, stop in rendered.trained]
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("qwen3", '<tool_call>\n{"name": "probe_tool", "arguments": {"text": "X"}}\n</tool_call>'),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=probe_tool>\n<parameter=text>\nX\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("glm5", "<tool_call>probe_tool<arg_key>text</arg_key><arg_value>X</arg_value></tool_call>"),
+        ("gemma4", '<|tool_call>call:probe_tool{text:<|"|>X<|"|>}<tool_call|>'),
+    ],
+)
+def test_calls_with_words_between_them_are_all_read(name, call):
+    turn = renderer(name).parse(
+        f"{call.replace('X', 'a')}\nAnd then\n{call.replace('X', 'b')} done", "", TOOLS
+    )
+    assert [call.arguments for call in turn.tool_calls] == [{"text": "a"}, {"text": "b"}]
+    assert turn.content.split() == ["And", "then", "done"]
