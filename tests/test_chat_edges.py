@@ -39,3 +39,16 @@ def test_calls_with_words_between_them_are_all_read(name, call):
     )
     assert [call.arguments for call in turn.tool_calls] == [{"text": "a"}, {"text": "b"}]
     assert turn.content.split() == ["And", "then", "done"]
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("llama3_1", "{}; {}"),
+        ("qwen3", "<tool_call>{}\n{}</tool_call>"),
+        ("qwen3", "<tool_call>{}\n<tool_call>{}"),
+    ],
+)
+def test_json_calls_in_a_row_are_all_read(name, form):
+    text = form.format('{"name": "a", "parameters": {}}', '{"name": "b", "parameters": {}}')
+    assert [call.name for call in renderer(name).parse(text, "", TOOLS).tool_calls] == ["a", "b"]

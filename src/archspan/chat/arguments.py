@@ -7,6 +7,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 JSON_NAMES = {"true": True, "false": False, "null": None}
+NEXT_OBJECT = re.compile(r"(?:[\s;,]|<tool_call>)*+(?=\{)")
 GEMMA_TOKEN = re.compile(
     r'<\|"\|>(.*?)<\|"\|>|(?<=[{,])\s*([^\s:,{}\[\]<"][^:,{}\[\]<]*):|\b(None)\b', re.DOTALL
 )
@@ -15,6 +16,17 @@ GEMMA_TOKEN = re.compile(
 def leading_json(text: str) -> Any:
     """Models put raw line breaks in strings, and whatever follows the value is the format's."""
     return json.JSONDecoder(strict=False).raw_decode(text.lstrip())[0]
+
+
+def json_values(text: str) -> list[Any]:
+    """The leading value, and each object that follows it directly or after a separator."""
+    decoder, text = json.JSONDecoder(strict=False), text.lstrip()
+    value, end = decoder.raw_decode(text)
+    values = [value]
+    while separator := NEXT_OBJECT.match(text, end):
+        value, end = decoder.raw_decode(text, separator.end())
+        values.append(value)
+    return values
 
 
 def python_value(node: ast.expr) -> Any:

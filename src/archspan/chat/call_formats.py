@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from archspan.chat.arguments import Schema, gemma_object, leading_json, python_value, untyped_value
+from archspan.chat.arguments import (
+    Schema,
+    gemma_object,
+    json_values,
+    leading_json,
+    python_value,
+    untyped_value,
+)
 from archspan.chat.messages import ToolCall
 
 Parameters = dict[str, dict[str, Schema]]  # each tool's, by name
@@ -35,8 +42,7 @@ def _call(name: Any, arguments: Any, call_id: Any = "") -> ToolCall:
 
 
 def _json_calls(body: str, _: Parameters) -> list[ToolCall]:
-    value = leading_json(body)
-    calls = value if isinstance(value, list) else [value]
+    calls = [call for value in json_values(body) for call in (value if isinstance(value, list) else [value])]
     if not calls or not all(isinstance(call, dict) for call in calls):
         raise ValueError('a call is {"name": ..., "arguments": {...}}')
     return [
