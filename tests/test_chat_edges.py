@@ -52,3 +52,9 @@ def test_calls_with_words_between_them_are_all_read(name, call):
 def test_json_calls_in_a_row_are_all_read(name, form):
     text = form.format('{"name": "a", "parameters": {}}', '{"name": "b", "parameters": {}}')
     assert [call.name for call in renderer(name).parse(text, "", TOOLS).tool_calls] == ["a", "b"]
+
+
+@pytest.mark.parametrize("text", ['{"name": "Bob", "age": 3}', '{"type": "cat"}'])
+def test_an_answer_in_json_is_not_a_call(text):
+    turn = renderer("llama3_1").parse(text, "", TOOLS)
+    assert (turn.content, turn.tool_calls) == (text, ())

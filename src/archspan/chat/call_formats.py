@@ -106,6 +106,11 @@ def _closed(tag: str, opening: str, start: str = "") -> str:
 
 
 TOOL_CALL = ("<tool_call>", _closed("</tool_call>", "<tool_call>", r'\s*(?:\{\s*"|<function=|[\w.-]+\s*<)'))
+# Llama's calls need no tag, so only their keys tell them from an answer in JSON.
+LLAMA_CALL = (
+    r'\A\s*+(?:<\|python_tag\|>\s*+(?=\{)|(?=\{\s*(?:"type"\s*:\s*"function"'
+    r'|"name"\s*:\s*"[^"]*"\s*(?:\}|,\s*"(?:parameters|arguments)"))))'
+)
 DEEPSEEK_CALL = ("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>")
 DEEPSEEK_FRAMING = "<｜tool▁calls▁(?:begin|end)｜>"
 HERMES = CallFormat("Hermes", *TOOL_CALL, _json_calls)
@@ -131,7 +136,7 @@ FORMATS = (
             r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
         ),
     ),
-    CallFormat("Llama", r'\A\s*(?:<\|python_tag\|>)?\s*(?=\{\s*"(?:name|type)"\s*:)', r"\Z", _json_calls),
+    CallFormat("Llama", LLAMA_CALL, r"\Z", _json_calls),
     CallFormat(
         "DeepSeek-V3",
         *DEEPSEEK_CALL,
