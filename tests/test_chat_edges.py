@@ -1,5 +1,7 @@
 """Chats and sampled turns of less usual shapes, under published templates."""
 
+import time
+
 import pytest
 import templates
 
@@ -58,3 +60,19 @@ def test_json_calls_in_a_row_are_all_read(name, form):
 def test_an_answer_in_json_is_not_a_call(text):
     turn = renderer("llama3_1").parse(text, "", TOOLS)
     assert (turn.content, turn.tool_calls) == (text, ())
+
+
+@pytest.mark.parametrize(
+    ("name", "piece"),
+    [
+        ("gptoss", "<|channel|>analysis<|message|>Let me think again.<|end|><|start|>assistant"),
+        ("llama3_1", " "),
+        ("qwen3", "<tool_call>x</tool_call> and "),
+    ],
+)
+def test_a_long_turn_that_repeats_itself_parses_quickly(name, piece):
+    chat = renderer(name)
+    chat.parse("", "", TOOLS)
+    started = time.process_time()
+    chat.parse(piece * (100_000 // len(piece)), "", TOOLS)
+    assert time.process_time() - started < 3

@@ -170,9 +170,10 @@ FORMATS = (
     ),
     CallFormat(
         "GPT-OSS",
-        r"(?:<\|channel\|>\w+)? to=functions\.(?=[\w.-]+[^<]*(?:<\|(?:channel|constrain)\|>[^<]*)*<\|message\|>)",
+        r" to=functions\.(?=[\w.-]+[^<]*(?:<\|(?:channel|constrain)\|>[^<]*)*<\|message\|>)",
         r"<\|call\|>\Z|\Z",
         partial(_name_then, r"(?P<name>[\w.-]+).*?<\|message\|>", leading_json),
+        r"<\|channel\|>\w+\Z",  # not in the opening, which is searched for far faster if it starts with fixed text
     ),
     CallFormat(
         "Gemma",
