@@ -76,3 +76,14 @@ def test_a_long_turn_that_repeats_itself_parses_quickly(name, piece):
     started = time.process_time()
     chat.parse(piece * (100_000 // len(piece)), "", TOOLS)
     assert time.process_time() - started < 3
+
+
+@pytest.mark.parametrize(
+    "system", ["/no_think", "Be brief. /no_think", "Be brief.\n/think", "Hi /system_override"]
+)
+def test_a_system_prompt_may_hold_switches(system):
+    chat, messages = renderer("smollm3"), said(("system", system), ("user", "Q"), ("assistant", "A1"))
+    rendered = chat.chat(messages, {})
+    (turn,) = trained(rendered)
+    assert turn.rpartition("</think>")[2].strip() == "A1<|im_end|>" and not rendered.dropped
+    assert rendered.text.startswith(chat.prompt(messages[:2], {}).text)

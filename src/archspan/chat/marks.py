@@ -30,19 +30,22 @@ class Located:
 def locate(template: Template, messages: Messages, opened: bool, options: Options) -> Located:
     """`messages` must come from `template.adapt`."""
     text = template.render(messages, opened, options)
-    marked = template.render(
-        [_marked(message, index) for index, message in enumerate(messages)], opened, options
-    )
-    places: dict[tuple[int, str, int], int] = {}
-    removed = 0
-    for mark in MARK.finditer(marked):
-        places.setdefault((int(mark[1]), mark[2], int(mark[3] or 0)), mark.start() - removed)
-        removed += len(mark[0])
+    with_marks = [_marked(message, index) for index, message in enumerate(messages)]
+    marked = template.render(with_marks, opened, options)
+    if MARK.sub("", marked) != text and messages[0]["role"] in ("system", "developer"):
+        # A system prompt can hold switches, such as SmolLM3's /no_think. The template reads it, so it is not lost.
+        unmarked = template.render([messages[0], *with_marks[1:]], opened, options)
+        marked = _enclosed("", 0) + unmarked
     if MARK.sub("", marked) != text:
         raise UserError(
             "the chat template treats one of its messages by what it says, so its turns cannot be told apart. "
             "Set data.chat_template to a template that does not."
         )
+    places: dict[tuple[int, str, int], int] = {}
+    removed = 0
+    for mark in MARK.finditer(marked):
+        places.setdefault((int(mark[1]), mark[2], int(mark[3] or 0)), mark.start() - removed)
+        removed += len(mark[0])
     return Located(text, places)
 
 
