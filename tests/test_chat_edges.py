@@ -87,3 +87,12 @@ def test_a_system_prompt_may_hold_switches(system):
     (turn,) = trained(rendered)
     assert turn.rpartition("</think>")[2].strip() == "A1<|im_end|>" and not rendered.dropped
     assert rendered.text.startswith(chat.prompt(messages[:2], {}).text)
+
+
+def test_a_prompt_needs_no_turns():
+    tokenizer = templates.tokenizer("qwen3")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}{{ '' if m.content.endswith('?') else '.' }}{% endfor %}"
+    )
+    rendered = Renderer(Template(tokenizer, False, {})).prompt(said(("user", "Why?")), {})
+    assert (rendered.text, rendered.dropped) == ("Why?", frozenset())

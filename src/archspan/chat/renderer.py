@@ -65,7 +65,12 @@ class Renderer:
             text = self.template.render(messages, True, options)
             if all(text_of(message).strip() in text for message in messages):
                 return Rendered(text)
-        located = marks.locate(self.template, messages, True, options)
+        try:
+            located = marks.locate(self.template, messages, True, options)
+        except UserError:  # the template may only be unable to take marks, and a prompt needs no turns
+            text = self.template.render(messages, True, options)
+            lost = (message for message in messages if text_of(message).strip() not in text)
+            return Rendered(text, dropped=frozenset(f"{message['role']} messages" for message in lost))
         dropped = self._dropped(messages, located, options)
         if not dropped and len(self._whole_shapes) < MAX_CACHED:
             self._whole_shapes.add(shape)
