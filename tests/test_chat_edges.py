@@ -96,3 +96,8 @@ def test_a_prompt_needs_no_turns():
     )
     rendered = Renderer(Template(tokenizer, False, {})).prompt(said(("user", "Why?")), {})
     assert (rendered.text, rendered.dropped) == ("Why?", frozenset())
+
+
+def test_an_empty_system_message_is_not_part_of_the_turn_before():
+    messages = said(("user", "Q1"), ("assistant", "A1"), ("system", ""), ("user", "Q2"), ("assistant", "A2"))
+    assert trained(renderer("qwen2_5").chat(messages, {})) == ["A1<|im_end|>", "A2<|im_end|>"]

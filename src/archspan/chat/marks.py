@@ -77,10 +77,8 @@ def _marked(message: Message, index: int) -> Message:
         return _marked_assistant(message, index)
     if not isinstance(content, str):
         return message | {"content": _marked_parts(content, index)}
-    if (
-        message["role"] in ("system", "developer") and not content.strip()
-    ):  # templates test whether there is one
-        return message
+    if index == 0 and message["role"] in ("system", "developer") and not content.strip():
+        return message  # templates test whether there is one
     return message | {"content": _enclosed(content, index)}
 
 
