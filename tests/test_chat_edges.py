@@ -5,7 +5,7 @@ import time
 import pytest
 import templates
 
-from archspan.chat import Renderer
+from archspan.chat import Renderer, Turn
 from archspan.chat.template import PROBE_TOOL, Template
 
 TOOLS = {"tools": [PROBE_TOOL]}
@@ -101,3 +101,10 @@ def test_a_prompt_needs_no_turns():
 def test_an_empty_system_message_is_not_part_of_the_turn_before():
     messages = said(("user", "Q1"), ("assistant", "A1"), ("system", ""), ("user", "Q2"), ("assistant", "A2"))
     assert trained(renderer("qwen2_5").chat(messages, {})) == ["A1<|im_end|>", "A2<|im_end|>"]
+
+
+def test_a_system_message_may_follow_a_turn_of_glms():
+    chat = renderer("glm5")
+    messages = said(("user", "Q1"), ("assistant", "A1"), ("system", "S"), ("user", "Q2"), ("assistant", "A2"))
+    assert trained(chat.chat(messages, {})) == ["</think>A1", "</think>A2<|user|>"]
+    assert chat.after_turn([], Turn("A1"), None, messages[2:3], {})[1] == "<|system|>S<|assistant|><think>"

@@ -198,7 +198,7 @@ class Renderer:
         span = find_turns(
             messages[:first] + [reply | {"role": "user"} for reply in replies], located, grammar
         )[0]
-        closer = next(tag for tag in grammar.closers if located.text.endswith(tag, 0, span.stop))
+        closer = next((tag for tag in grammar.closers if located.text.endswith(tag, 0, span.stop)), "")
         rest = located.text[span.stop :]
         announces_role = grammar.ends_with_next_role or closer not in grammar.footer
         if ended_with is None:

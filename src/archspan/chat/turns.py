@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from archspan.chat.grammar import Grammar
+from archspan.chat.grammar import TAG, Grammar
 from archspan.chat.marks import END, START, Located
 from archspan.chat.messages import Messages
 from archspan.errors import UserError
@@ -58,6 +58,9 @@ def find_turns(messages: Messages, located: Located, grammar: Grammar) -> list[S
             ),
             default=None,
         )
+        if stop is None and grammar.ends_with_next_role and limit < len(text):
+            # A system message follows. The model never gives that role the word, so its tag is not trained.
+            stop = max((tag.start() for tag in TAG.finditer(text, header_end, limit)), default=None)
         if stop is None:
             raise UserError(f"the chat template does not close turn {index} as it closes the assistant's.")
         spans.append(
