@@ -108,3 +108,9 @@ def test_a_system_message_may_follow_a_turn_of_glms():
     messages = said(("user", "Q1"), ("assistant", "A1"), ("system", "S"), ("user", "Q2"), ("assistant", "A2"))
     assert trained(chat.chat(messages, {})) == ["</think>A1", "</think>A2<|user|>"]
     assert chat.after_turn([], Turn("A1"), None, messages[2:3], {})[1] == "<|system|>S<|assistant|><think>"
+
+
+@pytest.mark.parametrize("name", ["inkling", "muse_spark"])
+def test_a_turn_may_answer_a_later_system_message(name):
+    (turn,) = trained(renderer(name).chat(said(("user", "Q1"), ("system", "S1"), ("assistant", "A1")), {}))
+    assert "A1" in turn and "S1" not in turn

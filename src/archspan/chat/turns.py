@@ -44,6 +44,8 @@ def find_turns(messages: Messages, located: Located, grammar: Grammar) -> list[S
             spans[-1:] = _split(spans[-1], index, located, grammar)
             continue
         opening = grammar.openings.get(role_before, grammar.openings["user"])
+        if role_before == "system" and text.find(opening.header, cursor, limit) < 0:
+            opening = grammar.openings["user"]  # some templates add to the first system message only
         header = text.find(opening.header, cursor, limit)
         if header < 0:
             raise UserError(f"the chat template does not open turn {index} as it opens the assistant's.")
