@@ -114,3 +114,8 @@ def test_a_system_message_may_follow_a_turn_of_glms():
 def test_a_turn_may_answer_a_later_system_message(name):
     (turn,) = trained(renderer(name).chat(said(("user", "Q1"), ("system", "S1"), ("assistant", "A1")), {}))
     assert "A1" in turn and "S1" not in turn
+
+
+def test_a_system_prompt_may_move_past_the_answers():
+    messages = said(("system", "S1"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2"))
+    assert trained(renderer("mistral_nemo").chat(messages, {})) == ["A1<eos>"]

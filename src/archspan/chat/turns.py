@@ -32,6 +32,8 @@ def find_turns(messages: Messages, located: Located, grammar: Grammar) -> list[S
     spans: list[Span] = []
     cursor, role_before = 0, None
     for index, message in enumerate(messages):
+        if index == 0 and _is_moved_back(located):
+            continue
         if message["role"] != "assistant":
             if (end := located.place(index, END)) is not None and end >= cursor:
                 cursor, role_before = end, message["role"]
@@ -70,6 +72,12 @@ def find_turns(messages: Messages, located: Located, grammar: Grammar) -> list[S
         )
         cursor, role_before = stop, "assistant"
     return spans
+
+
+def _is_moved_back(located: Located) -> bool:
+    """Whether the first message comes after the second, as Mistral's system prompt goes to the last user's."""
+    first, second = located.place(0, START), located.place(1, START)
+    return first is not None and second is not None and first > second
 
 
 def _after_prefill(text: str, start: int, prefill: str, grammar: Grammar) -> int:
