@@ -7,6 +7,7 @@ import templates
 
 from archspan.chat import Renderer, Turn
 from archspan.chat.template import PROBE_TOOL, Template
+from archspan.errors import UserError
 
 TOOLS = {"tools": [PROBE_TOOL]}
 
@@ -119,3 +120,8 @@ def test_a_turn_may_answer_a_later_system_message(name):
 def test_a_system_prompt_may_move_past_the_answers():
     messages = said(("system", "S1"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2"))
     assert trained(renderer("mistral_nemo").chat(messages, {})) == ["A1<eos>"]
+
+
+def test_a_reply_that_would_move_to_the_start_is_refused():
+    with pytest.raises(UserError, match="system messages, or moves them"):
+        renderer("deepseekv3").after_turn([], Turn("A"), None, said(("system", "S")), {})

@@ -187,14 +187,13 @@ class Renderer:
                 if attempt is attempts[-1]:
                     raise
         first = len(messages) - len(replies)
-        if lost := [
-            reply["role"]
-            for n, reply in enumerate(replies, first)
-            if text_of(reply).strip() and located.place(n, marks.END) is None
-        ]:
-            raise UserError(
-                f"The chat template drops {lost[0]} messages, so the model would not see this one."
-            )
+        asked = located.place(len(system), marks.END) or 0
+        for index, reply in enumerate(replies, first):
+            if text_of(reply).strip() and (located.place(index, marks.END) or 0) <= asked:
+                raise UserError(
+                    f"The chat template drops {reply['role']} messages, or moves them to the start, "
+                    "so the model would not see this one."
+                )
         span = find_turns(
             messages[:first] + [reply | {"role": "user"} for reply in replies], located, grammar
         )[0]
