@@ -125,3 +125,16 @@ def test_a_system_prompt_may_move_past_the_answers():
 def test_a_reply_that_would_move_to_the_start_is_refused():
     with pytest.raises(UserError, match="system messages, or moves them"):
         renderer("deepseekv3").after_turn([], Turn("A"), None, said(("system", "S")), {})
+
+
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        ("deepseek_r1_distill", {"content": "<think>T1</think>LOST<think>T2</think>A"}),
+        ("glm5", {"content": "LOST<think>T1</think>A"}),
+        ("qwen2_5", {"content": "<think>T1</think>A", "reasoning_content": "LOST"}),
+    ],
+)
+def test_words_lost_around_reasoning_are_counted(name, turn):
+    rendered = renderer(name).chat([*said(("user", "Q")), {"role": "assistant"} | turn], {})
+    assert "LOST" not in rendered.text and rendered.dropped == {"text in or around reasoning"}

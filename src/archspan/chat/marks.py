@@ -111,6 +111,17 @@ def reasoning_of(message: Message) -> str:
     )
 
 
+def unmarked_pieces(message: Message) -> list[str]:
+    """All that a turn says, if that is more than the one reasoning and one answer that marks follow."""
+    content = message.get("content")
+    if message["role"] != "assistant" or not isinstance(content, str) or "</think>" not in content:
+        return []
+    given = [message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]]
+    if not given and content.count("</think>") == 1 and INLINE_REASONING.match(content):
+        return []
+    return [piece.strip() for piece in (*given, *re.split("</?think>", content))]
+
+
 def _marked_assistant(message: Message, index: int) -> Message:
     marked, content = dict(message), message.get("content")
     if isinstance(content, str):

@@ -117,7 +117,10 @@ class Renderer:
                 trained.append((start, length))
         if grammar.around_reasoning:
             dropped.discard("reasoning")
-        return Rendered("".join([*pieces, located.text[copied:]]), trained, frozenset(dropped))
+        text = "".join([*pieces, located.text[copied:]])
+        if any(piece not in text for message in messages for piece in marks.unmarked_pieces(message)):
+            dropped.add("text in or around reasoning")
+        return Rendered(text, trained, frozenset(dropped))
 
     def _with_reasoning(
         self, message: Message, span: Span, located: marks.Located, grammar: Grammar
