@@ -138,3 +138,8 @@ def test_a_reply_that_would_move_to_the_start_is_refused():
 def test_words_lost_around_reasoning_are_counted(name, turn):
     rendered = renderer(name).chat([*said(("user", "Q")), {"role": "assistant"} | turn], {})
     assert "LOST" not in rendered.text and rendered.dropped == {"text in or around reasoning"}
+
+
+def test_reasoning_left_out_of_a_continued_prompt_is_counted():
+    last = {"role": "assistant", "content": "", "reasoning_content": "First,"}
+    assert renderer("qwen3").prompt([*said(("user", "Q")), last], {}).dropped == {"reasoning"}

@@ -8,7 +8,17 @@ from functools import cached_property
 from archspan.chat import marks
 from archspan.chat.call_formats import FORMATS, HERMES, LFM
 from archspan.chat.grammar import ANSWERED, OPENS_REASONING, Grammar, read_grammar
-from archspan.chat.messages import Message, Messages, Options, ToolCall, Turn, call_id, is_trained, text_of
+from archspan.chat.messages import (
+    REASONING_KEYS,
+    Message,
+    Messages,
+    Options,
+    ToolCall,
+    Turn,
+    call_id,
+    is_trained,
+    text_of,
+)
 from archspan.chat.parsing import Parser
 from archspan.chat.template import ANSWER, ASKED, CALLED, PROBE_ARGUMENTS, PROBE_TOOL, REPLIED, Template
 from archspan.chat.turns import EMPTY_REASONING, Span, find_turns
@@ -89,6 +99,8 @@ class Renderer:
                 return Rendered(text, dropped=frozenset(self._dropped(adapted, located, options)))
         # A template would close or drop reasoning, so it follows the opened turn as it is written.
         opened = self.prompt(messages[:-1], options)
+        if any(messages[-1].get(key) for key in REASONING_KEYS):
+            opened = replace(opened, dropped=opened.dropped | {"reasoning"})
         prefill = self.prefill(options)
         if "<think>" in words and prefill and opened.text.endswith(prefill):
             return replace(opened, text=opened.text.removesuffix(prefill) + words)
