@@ -157,7 +157,8 @@ class Conversation:
         messages = []
         for exchange in self._exchanges:
             messages.append({"role": "assistant", "content": self._said(exchange)})
-            messages.append({"role": "user", "content": "\n".join(map(text_of, exchange.replies))})
+            replies = "\n".join(map(text_of, exchange.replies))
+            messages.append({"role": "user", "content": self._encoder.defused(replies)})
         return messages[:-1]
 
     def _extend(self, ids: list[int], mask: int, logprobs: list[float]) -> None:
