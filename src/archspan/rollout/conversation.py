@@ -135,6 +135,11 @@ class Conversation:
             return False
         if not messages:
             raise ValueError("observe() needs at least one message.")
+        for content in (message.get("content") for message in messages):
+            if isinstance(content, list) and any("text" not in part for part in content):
+                raise ValueError(
+                    "observe() takes only text, so the model would not see this message's other parts."
+                )
         exchange, sampled = self._exchanges[-1], self._sampled_up_to
         replies = [*exchange.replies, *messages]  # a second call adds to the first
         ids = self._encoder.after_turn(self._opening.prompt, self._last.turn, self._stop_id, replies)
