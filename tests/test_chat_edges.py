@@ -143,3 +143,9 @@ def test_words_lost_around_reasoning_are_counted(name, turn):
 def test_reasoning_left_out_of_a_continued_prompt_is_counted():
     last = {"role": "assistant", "content": "", "reasoning_content": "First,"}
     assert renderer("qwen3").prompt([*said(("user", "Q")), last], {}).dropped == {"reasoning"}
+
+
+def test_a_system_message_may_move_before_the_question():
+    messages = said(("user", "Q1"), ("system", "S1"), ("assistant", "A1"))
+    (turn,) = trained(renderer("deepseekv3").chat(messages, {}))
+    assert turn.startswith("A1")

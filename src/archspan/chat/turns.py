@@ -32,7 +32,7 @@ def find_turns(messages: Messages, located: Located, grammar: Grammar) -> list[S
     spans: list[Span] = []
     cursor, role_before = 0, None
     for index, message in enumerate(messages):
-        if index == 0 and _is_moved_back(located):
+        if index == 0 and message["role"] == "system" and _is_moved_back(located):
             continue
         if message["role"] != "assistant":
             if (end := located.place(index, END)) is not None and end >= cursor:
