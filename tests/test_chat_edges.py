@@ -68,7 +68,7 @@ def test_an_answer_in_json_is_not_a_call(text):
     [
         ("gptoss", "<|channel|>analysis<|message|>Let me think again.<|end|><|start|>assistant"),
         ("llama3_1", " "),
-        ("qwen3", "<tool_call>x</tool_call> and "),
+        ("qwen3", "<tool_call>x</tool_call>" + " and" * 50),
     ],
 )
 def test_a_long_turn_that_repeats_itself_parses_quickly(name, piece):
@@ -149,3 +149,15 @@ def test_a_system_message_may_move_before_the_question():
     messages = said(("user", "Q1"), ("system", "S1"), ("assistant", "A1"))
     (turn,) = trained(renderer("deepseekv3").chat(messages, {}))
     assert turn.startswith("A1")
+
+
+def test_the_date_may_change_between_two_renderings(monkeypatch):
+    chat, messages = renderer("llama3_2"), said(("user", "Q"), ("assistant", "A1"))
+    chat.chat(messages, {})
+    dates, apply = iter(["31 Dec 2026"]), Template._apply
+
+    def at_midnight(template, messages, opened, options):
+        return apply(template, messages, opened, options | {"date_string": next(dates, "01 Jan 2027")})
+
+    monkeypatch.setattr(Template, "_apply", at_midnight)
+    assert trained(chat.chat(messages, {})) == ["A1<|eot_id|>"]

@@ -29,14 +29,21 @@ class Located:
 
 def locate(template: Template, messages: Messages, opened: bool, options: Options) -> Located:
     """`messages` must come from `template.adapt`."""
-    text = template.render(messages, opened, options)
     with_marks = [_marked(message, index) for index, message in enumerate(messages)]
-    marked = template.render(with_marks, opened, options)
-    if MARK.sub("", marked) != text and messages[0]["role"] in ("system", "developer"):
+    attempts = [("", with_marks)]
+    if messages[0]["role"] in ("system", "developer"):
         # A system prompt can hold switches, such as SmolLM3's /no_think. The template reads it, so it is not lost.
-        unmarked = template.render([messages[0], *with_marks[1:]], opened, options)
-        marked = _enclosed("", 0) + unmarked
-    if MARK.sub("", marked) != text:
+        attempts.append((_enclosed("", 0), [messages[0], *with_marks[1:]]))
+    for front, attempt in (
+        attempts * 2
+    ):  # a template may write the time, which can change between two renderings
+        text, marked = (
+            template.render(messages, opened, options),
+            front + template.render(attempt, opened, options),
+        )
+        if MARK.sub("", marked) == text:
+            break
+    else:
         raise UserError(
             "the chat template treats one of its messages by what it says, so its turns cannot be told apart. "
             "Set data.chat_template to a template that does not."

@@ -1,7 +1,6 @@
 """A model's chat template, and the form in which it wants its messages."""
 
 import json
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -43,8 +42,6 @@ class Template:
     def __init__(self, templater: Any, is_processor: bool, defaults: Options) -> None:
         """`templater` is a tokenizer or a processor of transformers'."""
         self.templater, self.is_processor, self.defaults = templater, is_processor, defaults
-        if "strftime_now" in self.source:  # two renderings of a chat must agree on the time
-            self.defaults = {"strftime_now": datetime.now().strftime} | defaults
 
     @cached_property
     def source(self) -> str:
