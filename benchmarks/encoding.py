@@ -23,7 +23,10 @@ def seconds(encoder, folder, rows, messages, whole_chats):
     with path.open("w") as file:
         for _ in range(rows):
             chat = [
-                {"role": ("user", "assistant")[n % 2], "content": " ".join(rng.choices(workloads.WORDS, k=20))}
+                {
+                    "role": ("user", "assistant")[n % 2],
+                    "content": " ".join(rng.choices(workloads.WORDS, k=20)),
+                }
                 for n in range(messages)
             ]
             file.write(json.dumps({"prompt": chat, "answer": "1"}) + "\n")
