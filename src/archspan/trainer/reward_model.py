@@ -23,8 +23,11 @@ class RewardModel:
         """A classifier sees no images, so a message keeps only its text."""
         messages = [message | {"content": text_of(message)} for message in episode.prompt.messages]
         first, *rest = episode.transcript or [{"role": "assistant", "content": episode.response}]
-        if messages and messages[-1]["role"] == "assistant":  # the model went on from these words
-            first = first | {"content": messages.pop()["content"] + first["content"]}
+        if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+            words, said = messages.pop()["content"], first["content"]  # the model went on from these words
+            if episode.transcript and "<think>" in words:
+                said = said.removeprefix("<think>")
+            first = first | {"content": words + said}
         messages += [first, *rest]
         if self.encoder.templater.chat_template:
             ids = self.encoder.tokenize([self.encoder.chat.text(messages, {})])[0]
