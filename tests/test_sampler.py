@@ -54,7 +54,12 @@ def test_greedy_equals_generate(model, monkeypatch, name, compiled):
         assert completion.ids == ids[0, len(prompt.ids) :].tolist()
         assert completion.finish_reason == ("stop" if completion.ids[-1] in stops else "length")
     if compiled:
-        assert forms.Choice("decoding_attention", "torch.compile", ()) in forms.choices
+        pair = complete(
+            sampler(theirs), [Request(PROMPTS[1], Sampling(0, stop_ids=frozenset(stops)), 20)] * 2
+        )
+        assert [completion.ids for completion in pair] == [completions[1].ids] * 2
+        chosen = {choice.form for choice in forms.choices if choice.operation == "decoding_attention"}
+        assert chosen == {"torch.compile"}
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma2"])

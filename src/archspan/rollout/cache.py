@@ -7,7 +7,7 @@ from torch import Tensor
 
 from archspan.device import to_device
 from archspan.ops.attention import Plan, Scoring, Tree, attention
-from archspan.ops.attention.decoding import decoding_attention
+from archspan.ops.attention.decoding import fast_decoding_attention
 
 
 class Cache:
@@ -88,7 +88,7 @@ class Cache:
                 torch.stack([start, end, prompt_end + start, prompt_end], 1).int().view(-1, 2, 2)
             )
         prompts = (cached[: len(self.rows_of_slots)] for cached in self.prompts[layer])
-        return decoding_attention(
+        return fast_decoding_attention(query, len(self.rows_of_slots))(
             query,
             keys,
             values,

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from archspan.ops.attention.kernel import Scoring
 from archspan.ops.attention.matmul_kernel import softmax
-from archspan.ops.fusion import fused
+from archspan.ops.fusion import Fused, fused
 
 
 def _response_scores(query: Tensor, keys: Tensor, table: Tensor) -> Tensor:
@@ -35,20 +35,6 @@ def _some_visible(probe: list[Any]) -> None:
     probe[4][:, :, 1] += probe[4][:, :, 0] + 1
 
 
-@fused(
-    {
-        "query": "r",
-        "keys": "t",
-        "values": "t",
-        "table": "rn",
-        "visible": "r",
-        "prompt_keys": "s.p",
-        "prompt_values": "s.p",
-        "places": "r",
-        "rows_of_slots": "sl",
-    },
-    probe=_some_visible,
-)
 def decoding_attention(
     query: Tensor,
     keys: Tensor,
@@ -85,3 +71,22 @@ def decoding_attention(
     slot, response = places.unbind(1)
     share = torch.sigmoid(prompt_lse[slot, :, response] - lse).unsqueeze(-1)
     return out.float().lerp(prompt_out[slot, :, response].float(), share).flatten(1, 2).to(query.dtype)
+
+
+def _in_one_slot(probe: list[Any]) -> None:
+    _some_visible(probe)
+    probe[7][:, 0] = 0
+
+
+_AXES = {"query": "r", "keys": "t", "values": "t", "table": "rn", "visible": "r", "places": "r"}
+_many_slots = fused(
+    _AXES | {"prompt_keys": "s.p", "prompt_values": "s.p", "rows_of_slots": "sl"}, probe=_some_visible
+)(decoding_attention)
+# torch compiles an axis of length 1 apart, and a CPU often samples one group at a time.
+_one_slot = fused(
+    _AXES | {"prompt_keys": "..p", "prompt_values": "..p", "rows_of_slots": ".l"}, probe=_in_one_slot
+)(decoding_attention)
+
+
+def fast_decoding_attention(query: Tensor, slots: int) -> Fused:
+    return _one_slot if slots == 1 and query.is_cpu else _many_slots
