@@ -35,6 +35,10 @@ def _some_visible(probe: list[Any]) -> None:
     probe[4][:, :, 1] += probe[4][:, :, 0] + 1
 
 
+_AXES = {"query": "r", "keys": "t", "values": "t", "table": "rn", "visible": "r", "places": "r"}
+
+
+@fused(_AXES | {"prompt_keys": "s.p", "prompt_values": "s.p", "rows_of_slots": "sl"}, probe=_some_visible)
 def decoding_attention(
     query: Tensor,
     keys: Tensor,
@@ -78,15 +82,11 @@ def _in_one_slot(probe: list[Any]) -> None:
     probe[7][:, 0] = 0
 
 
-_AXES = {"query": "r", "keys": "t", "values": "t", "table": "rn", "visible": "r", "places": "r"}
-_many_slots = fused(
-    _AXES | {"prompt_keys": "s.p", "prompt_values": "s.p", "rows_of_slots": "sl"}, probe=_some_visible
-)(decoding_attention)
 # torch compiles an axis of length 1 apart, and a CPU often samples one group at a time.
 _one_slot = fused(
     _AXES | {"prompt_keys": "..p", "prompt_values": "..p", "rows_of_slots": ".l"}, probe=_in_one_slot
-)(decoding_attention)
+)(decoding_attention.definition)
 
 
 def fast_decoding_attention(query: Tensor, slots: int) -> Fused:
-    return _one_slot if slots == 1 and query.is_cpu else _many_slots
+    return _one_slot if slots == 1 and query.is_cpu else decoding_attention
