@@ -137,7 +137,7 @@ def timed_batches(workload, model, folder, sample):
 def sampler(workload, model, folder, steps):
     import transformers
 
-    from archspan.episode import Prompt
+    from archspan.batch.episode import Prompt
     from archspan.rollout.model import SamplingModel
     from archspan.rollout.request import Request, Sampling
     from archspan.rollout.sampler import Sampler

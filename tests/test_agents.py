@@ -9,10 +9,10 @@ import tiny
 from support import CP2, ONE, flags
 from test_resume import stop_after
 
+from archspan.batch.episode import Prompt
 from archspan.config.rollout import RolloutConfig
 from archspan.config.schema import DataConfig
 from archspan.data.encoder import Encoder
-from archspan.episode import Prompt
 from archspan.errors import RunError, UserError
 from archspan.rollout.agents import Agents
 from archspan.rollout.calculator import calculator

@@ -17,10 +17,10 @@ from test_agents import assert_multi_turn_step
 
 import archspan
 from archspan.algorithms.objectives import likelihood_objective
+from archspan.batch.episode import Episode, Prompt
 from archspan.config.load import load_config
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
-from archspan.episode import Episode, Prompt
 from archspan.trainer.collector import TRAINING, Collector
 from archspan.trainer.job import RlJob
 from archspan.trainer.timer import Timer

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from simulated import on_device, record
 
-from archspan.episode import Episode, Prompt
+from archspan.batch.episode import Episode, Prompt
 from archspan.gpu_check import configs
 from archspan.gpu_check.rows import MODELLED, ROWS, Group, Row
 from archspan.ops.attention.trees import Tree, visibility

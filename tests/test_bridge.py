@@ -28,7 +28,7 @@ from archspan.bridge.layout import megatron_settings
 from archspan.bridge.memory import rank_memory
 from archspan.bridge.shards import flat_boxes
 from archspan.errors import RunError, UserError
-from archspan.megatron.rope import Rope
+from archspan.modeling.rope import Rope
 from archspan.verify import verify_model
 
 EPISODE = {"prompt_ids": list(range(7, 37)), "response_ids": list(range(40, 50))}

@@ -9,11 +9,11 @@ import tiny
 import transformers
 from support import Command
 
+from archspan.batch.episode import Prompt
 from archspan.config.load import load_config
 from archspan.config.rollout import RolloutConfig
 from archspan.config.schema import Config, DataConfig, SftConfig
 from archspan.data.encoder import Encoder
-from archspan.episode import Prompt
 from archspan.errors import UserError
 from archspan.rollout.agents import Agents
 from archspan.rollout.conversation import Conversation

@@ -7,8 +7,8 @@ import random
 import pytest
 import templates
 
+from archspan.batch.episode import Prompt
 from archspan.chat.template import Template
-from archspan.episode import Prompt
 from archspan.errors import UserError
 from archspan.rollout.conversation import Conversation
 from archspan.rollout.request import Completion, Request, Sampling

@@ -21,6 +21,7 @@ from support import DP2, EP2, ONE, PP2, TP2, Job, assert_same_tensors, flags
 
 from archspan import api
 from archspan.algorithms.objectives import likelihood_objective
+from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
 from archspan.bridge.architecture import Architecture
 from archspan.config.layout import Layout
@@ -32,7 +33,6 @@ from archspan.engine.memory import GIB, Device, MemoryModel, Model, Workload
 from archspan.engine.protocol import Head
 from archspan.engine.recompute import ALL_LAYERS, Recompute
 from archspan.engine.streams import CopyStream
-from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
 from archspan.megatron import ranks
 from archspan.ops import forms

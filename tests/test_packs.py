@@ -9,9 +9,9 @@ from formulas import random_trees, seen_keys
 from hypothesis import given
 from hypothesis import strategies as st
 
-from archspan.engine.planning import plan, tokens
-from archspan.episode import Episode, Prompt
-from archspan.megatron.pack import pack
+from archspan.batch.episode import Episode, Prompt
+from archspan.batch.pack import pack
+from archspan.batch.planning import plan, tokens
 from archspan.ops.attention import Plan, Tree
 from archspan.ops.attention.trees import CHUNKS_A_RANK, balanced_spans, indices, positions, visibility
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from archspan.episode import Prompt
+from archspan.batch.episode import Prompt
 from archspan.errors import UserError
 from archspan.ops import forms, fusion
 from archspan.rollout import graphs

@@ -8,13 +8,13 @@ import tiny
 import torch
 from support import CP2, DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags, tensors
 
+from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
 from archspan.bridge.spelling import Stored
 from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head
-from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
 from archspan.megatron import core, ranks
 

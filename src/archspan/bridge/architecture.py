@@ -15,8 +15,8 @@ from archspan.bridge.mappings import Shape
 from archspan.bridge.spelling import Part, spell
 from archspan.bridge.unbridged import Unbridged
 from archspan.errors import UserError, some
-from archspan.megatron.blueprint import AdapterPlan, Blueprint
-from archspan.megatron.rope import fixed_up_to, max_positions
+from archspan.modeling.blueprint import AdapterPlan, Blueprint
+from archspan.modeling.rope import fixed_up_to, max_positions
 
 HEAD = "lm_head.weight"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from archspan.bridge.mappings import Mapping, Same, Shape, Weight
 from archspan.errors import UserError, suggest
-from archspan.megatron.rope import Rope
-from archspan.megatron.vision import Vision
+from archspan.modeling.rope import Rope
+from archspan.modeling.vision import Vision
 
 FAMILIES: dict[str, type["Family"]] = {}
 CLASSIFIER = re.compile(r"For(Sequence|Token)Classification$")

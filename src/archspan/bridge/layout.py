@@ -11,7 +11,7 @@ import torch
 
 from archspan.config.layout import Layout
 from archspan.errors import UserError, some
-from archspan.megatron.blueprint import Blueprint
+from archspan.modeling.blueprint import Blueprint
 
 ENGINE_SETTINGS = {
     "transformer_impl": "local",

@@ -12,13 +12,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from archspan.batch.episode import Episode, Prompt
 from archspan.chat import Rendered
 from archspan.config.schema import DataConfig
 from archspan.data import images
 from archspan.data.encoder import Encoder
 from archspan.data.readers import read_parts
 from archspan.data.rows import Row, check_answer, parse_row
-from archspan.episode import Episode, Prompt
 from archspan.errors import UserError, some
 
 MAX_CHARACTERS_PER_TOKEN = 100  # longer text is overlong without being tokenised

@@ -9,13 +9,13 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
+from archspan.batch.episode import Prompt
 from archspan.chat import Messages, Rendered, Renderer, Turn
 from archspan.chat.grammar import TAG
 from archspan.chat.messages import text_of
 from archspan.chat.template import Template
 from archspan.config.schema import DataConfig
 from archspan.data.rows import Row
-from archspan.episode import Prompt
 from archspan.errors import UserError, suggest
 
 NOT_FOR_THE_TOWER = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")

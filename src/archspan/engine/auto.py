@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from archspan.batch.planning import CPU_FILL
 from archspan.bridge.architecture import Architecture
 from archspan.config.layout import Layout
 from archspan.config.schema import CHEAP_PARTS, EngineConfig, RecomputeSetting
 from archspan.engine.memory import GIB, Device, MemoryModel, Model, Workload
-from archspan.engine.planning import CPU_FILL
 
 AUTOMATIC = ("max_tokens_per_microbatch", "recompute", "optimizer_on")
 

@@ -11,11 +11,11 @@ import transformers
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
+from archspan.batch.episode import Episode
+from archspan.batch.pack import MASKED, Pack, pack, text_positions
 from archspan.bridge.architecture import Architecture
 from archspan.device import choose_experts, current_device, to_device
 from archspan.engine.protocol import Head, Tensors
-from archspan.episode import Episode
-from archspan.megatron.pack import MASKED, Pack, pack, text_positions
 from archspan.ops.attention import Plan, attention
 from archspan.ops.attention.transformers_layers import settings_of
 from archspan.ops.head import logprobs_and_entropy

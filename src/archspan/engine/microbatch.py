@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from archspan.batch.episode import Episode
 from archspan.device import to_device
 from archspan.engine.protocol import Head, Loss, Result, Tensors
-from archspan.episode import Episode
 
 
 class Collector:

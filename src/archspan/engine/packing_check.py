@@ -4,10 +4,10 @@ import random
 
 import torch
 
+from archspan.batch.episode import Episode, Prompt
 from archspan.bridge.architecture import Architecture
 from archspan.engine.hugging_face import PackedTransformer
 from archspan.engine.protocol import Head
-from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
 
 AGREEMENT = 1e-3  # the mean difference of a token's log-prob, in float32

@@ -8,8 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from archspan.batch.episode import Episode
 from archspan.bridge.spelling import Stored
-from archspan.episode import Episode
 
 Microbatches = Sequence[Sequence[Episode]]
 Tensors = dict[str, Tensor]

@@ -7,15 +7,15 @@ from functools import cached_property
 import torch
 
 from archspan.algorithms.objectives import PolicyObjective
+from archspan.batch.episode import Episode, Prompt
+from archspan.batch.planning import plan
 from archspan.bridge.architecture import Architecture
 from archspan.bridge.auto import AutoBridge, Chunks
 from archspan.config.schema import AlgorithmConfig, EngineConfig, OptimConfig
 from archspan.engine.auto import choose
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.memory import Device, MemoryModel, Model, Workload
-from archspan.engine.planning import plan
 from archspan.engine.protocol import Head
-from archspan.episode import Episode, Prompt
 from archspan.gpu_check.configs import architecture_of
 from archspan.gpu_check.rows import Row
 from archspan.megatron import ranks

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 
 from archspan.algorithms.objectives import likelihood_objective
+from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
 from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import resolve_dtype
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head
-from archspan.episode import Episode, Prompt
 from archspan.gpu_check import configs
 from archspan.gpu_check.configs import ModelConfig, architecture_of
 from archspan.gpu_check.report import Result

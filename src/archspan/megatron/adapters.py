@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archspan.megatron import core
-from archspan.megatron.blueprint import AdapterPlan
+from archspan.modeling.blueprint import AdapterPlan
 
 mappings = core.tensor_parallel.mappings
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archspan.batch.pack import Pack
 from archspan.device import to_device
 from archspan.megatron import core
-from archspan.megatron.pack import Pack
-from archspan.megatron.rope import Rope
+from archspan.modeling.rope import Rope
 from archspan.ops.attention import Plan, Scoring, attention
 from archspan.ops.attention.trees import balanced_spans, indices
 from archspan.ops.rope import expand_and_rotate, split_and_rotate

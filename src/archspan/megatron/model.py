@@ -8,14 +8,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from archspan.batch.episode import Episode
+from archspan.batch.pack import Pack, pack, text_positions
 from archspan.device import current_device, to_device
-from archspan.episode import Episode
 from archspan.errors import UserError
 from archspan.megatron import adapters, core
 from archspan.megatron.attention import PackView
-from archspan.megatron.blueprint import Blueprint
-from archspan.megatron.pack import Pack, pack, text_positions
 from archspan.megatron.spec import block_spec
+from archspan.modeling.blueprint import Blueprint
 from archspan.ops.attention.trees import CHUNKS_A_RANK
 from archspan.ops.head import logprobs_and_entropy
 from archspan.ops.linear import column_linear, embedding

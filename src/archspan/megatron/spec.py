@@ -7,9 +7,9 @@ from typing import Any
 from archspan.errors import UserError, suggest
 from archspan.megatron import core
 from archspan.megatron.attention import LatentAttention, PackedAttention, SelfAttention
-from archspan.megatron.blueprint import Blueprint
 from archspan.megatron.layers import MLP, ColumnLinear, RMSNorm, RowLinear, with_bias
 from archspan.megatron.moe import GroupedExperts, MoELayer, SharedExperts, SigmoidRouter
+from archspan.modeling.blueprint import Blueprint
 
 LATENT_NORM_EPS = 1e-6  # transformers ignores rms_norm_eps for the norms inside latent attention
 

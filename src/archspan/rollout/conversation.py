@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import torch
 
+from archspan.batch.episode import Episode, FinishReason
 from archspan.chat import Messages, ToolCall, Turn
 from archspan.chat.messages import text_of
 from archspan.data.encoder import Encoder
-from archspan.episode import Episode, FinishReason
 from archspan.rollout.backend import Backend
 from archspan.rollout.request import Request
 

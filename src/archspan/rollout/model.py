@@ -9,13 +9,13 @@ import transformers
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
+from archspan.batch.episode import Prompt
+from archspan.batch.pack import text_positions
 from archspan.bridge.lora import Lora, factor_name
 from archspan.bridge.spelling import Stored
 from archspan.device import choose_experts, current_device
-from archspan.episode import Prompt
 from archspan.errors import RunError, some
-from archspan.megatron.pack import text_positions
-from archspan.megatron.vision import Vision
+from archspan.modeling.vision import Vision
 from archspan.ops.attention.transformers_layers import settings_of
 from archspan.ops.transformers_layers import fuse_layers
 from archspan.rollout.adapted_linear import AdaptedLinear

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from archspan.episode import Prompt
+from archspan.batch.episode import Prompt
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from archspan.batch.episode import Episode
 from archspan.config.rollout import RolloutConfig
 from archspan.data.encoder import Encoder
-from archspan.episode import Episode
 from archspan.errors import RunError, UserError
 from archspan.rewards.pool import RewardPool
 from archspan.rollout.activity import Activity, DaemonThreads, track_processes

@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from archspan.episode import Prompt
+from archspan.batch.episode import Prompt
 from archspan.rollout.cache import Cache
 from archspan.rollout.draw import draw
 from archspan.rollout.graphs import CudaRecorder, RecordedSteps

@@ -12,9 +12,9 @@ from archspan.algorithms import kl
 from archspan.algorithms.advantages import ESTIMATORS, Rollouts, value_targets
 from archspan.algorithms.losses import LOSSES
 from archspan.algorithms.objectives import PolicyObjective, ValueObjective
+from archspan.batch.episode import Episode, by_group
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
-from archspan.episode import Episode, by_group
 from archspan.errors import UserError
 from archspan.files import find_function
 from archspan.trainer.logprob_guard import check_gap

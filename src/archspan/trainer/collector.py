@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import batched
 from typing import Self
 
-from archspan.episode import Episode, Prompt
+from archspan.batch.episode import Episode, Prompt
 from archspan.errors import RunError, UserError
 from archspan.rollout.backend import Backend, Builtin
 from archspan.rollout.request import Request, Sampling

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from archspan.batch.episode import Episode, by_group
 from archspan.data.encoder import Encoder
-from archspan.episode import Episode, by_group
 from archspan.files import PARTIAL
 
 THUMBNAIL = (256, 256)

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from archspan.batch.episode import Episode
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
-from archspan.episode import Episode
 from archspan.errors import RunError
 from archspan.rollout.backend import Backend
 from archspan.rollout.request import Request, Sampling

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy
 from numpy.typing import ArrayLike
 
-from archspan.episode import Episode, by_group
+from archspan.batch.episode import Episode, by_group
 
 Metrics = dict[str, float]
 

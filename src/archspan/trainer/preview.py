@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
+from archspan.batch.episode import Prompt
 from archspan.config.schema import Config, RunConfig
-from archspan.episode import Prompt
 from archspan.trainer import console
 from archspan.trainer.job import Job, RlJob
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 
+from archspan.batch.episode import Episode, Prompt, by_group
 from archspan.bridge import AutoBridge
 from archspan.chat.messages import text_of
 from archspan.config.schema import Config, DataConfig
 from archspan.data.encoder import Encoder
 from archspan.engine.protocol import Head
-from archspan.episode import Episode, Prompt, by_group
 from archspan.workers.group import Workers
 from archspan.workers.roles import REWARD_MODEL
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from archspan.episode import Episode, by_group
+from archspan.batch.episode import Episode, by_group
 from archspan.errors import UserError, suggest
 from archspan.trainer import console
 from archspan.trainer.collector import TRAINING, Collector, Pending

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import Self
 
+from archspan.batch.episode import Episode
 from archspan.bridge.lora import ADAPTER_FOLDER
 from archspan.config.schema import Config
-from archspan.episode import Episode
 from archspan.errors import RunError, UserError
 from archspan.files import new_folder, remove_folder
 from archspan.trainer import console

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from archspan.batch.episode import Episode
 from archspan.bridge.folder import read_json
 from archspan.data.encoder import Encoder
-from archspan.episode import Episode
 from archspan.errors import UserError, some
 from archspan.files import PARTIAL, sync, write_text
 from archspan.trainer import console

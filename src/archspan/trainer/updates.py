@@ -8,9 +8,9 @@ from statistics import fmean
 import torch
 
 from archspan.algorithms.aggregation import token_weights
+from archspan.batch.episode import Episode
 from archspan.config.schema import OptimConfig
 from archspan.engine.protocol import Head, Loss, Tensors
-from archspan.episode import Episode
 from archspan.errors import RunError
 from archspan.trainer.metrics import Metrics
 from archspan.trainer.run import Run

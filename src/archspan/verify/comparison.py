@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from archspan.batch.episode import Episode, Prompt
+from archspan.batch.planning import plan
 from archspan.bridge import AutoBridge
 from archspan.bridge.exchange import gather_objects, together
 from archspan.bridge.spelling import Stored
 from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.engine.megatron import MegatronEngine
-from archspan.engine.planning import plan
 from archspan.engine.protocol import Head, Tensors
-from archspan.episode import Episode, Prompt
 from archspan.megatron import ranks
 from archspan.ops import forms
 from archspan.rollout.model import SamplingModel

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from archspan.batch.episode import Episode
 from archspan.bridge.architecture import Architecture
 from archspan.device import current_device
-from archspan.episode import Episode
 
 
 class Reference:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from math import prod
 
+from archspan.batch.episode import Episode
 from archspan.bridge.architecture import Architecture
-from archspan.episode import Episode
 
 
 class FlopCounter:

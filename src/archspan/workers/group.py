@@ -9,13 +9,13 @@ from typing import Any, Self
 
 import torch
 
+from archspan.batch.episode import Episode, Prompt
+from archspan.batch.planning import CPU_FILL, plan
 from archspan.bridge import AutoBridge
 from archspan.config.schema import ClusterConfig, Config, RunConfig
 from archspan.engine.auto import Choice
 from archspan.engine.memory import Device
-from archspan.engine.planning import CPU_FILL, plan
 from archspan.engine.protocol import Head, Loss, Result, Tensors
-from archspan.episode import Episode, Prompt
 from archspan.errors import UserError
 from archspan.files import split_function
 from archspan.ops import forms

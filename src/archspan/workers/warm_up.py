@@ -6,10 +6,10 @@ They change no weight and no optimizer state, and draw from no generator but the
 import torch
 from torch import Tensor
 
+from archspan.batch.episode import Episode, Prompt
 from archspan.config.layout import Layout
 from archspan.engine.protocol import Engine, Head, Tensors
-from archspan.episode import Episode, Prompt
-from archspan.megatron.blueprint import Blueprint
+from archspan.modeling.blueprint import Blueprint
 from archspan.rollout.request import Request, Sampling
 from archspan.rollout.sampler import Sampler
 

@@ -1,6 +1,6 @@
 from archspan.bridge.families.llama import Llama
 from archspan.bridge.family import register
-from archspan.megatron.vision import Vision
+from archspan.modeling.vision import Vision
 
 
 @register("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")

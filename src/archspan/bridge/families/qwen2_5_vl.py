@@ -1,6 +1,6 @@
 from archspan.bridge.families.qwen2 import Qwen2
 from archspan.bridge.family import register
-from archspan.megatron.vision import GridVision
+from archspan.modeling.vision import GridVision
 
 OLD_PREFIXES = {
     r"^visual\.": "model.visual.",

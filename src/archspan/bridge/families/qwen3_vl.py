@@ -3,7 +3,7 @@ from archspan.bridge.families.qwen2_5_vl import OLD_PREFIXES
 from archspan.bridge.families.qwen2_moe import EXPERT_FIELDS
 from archspan.bridge.families.qwen3 import Qwen3
 from archspan.bridge.family import register
-from archspan.megatron.vision import GridVision
+from archspan.modeling.vision import GridVision
 
 
 @register("Qwen3VLForConditionalGeneration")

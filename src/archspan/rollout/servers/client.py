@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from archspan.episode import Prompt
+from archspan.batch.episode import Prompt
 from archspan.errors import RunError
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.dialects import Answer, Call, Dialect

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 from itertools import groupby
 
-from archspan.episode import Episode
+from archspan.batch.episode import Episode
 
 CPU_FILL = 2048  # tokens on a rank; larger micro-batches are no faster on a CPU, and take more memory
 

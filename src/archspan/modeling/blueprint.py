@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from archspan.megatron.rope import Rope
-from archspan.megatron.vision import Vision
+from archspan.modeling.rope import Rope
+from archspan.modeling.vision import Vision
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from archspan.episode import Episode, Prompt
+from archspan.batch.episode import Episode, Prompt
 from archspan.ops.attention import Tree
 
 MASKED = -1  # the source of a token that is outside the loss; its outputs are 0

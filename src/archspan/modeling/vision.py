@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archspan.batch.episode import Prompt
+from archspan.batch.pack import text_positions
 from archspan.device import to_device
-from archspan.episode import Prompt
-from archspan.megatron.pack import text_positions
 
 
 class Vision:

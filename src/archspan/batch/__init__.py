@@ -1,0 +1,1 @@
+"""Episodes as arrays, and how a batch of them is stored, divided and packed."""
