@@ -11,7 +11,7 @@ import threading
 import pytest
 import tiny
 import transformers
-from test_server_faults import Handler
+from rollout.test_server_faults import Handler
 
 from archspan.engine import hugging_face
 from archspan.errors import RunError, UserError

@@ -13,7 +13,6 @@ import torch
 import transformers
 from PIL import Image
 from support import SMOLLM, Run, wait_for
-from test_agents import assert_multi_turn_step
 
 import archspan
 from archspan.algorithms.objectives import likelihood_objective
@@ -25,6 +24,7 @@ from archspan.trainer.collector import TRAINING, Collector
 from archspan.trainer.job import RlJob
 from archspan.trainer.timer import Timer
 from archspan.workers.group import Workers
+from rollout.test_agents import assert_multi_turn_step
 
 SERVERS = [pytest.param(name, marks=pytest.mark.engines) for name in ("vllm", "sglang")]
 SHAPE = {
@@ -38,7 +38,7 @@ LONG_PROMPT = Prompt([7 + n * n % 200 for n in range(400)], task={"extra_info": 
 
 
 def choose(backend):
-    python = Path(__file__).parents[1] / f".engines/{backend}/bin/python"
+    python = Path(__file__).parents[2] / f".engines/{backend}/bin/python"
     return [f"rollout.backend={backend}", f"rollout.servers.python={python}"]
 
 

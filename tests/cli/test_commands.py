@@ -13,7 +13,7 @@ import archspan
 from archspan.recipes import RECIPES, load_rl, load_sft
 from archspan.trainer.evaluation import estimate, pass_at
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_help_and_config_import_no_heavy_library():

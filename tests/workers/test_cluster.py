@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 from support import DP2, TP2, flags, wait_for
-from test_resume import LONG, ROUNDING, assert_same_run
+from trainer.test_resume import LONG, ROUNDING, assert_same_run
 
 from archspan.children import Child
 from archspan.workers import local_ray

@@ -313,7 +313,7 @@ def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path, monkeypatch):
     """The archive holds a model, its data, a run stopped after step 2, and that run's weights at steps 2 and 4."""
     import archspan
 
-    zipfile.ZipFile(Path(__file__).parent / "fixtures/format_1.zip").extractall(tmp_path)
+    zipfile.ZipFile(Path(__file__).parents[1] / "fixtures/format_1.zip").extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     to_hugging_face(AutoBridge.from_pretrained("run/checkpoints/step_000002"), tmp_path / "exported")
     assert_same_tensors(tmp_path / "exported", tmp_path / "at_2")

@@ -14,8 +14,8 @@ from PIL import Image
 from safetensors.torch import save_file
 from simulated import on_device
 from support import CP2, DP2, EP2, ONE, PP2, SMOLLM, TP2, Job, assert_same_tensors, flags, tensors
-from test_sft import ROWS as CHATS
-from test_sft import loss as chat_loss
+from trainer.test_sft import ROWS as CHATS
+from trainer.test_sft import loss as chat_loss
 from watch import on_the_tuned_path, watching
 
 from archspan.bridge import AutoBridge

@@ -298,7 +298,7 @@ def test_verify_finds_a_later_layer_across_ranks_in_a_users_family(model, tmp_pa
 
 
 def test_the_example_family_of_the_docs(job, tmp_path, monkeypatch):
-    text = (Path(__file__).parents[1] / "docs/bridge.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/bridge.md").read_text()
     family = job.file("family.py", text.split("```python\n# seed_oss.py\n")[1].split("```")[0])
     monkeypatch.setitem(FAMILIES, "SeedOssForCausalLM", None)
     source = tiny.write("SeedOssForCausalLM", tmp_path / "source", head_dim=12)
@@ -308,7 +308,7 @@ def test_the_example_family_of_the_docs(job, tmp_path, monkeypatch):
 
 
 def test_the_library_under_torchrun(model, tmp_path):
-    text = (Path(__file__).parents[1] / "docs/bridge.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/bridge.md").read_text()
     script = text.split("```python\n# example.py\n")[1].split("```")[0].replace(SMOLLM, str(model("llama")))
     (tmp_path / "example.py").write_text(script)
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

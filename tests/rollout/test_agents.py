@@ -7,7 +7,7 @@ import oracle
 import pytest
 import tiny
 from support import CP2, ONE, flags
-from test_resume import stop_after
+from trainer.test_resume import stop_after
 
 from archspan.batch.episode import Prompt
 from archspan.config.rollout import RolloutConfig

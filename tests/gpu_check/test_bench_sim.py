@@ -14,7 +14,7 @@ from archspan.gpu_check.rows import MODELLED, ROWS, Group, Row
 from archspan.ops.attention.trees import Tree, visibility
 from archspan.workers.flops import FlopCounter
 
-SCRIPT = Path(__file__).parents[1] / "benchmarks" / "simulated_h100.py"
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "simulated_h100.py"
 PUBLISHED = json.loads(MODELLED.read_text())
 LEAST_MFU = {"1.7b-4k": 0.48, "1.7b-16k": 0.48, "8b-16k": 0.47, "30b-16k": 0.25}
 

@@ -11,10 +11,9 @@ import simulated
 import tiny
 import torch
 import torch.distributed as dist
+from engine.test_gpu_jobs import STEP, assert_bfloat16_step, job_in
 from simulated import on_device
 from support import DP2, ONE, flags
-from test_gpu_jobs import STEP, assert_bfloat16_step, job_in
-from test_ops import assert_attention
 from torch.nn import attention as torch_attention
 from torch.nn import functional
 from watch import small_dense_blocks, watching
@@ -24,6 +23,7 @@ from archspan.ops.attention import Tree
 from archspan.ops.attention.gpu_kernels import Cudnn, Flash
 from archspan.ops.norm import rms_norm
 from archspan.verify import verify_model
+from ops.test_ops import assert_attention
 
 pytestmark = pytest.mark.xdist_group("simulated jobs")
 
