@@ -6,15 +6,14 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+import simulated
 import torch
 import torch.distributed as dist
 import triton
 import triton.language as tl
+from simulated import Kind, SyncError, UnknownOperator, forbid_syncs, on_device, record
 from support import DP2
 from torch.testing import assert_close
-
-import simulated
-from simulated import Kind, SyncError, UnknownOperator, forbid_syncs, on_device, record
 
 aten = torch.ops.aten
 BF16 = {"dtype": torch.bfloat16, "device": "cuda"}

@@ -35,7 +35,7 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def choose_experts(model: Any, itemsize: int) -> None:
-    """transformers takes the grouped product for granted, but it needs rows that fill multiples of 16 bytes."""
+    """transformers takes the grouped matmul for granted, but it needs rows that fill multiples of 16 bytes."""
     stacks = [
         tensor for name, tensor in model.named_parameters() if ".experts." in name and tensor.dim() == 3
     ]

@@ -106,7 +106,7 @@ def test_no_folder_is_overwritten_or_left_half_written(model, tmp_path, monkeypa
     (tmp_path / "notes.txt").write_text("mine")
     assert "already has content" in Command("convert", model("llama"), tmp_path).finish(2)
     bridge = AutoBridge.from_pretrained(model("llama"))
-    monkeypatch.setattr(bridge, "save_companions", lambda draft: 1 / 0)
+    monkeypatch.setattr(bridge, "save_hf_files", lambda draft: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         to_checkpoint(bridge, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -10,13 +10,13 @@ from support import CP2, DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags, te
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
-from archspan.bridge.spelling import Stored
+from archspan.bridge.state_dict_adapter import Stored
 from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head
 from archspan.errors import UserError
-from archspan.megatron import core, ranks
+from archspan.megatron import compat, ranks
 
 ROWS = [{"prompt": "p" * (3 + 4 * n), "answer": "flat" if n == 1 else "x"} for n in range(4)]
 STEP = ("trainer.prompts_per_step=4", "rollout.temperature=0.5", *oracle.PLAIN_DESCENT)
@@ -88,8 +88,8 @@ def test_a_rank_with_nothing_to_compute(job, model, shared_ranks, layout, backen
 
 
 def set_bucket_size(parameters):
-    kind = getattr(core.DistributedDataParallelConfig, "func", core.DistributedDataParallelConfig)
-    core.DistributedDataParallelConfig = partial(kind, bucket_size=parameters)
+    kind = getattr(compat.DistributedDataParallelConfig, "func", compat.DistributedDataParallelConfig)
+    compat.DistributedDataParallelConfig = partial(kind, bucket_size=parameters)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from archspan.bridge.family import CLASSIFIER, find_family
 from archspan.bridge.folder import architecture_of, read_config
 from archspan.bridge.lora import Adapter, Lora, factor_name
 from archspan.bridge.mappings import Shape
-from archspan.bridge.spelling import Part, spell
+from archspan.bridge.state_dict_adapter import Part, find_parts
 from archspan.bridge.unbridged import Unbridged
 from archspan.errors import UserError, some
 from archspan.modeling.blueprint import AdapterPlan, Blueprint
@@ -52,7 +52,7 @@ class Architecture:
             name for name, tensor in self.skeleton.named_parameters() if tensor is embedding
         )
         self.head_is_embedding = not self.is_classifier and self.skeleton.lm_head.weight is embedding
-        in_memory = self.spell({name: tuple(t.shape) for name, t in self.skeleton.state_dict().items()})
+        in_memory = self.find_parts({name: tuple(t.shape) for name, t in self.skeleton.state_dict().items()})
         self.shapes = {part.name: part.shape for parts in in_memory.values() for part in parts}
         self.new_head: dict[str, Shape] = {}
         if value_head and not self.is_classifier:
@@ -76,8 +76,8 @@ class Architecture:
 
     def _fit_adapter(self, adapter: Adapter) -> Adapter:
         """The adapter under today's names, if this model has a place for all of it."""
-        spelling = self.spell(dict.fromkeys(adapter.weight_names, ()))
-        adapter = adapter.renamed({stored: part.name for stored, (part,) in spelling.items()})
+        parts_of = self.find_parts(dict.fromkeys(adapter.weight_names, ()))
+        adapter = adapter.renamed({stored: part.name for stored, (part,) in parts_of.items()})
         places = {
             rows.name for weight in filter(self.family.takes_adapter, self.weights) for rows in weight.rows
         }
@@ -113,11 +113,11 @@ class Architecture:
                 owners += [names.index(rows.name) if rows.name in names else -1] * rows.count
             self.blueprint.adapters[weight.key] = AdapterPlan(lora.rank, lora.scale, len(names), owners)
 
-    def spell(self, shapes: dict[str, Shape]) -> dict[str, list[Part]]:
+    def find_parts(self, shapes: dict[str, Shape]) -> dict[str, list[Part]]:
         renames = self.family.renames | (
             {f"^{re.escape(HEAD)}$": self.embedding} if self.head_is_embedding else {}
         )
-        return spell(shapes, renames, self.text_config.hidden_size)
+        return find_parts(shapes, renames, self.text_config.hidden_size)
 
     @property
     def forward_kind(self) -> str:

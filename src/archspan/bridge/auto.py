@@ -18,14 +18,14 @@ from torch import Tensor
 from archspan.bridge.architecture import HEAD, Architecture
 from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.exchange import Exchange, Values, current_values, together
-from archspan.bridge.folder import copy_companions, record_dtype
+from archspan.bridge.folder import copy_tokenizer_files, record_dtype
 from archspan.bridge.layout import megatron_settings
 from archspan.bridge.lora import ADAPTER_FOLDER, Adapter, Lora
 from archspan.bridge.mappings import Weight
 from archspan.bridge.peft_format import save_adapter
 from archspan.bridge.shards import Box, Shard, find_shards
-from archspan.bridge.source import COMPANIONS_FOLDER, TENSOR_LIST, Source, check_tensors, is_carried
-from archspan.bridge.spelling import Part, Stored
+from archspan.bridge.source import HF_FOLDER, TENSOR_LIST, Source, check_tensors, is_carried
+from archspan.bridge.state_dict_adapter import Part, Stored
 from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights
 from archspan.config.layout import Layout
 from archspan.device import current_device, dtype_name
@@ -49,11 +49,11 @@ class AutoBridge:
                 name: Stored(shape, torch.float32) for name, shape in architecture.new_head.items()
             }
         self.carried = {name for name in self.stored if self._is_carried(name)}
-        self.spelling = architecture.spell(
+        self.parts_of = architecture.find_parts(
             {name: stored.shape for name, stored in self.stored.items() if name not in self.carried}
         )
-        check_tensors(source.name, self.spelling, architecture.shapes)
-        self.location = {part.name: (name, part) for name, parts in self.spelling.items() for part in parts}
+        check_tensors(source.name, self.parts_of, architecture.shapes)
+        self.location = {part.name: (name, part) for name, parts in self.parts_of.items() for part in parts}
         self._check_tied_head()
         self.chat_defaults: ChatDefaults | None = None  # a run's, for its exports and checkpoints
         self._exchanges: WeakKeyDictionary[Any, Exchange] = WeakKeyDictionary()
@@ -73,7 +73,7 @@ class AutoBridge:
 
     def _check_tied_head(self) -> None:
         copies = [
-            name for name, (part, *_) in self.spelling.items() if part.name == self.architecture.embedding
+            name for name, (part, *_) in self.parts_of.items() if part.name == self.architecture.embedding
         ]
         if len(copies) > 1 and not self.source.checkpoint:
             first, second = (self.source.read(name) for name in copies)
@@ -108,12 +108,12 @@ class AutoBridge:
 
     def build_model(self, dtype: torch.dtype = torch.float32, **settings: Any) -> Chunks:
         """This rank's part of the model in the layout that is in force, with its weights not yet set."""
-        from archspan.megatron import core, ranks
+        from archspan.megatron import compat, ranks
         from archspan.megatron.model import PackedModel
 
         layout = ranks.current_layout()
         config = self.megatron_config(layout, dtype, **settings)
-        with core.constructing():
+        with compat.constructing():
             stages = range(layout.vpp) if layout.vpp > 1 else [None]
             return [PackedModel(self.blueprint, config, stage) for stage in stages]
 
@@ -243,7 +243,7 @@ class AutoBridge:
     def _stream(
         self, chunks: Chunks, wanted: dict[str, Stored], values: Values
     ) -> Iterator[tuple[str, list[Part], Tensor]]:
-        spelling = self.architecture.spell(
+        parts_of = self.architecture.find_parts(
             {name: stored.shape for name, stored in wanted.items() if name not in self.carried}
         )
         for name, stored in wanted.items():
@@ -251,8 +251,8 @@ class AutoBridge:
                 yield name, [], self.source.read(name).to(current_device(), stored.dtype)
                 continue
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device=current_device())
-            self._exchange(chunks).assemble(spelling[name], tensor, stored.dtype, values, to=None)
-            yield name, spelling[name], tensor
+            self._exchange(chunks).assemble(parts_of[name], tensor, stored.dtype, values, to=None)
+            yield name, parts_of[name], tensor
 
     @torch.no_grad()
     def save_pretrained(
@@ -273,38 +273,38 @@ class AutoBridge:
                     tensors[name] = torch.empty(stored.shape, dtype=stored.dtype)
                 if name not in self.carried:
                     exchange.assemble(
-                        self.spelling[name], tensors.get(name), stored.dtype, current_values, to=writer
+                        self.parts_of[name], tensors.get(name), stored.dtype, current_values, to=writer
                     )
                     if adapter and name in tensors:
-                        adapter.merge_(self.spelling[name], tensors[name])
+                        adapter.merge_(self.parts_of[name], tensors[name])
                 elif name in tensors:
                     tensors[name].copy_(self.source.read(name))
             return tensors
 
         with shared_new_folder(Path(folder)) as draft:
             write_weights(draft, wanted, fetch, bucket_bytes)
-            together(lambda: self.copy_companions(draft, dtype) if dist.get_rank() == 0 else None)
+            together(lambda: self.copy_tokenizer_files(draft, dtype) if dist.get_rank() == 0 else None)
 
-    def copy_companions(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        self.source.copy_companions(folder)
+    def copy_tokenizer_files(self, folder: Path, dtype: torch.dtype | None = None) -> None:
+        self.source.copy_tokenizer_files(folder)
         record_dtype(folder, dtype)
         if self.chat_defaults:
             self.chat_defaults.write(folder)
 
-    def save_companions(
+    def save_hf_files(
         self, checkpoint: Path, dtype: torch.dtype | None = None, adapter: Adapter | None = None
     ) -> None:
         """Add what lets a checkpoint be exported without its source."""
-        wanted, folder = self.exported(dtype), checkpoint / COMPANIONS_FOLDER
+        wanted, folder = self.exported(dtype), checkpoint / HF_FOLDER
 
         def describe() -> None:
             if dist.get_rank() == 0:
-                self.copy_companions(folder, dtype)
+                self.copy_tokenizer_files(folder, dtype)
                 listed = {name: [stored.shape, dtype_name(stored.dtype)] for name, stored in wanted.items()}
                 (checkpoint / TENSOR_LIST).write_text(json.dumps(listed))
                 if adapter:
                     (checkpoint / ADAPTER_FOLDER).mkdir()
-                    copy_companions(folder, checkpoint / ADAPTER_FOLDER, but=("config.json",))
+                    copy_tokenizer_files(folder, checkpoint / ADAPTER_FOLDER, but=("config.json",))
                     save_adapter(adapter, checkpoint / ADAPTER_FOLDER, self.source.base, self.source.revision)
 
         def fetch(names: list[str], writer: int) -> dict[str, Tensor]:

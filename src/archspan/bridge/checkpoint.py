@@ -14,7 +14,7 @@ from archspan.bridge import pickles
 from archspan.bridge.mappings import Weight
 from archspan.bridge.shards import Box
 from archspan.errors import RunError
-from archspan.megatron import core
+from archspan.megatron import compat
 
 COMMON_KEY = "common_state/shard_0_1"  # where Megatron keeps what is not a tensor
 
@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
 def _sharded(block: Block) -> Any:
     weight, stacked = block.weight, block.weight.expert is not None
-    return core.dist_checkpointing.ShardedTensor(
+    return compat.dist_checkpointing.ShardedTensor(
         key=block.prefix + weight.key.replace(".experts.", ".experts.experts."),
         data=block.data,
         dtype=block.data.dtype,
@@ -46,7 +46,7 @@ def save(blocks: Iterable[Block], folder: Path, common: dict[str, Any], strategy
     """Collective. Between them the ranks must give each element once."""
     state = {str(number): _sharded(block) for number, block in enumerate(blocks)}
     try:
-        core.dist_checkpointing.save(state | common, str(folder), strategy)
+        compat.dist_checkpointing.save(state | common, str(folder), strategy)
     except dcp.CheckpointException as failure:  # not an Exception, so it would pass every handler
         error: BaseException = next(iter(failure.failures.values()))[0]
         while error.__context__ and not isinstance(error, OSError):
@@ -60,8 +60,8 @@ def save(blocks: Iterable[Block], folder: Path, common: dict[str, Any], strategy
 def load(blocks: Iterable[Block], folder: Path) -> dict[str, Any]:
     """Collective. Fills each block, whatever the layout that saved it, and gives the common values."""
     sharded = {str(number): _sharded(block) for number, block in enumerate(blocks)}
-    by_key, *_ = core.torch_dist._replace_state_dict_keys_with_sharded_keys(sharded)
-    state = core.torch_dist.mcore_to_pyt_state_dict(by_key, True) | {COMMON_KEY: io.BytesIO()}
+    by_key, *_ = compat.torch_dist._replace_state_dict_keys_with_sharded_keys(sharded)
+    state = compat.torch_dist.mcore_to_pyt_state_dict(by_key, True) | {COMMON_KEY: io.BytesIO()}
     planner = pickles.Planner(
         shapes_validation_sharded_tensors=list(sharded.values()),
         flatten_state_dict=False,
@@ -90,18 +90,18 @@ def save_lazily(
     described = [(_sharded(block), block) for block in blocks]
     by_place = {(sharded.key, sharded.global_offset): block for sharded, block in described}
 
-    class Planner(core.torch_dist.MCoreSavePlanner):
+    class Planner(compat.torch_dist.MCoreSavePlanner):
         def resolve_data(self, item: Any) -> Any:
             if item.tensor_data is None:
                 return super().resolve_data(item)
             block = by_place[item.index.fqn, tuple(item.index.offset)]
             return read(block.weight).to(block.data.dtype).reshape(item.tensor_data.chunk.sizes)
 
-    class Strategy(core.torch_dist.TorchDistSaveShardedStrategy):
+    class Strategy(compat.torch_dist.TorchDistSaveShardedStrategy):
         def save(self, state: Any, folder: Path) -> None:
-            state, *_ = core.torch_dist._replace_state_dict_keys_with_sharded_keys(state, True)
+            state, *_ = compat.torch_dist._replace_state_dict_keys_with_sharded_keys(state, True)
             dcp.save(
-                core.torch_dist.mcore_to_pyt_state_dict(state, False),
+                compat.torch_dist.mcore_to_pyt_state_dict(state, False),
                 # torch keeps every tensor of a file in memory until the file is closed.
                 storage_writer=dcp.FileSystemWriter(folder, single_file_per_rank=False, sync_files=False),
                 planner=Planner(flatten_state_dict=False, flatten_sharded_tensors=False),

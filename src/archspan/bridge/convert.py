@@ -12,9 +12,9 @@ from archspan.bridge.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from archspan.bridge.lora import ADAPTER_FOLDER
 from archspan.bridge.shards import Box, Shard
 from archspan.bridge.writer import BUCKET_BYTES, write_weights
+from archspan.distributed import init_distributed
 from archspan.errors import UserError
 from archspan.files import new_folder
-from archspan.megatron import ranks
 
 
 def to_checkpoint(bridge: AutoBridge, out: Path) -> None:
@@ -22,11 +22,11 @@ def to_checkpoint(bridge: AutoBridge, out: Path) -> None:
         raise UserError(
             f"{bridge.source.name} is already a checkpoint. `archspan export` goes the other way."
         )
-    ranks.join()
+    init_distributed()
     with new_folder(out) as draft:
         weights = [(weight, bridge.stored_dtype(weight)) for weight in bridge.architecture.weights]
         checkpoint.save_lazily(weights, bridge.read_weight, draft)
-        bridge.save_companions(draft)
+        bridge.save_hf_files(draft)
         if adapter := bridge.source.adapter_folder:
             _copy_adapter(adapter, draft / ADAPTER_FOLDER)
         manifest.seal(draft)
@@ -61,7 +61,7 @@ def to_hugging_face(
     adapter = bridge.architecture.source_adapter
     if adapter and dtype is None:
         dtype = torch.float32
-    ranks.join()
+    init_distributed()
     wanted = bridge.exported(dtype)
     weight_of = {rows.name: weight for weight in bridge.architecture.weights for rows in weight.rows}
 
@@ -71,7 +71,7 @@ def to_hugging_face(
         for name, tensor in tensors.items():
             if name in bridge.carried:
                 tensor.copy_(bridge.source.read(name))
-            for part in bridge.spelling.get(name, ()):
+            for part in bridge.parts_of.get(name, ()):
                 weight = weight_of[part.name]
                 whole = Box.whole(weight.shape)
                 blocks += [
@@ -82,9 +82,9 @@ def to_hugging_face(
         checkpoint.load(blocks, source)
         if adapter:
             for name, tensor in tensors.items():
-                adapter.merge_(bridge.spelling.get(name, ()), tensor)
+                adapter.merge_(bridge.parts_of.get(name, ()), tensor)
         return tensors
 
     with new_folder(out) as draft:
         write_weights(draft, wanted, fetch, bucket_bytes)
-        bridge.copy_companions(draft, dtype)
+        bridge.copy_tokenizer_files(draft, dtype)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from archspan.bridge.shards import Box, Shard
-from archspan.bridge.spelling import Part
+from archspan.bridge.state_dict_adapter import Part
 from archspan.device import current_device
 from archspan.errors import RunError, UserError
 

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from archspan.bridge.spelling import Stored
+from archspan.bridge.state_dict_adapter import Stored
 from archspan.device import dtype_name
 from archspan.errors import UserError, some
 
@@ -22,7 +22,15 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "*chat_templates/*.jinja")
+TOKENIZER_FILES = (
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model",
+    "*.tiktoken",
+    "LICENSE*",
+    "*chat_templates/*.jinja",
+)
 SCALE = "_scale_inv"
 REOPEN_BYTES = 64 << 20
 DTYPES = {
@@ -41,7 +49,7 @@ def locate(name: str | Path, weights: bool = True, revision: str | None = None) 
         return path.resolve()
     if path.exists() or str(name).startswith(("/", ".", "~")):
         raise UserError(f"There is no model folder {path}. Give a folder with a config.json, or a hub name.")
-    patterns = [*COMPANIONS, *(["model*.safetensors", ADAPTER_WEIGHTS] if weights else [])]
+    patterns = [*TOKENIZER_FILES, *(["model*.safetensors", ADAPTER_WEIGHTS] if weights else [])]
     try:
         return _download(str(name), tuple(patterns), revision)
     except (OSError, ValueError, huggingface_hub.errors.HfHubHTTPError) as error:
@@ -94,9 +102,9 @@ def read_config(folder: Path) -> Any:
     return config
 
 
-def copy_companions(source: Path, target: Path, but: Container[str] = ()) -> None:
+def copy_tokenizer_files(source: Path, target: Path, but: Container[str] = ()) -> None:
     """Config, tokenizer, template, generation and processor files."""
-    for path in {path for pattern in COMPANIONS for path in source.glob(pattern)}:
+    for path in {path for pattern in TOKENIZER_FILES for path in source.glob(pattern)}:
         describes_weights = path.name.endswith(".index.json") or path.name == ADAPTER_CONFIG
         if path.is_file() and not describes_weights and path.name not in but:
             copy = target / path.relative_to(source)

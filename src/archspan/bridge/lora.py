@@ -10,7 +10,7 @@ from torch import Tensor
 
 from archspan.bridge.mappings import Rows, Shape, Weight
 from archspan.bridge.shards import Box
-from archspan.bridge.spelling import Part
+from archspan.bridge.state_dict_adapter import Part
 from archspan.errors import UserError, suggest
 
 ADAPTER_FOLDER = "adapter"

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem, metadata, planner
 
-from archspan.megatron import core
+from archspan.megatron import compat
 
 _NEEDED: tuple[Any, ...] = (
     metadata.Metadata,
@@ -60,7 +60,7 @@ class Reader(dcp.FileSystemReader):
         return self.metadata
 
 
-class Planner(core.torch_dist.MCoreLoadPlanner):
+class Planner(compat.torch_dist.MCoreLoadPlanner):
     """torch loads a checkpoint's tensors with `weights_only`, but its other objects without."""
 
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:

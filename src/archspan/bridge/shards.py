@@ -64,24 +64,26 @@ class Shard:
     box: Box
     tensor: Tensor
     local: Box
-    slot: int | None = None  # the expert's place in the rank's stack
+    expert_index: int | None = None  # the expert's place in the rank's stack
     first_copy: bool = True  # among the tensor and pipeline ranks that hold the same box
 
     def of(self, like: Tensor) -> Tensor:
         """This shard's part of the tensor, or of another of the same shape, such as its gradient."""
-        return self.local.of(like if self.slot is None else like[self.slot])
+        return self.local.of(like if self.expert_index is None else like[self.expert_index])
 
     def pieces(self) -> Iterator[tuple[str, Box, "Shard"]]:
         """The parts that lie in one Hugging Face tensor each: its name, the box in it, and the part."""
         for rows, run in weight_runs(self.weight):
             if box := run & self.box:
-                part = Shard(self.weight, box, self.tensor, box.moved(self.box, self.local), self.slot)
+                part = Shard(
+                    self.weight, box, self.tensor, box.moved(self.box, self.local), self.expert_index
+                )
                 yield rows.name, box.moved(run, run.along(0, rows.start, rows.count)), part
 
     def within(self, flat: Tensor, start: int) -> Iterator[tuple[Box, Tensor]]:
         """The parts of this shard in `flat`, which is the flattened tensor from element `start` on."""
         shape = tuple(self.tensor.shape[-len(self.local.size) :])
-        start -= (self.slot or 0) * prod(shape)
+        start -= (self.expert_index or 0) * prod(shape)
         for block, first in flat_boxes(shape, max(start, 0), min(start + len(flat), prod(shape))):
             if common := block & self.local:
                 values = flat[first - start : first - start + prod(block.size)].view(block.size)
@@ -146,7 +148,7 @@ def _split(stack: list[Weight], tensor: Any, groups: Any, is_tied_copy: bool) ->
     group = groups.expt_tp if stacked else groups.tp
     local = Box.whole(tensor.shape[stacked:])
     held = stack[groups.ep.rank() * len(tensor) :][: len(tensor)] if stacked else stack
-    for slot, weight in enumerate(held):
+    for expert_index, weight in enumerate(held):
         whole = Box.whole(weight.shape)
         is_split = getattr(tensor, "tensor_model_parallel", False)
         dim = tensor.partition_dim - stacked if is_split else 0
@@ -166,4 +168,4 @@ def _split(stack: list[Weight], tensor: Any, groups: Any, is_tied_copy: bool) ->
             nominal = whole.along(dim, half * full + group.rank() * length, length)
             if box := nominal & whole.along(dim, half * full, full):
                 place = box.moved(nominal, local.along(dim, half * length, length))
-                yield Shard(weight, box, tensor, place, slot if stacked else None, not is_tied_copy)
+                yield Shard(weight, box, tensor, place, expert_index if stacked else None, not is_tied_copy)

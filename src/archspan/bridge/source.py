@@ -19,7 +19,7 @@ from archspan.bridge.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     Safetensors,
-    copy_companions,
+    copy_tokenizer_files,
     has_weights,
     locate,
     read_json,
@@ -27,11 +27,11 @@ from archspan.bridge.folder import (
 from archspan.bridge.lora import ADAPTER_FOLDER, Adapter
 from archspan.bridge.mappings import Shape
 from archspan.bridge.peft_format import read_adapter
-from archspan.bridge.spelling import Part, Stored
+from archspan.bridge.state_dict_adapter import Part, Stored
 from archspan.errors import UserError, some
 from archspan.files import checksum
 
-COMPANIONS_FOLDER = "hf"  # in a checkpoint: the config, tokenizer and so on, and the carried tensors
+HF_FOLDER = "hf"  # in a checkpoint: the config, tokenizer and so on, and the carried tensors
 TENSOR_LIST = "tensors.json"  # in a checkpoint: the Hugging Face names, shapes and dtypes to export
 
 
@@ -53,7 +53,7 @@ class Source:
             manifest.read_manifest(self.root)
             folder = folder / "actor" if (folder / "actor").is_dir() else folder
             self.checkpoint: Path | None = folder
-            self.folder = folder / COMPANIONS_FOLDER
+            self.folder = folder / HF_FOLDER
             if self.adapter_folder is None and (folder / ADAPTER_FOLDER).is_dir():
                 self.adapter_folder = folder / ADAPTER_FOLDER
                 self._read_base(self.adapter_folder)
@@ -110,22 +110,22 @@ class Source:
             return None
         return self.adapter_folder
 
-    def copy_companions(self, target: Path) -> None:
+    def copy_tokenizer_files(self, target: Path) -> None:
         """An adapter's own tokenizer, template and generation config replace its base model's."""
-        copy_companions(self.folder, target)
+        copy_tokenizer_files(self.folder, target)
         if adapter := self._separate_adapter:
             if has_template(adapter):
                 remove_templates(target)
-            copy_companions(adapter, target, but=("config.json", "trainer_state.json"))
+            copy_tokenizer_files(adapter, target, but=("config.json", "trainer_state.json"))
 
     @contextmanager
-    def companions(self) -> Iterator[Path]:
+    def tokenizer_folder(self) -> Iterator[Path]:
         """One folder from which transformers can load the config and the tokenizer."""
         if self._separate_adapter is None:
             yield self.folder
             return
         with tempfile.TemporaryDirectory() as scratch:
-            self.copy_companions(Path(scratch))
+            self.copy_tokenizer_files(Path(scratch))
             yield Path(scratch)
 
     def check(self) -> None:
@@ -160,8 +160,8 @@ def is_carried(name: str, config: Any) -> bool:
     return is_predictor or name.startswith("mtp.") or name.endswith("rotary_emb.inv_freq")
 
 
-def check_tensors(where: str, spelling: dict[str, list[Part]], expected: dict[str, Shape]) -> None:
-    found = {part.name: (stored, part.shape) for stored, parts in spelling.items() for part in parts}
+def check_tensors(where: str, parts_of: dict[str, list[Part]], expected: dict[str, Shape]) -> None:
+    found = {part.name: (stored, part.shape) for stored, parts in parts_of.items() for part in parts}
     if unknown := {stored: None for name, (stored, _) in found.items() if name not in expected}:
         raise UserError(f"{where} has tensors that its architecture has no place for: {some(unknown)}.")
     if missing := [name for name in expected if name not in found]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from archspan.bridge.exchange import gather_objects, together
 from archspan.bridge.folder import INDEX, SINGLE, save_tensors
-from archspan.bridge.spelling import Stored
+from archspan.bridge.state_dict_adapter import Stored
 from archspan.files import new_folder
 
 BUCKET_BYTES = 256 << 20

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from archspan.bridge import AutoBridge, checkpoint
 from archspan.bridge.exchange import current_values, together
 from archspan.bridge.shards import Box, Shard, weight_runs
-from archspan.bridge.spelling import Stored
+from archspan.bridge.state_dict_adapter import Stored
 from archspan.bridge.unbridged import Unbridged
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
@@ -58,7 +58,7 @@ class FsdpEngine:
         )
         self.chunks, inner = [self.model], self.model.model
         for name, parameter in inner.named_parameters():
-            first_part = bridge.architecture.spell({name: tuple(parameter.shape)})[name][0]
+            first_part = bridge.architecture.find_parts({name: tuple(parameter.shape)})[name][0]
             parameter.requires_grad_(optim is not None and not is_frozen(self.weight_of[first_part.name].key))
         self._shard(Recompute.from_setting(config.recompute).layers)
 
@@ -94,16 +94,21 @@ class FsdpEngine:
 
     def _shards(self, local: dict[str, Tensor]) -> Iterator[Shard]:
         """FSDP gives each rank a run of every parameter's first axis. `local` holds such runs, by name."""
-        spelling = self.bridge.architecture.spell({name: tuple(self.tensors[name].shape) for name in local})
+        parts_of = self.bridge.architecture.find_parts(
+            {name: tuple(self.tensors[name].shape) for name in local}
+        )
         for name, own in local.items():
             is_split = hasattr(self.tensors[name], "to_local")
             first = -(-len(self.tensors[name]) // dist.get_world_size()) * dist.get_rank() * is_split
-            for part in spelling[name]:
+            for part in parts_of[name]:
                 view, held = own, Box.whole(part.shape).along(0, first, len(own))
                 if part.index:  # one of a stack of experts
-                    if not 0 <= (slot := part.index[0] - first) < len(own):
+                    if not 0 <= (expert_index := part.index[0] - first) < len(own):
                         continue
-                    view, held = replace(part, index=(slot, *part.index[1:])).of(own), Box.whole(part.shape)
+                    view, held = (
+                        replace(part, index=(expert_index, *part.index[1:])).of(own),
+                        Box.whole(part.shape),
+                    )
                 weight = self.weight_of[part.name]
                 for rows, in_weight in weight_runs(weight):
                     run = in_weight.along(0, rows.start, rows.count)
@@ -213,7 +218,7 @@ class FsdpEngine:
             folder,
             {"optimizer_steps": self.steps},
         )
-        self.bridge.save_companions(folder, self.dtype, self.bridge.export_adapter(self.chunks))
+        self.bridge.save_hf_files(folder, self.dtype, self.bridge.export_adapter(self.chunks))
 
     def load(self, folder: Path) -> None:
         self.steps = checkpoint.load((block for _, block in self._blocks()), folder)["optimizer_steps"]

@@ -11,7 +11,7 @@ from torch import Tensor
 from archspan.bridge import AutoBridge, checkpoint
 from archspan.bridge.exchange import current_values, together
 from archspan.bridge.shards import Shard, find_tensors
-from archspan.bridge.spelling import Stored
+from archspan.bridge.state_dict_adapter import Stored
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
 from archspan.engine.host_optimizer import HostOptimizer
@@ -20,7 +20,7 @@ from archspan.engine.offload import Offloaded
 from archspan.engine.optimizer import Optimizer, gradient_buffers
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
-from archspan.megatron import core
+from archspan.megatron import compat
 from archspan.megatron.pipeline import KnownShapes
 
 
@@ -57,16 +57,16 @@ class MegatronEngine:
         trains_tower = any(parameter.requires_grad for parameter in tower.parameters())
         # A bucket is reduced as soon as all of it has a gradient, which a tower without an image never has.
         overlap = self.groups.dp_cp.size() > 1 and not trains_tower
-        settings = core.DistributedDataParallelConfig(
+        settings = compat.DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=overlap
         )
-        with core.constructing():
-            self.wrapped = [core.DistributedDataParallel(config, settings, chunk) for chunk in self.chunks]
+        with compat.constructing():
+            self.wrapped = [compat.DistributedDataParallel(config, settings, chunk) for chunk in self.chunks]
         if overlap:
             pauses = [chunk.no_sync for chunk in self.wrapped]
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
         # The loss is already divided, so Megatron is given no token count to divide by.
-        config.finalize_model_grads_func = lambda chunks, _, **options: core.finalize_model_grads(
+        config.finalize_model_grads_func = lambda chunks, _, **options: compat.finalize_model_grads(
             chunks, **options
         )
 
@@ -129,7 +129,7 @@ class MegatronEngine:
 
             return model(packs[index], head.output, head.temperature), finish
 
-        core.get_forward_backward_func()(
+        compat.get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(range(len(packs))) for _ in self.wrapped],
             model=self.wrapped,
@@ -179,14 +179,14 @@ class MegatronEngine:
         self.optimizer_state.reload()
         blocks: list[checkpoint.Block] = []
         for shard in self.bridge.shards(self.chunks):
-            replicas = self.groups.dp_cp if shard.slot is None else self.groups.expt_dp
+            replicas = self.groups.dp_cp if shard.expert_index is None else self.groups.expt_dp
             if shard.first_copy and shard.tensor.requires_grad:
                 blocks += self.optimizer.blocks(shard)
             elif shard.first_copy and replicas.rank() == 0:
                 blocks.append(checkpoint.Block(shard.weight, shard.box, current_values(shard)))
         together(lambda: folder.mkdir(exist_ok=True))
         checkpoint.save(blocks, folder, {"optimizer_steps": self.optimizer.steps})
-        self.bridge.save_companions(folder, self.dtype, self.bridge.export_adapter(self.chunks))
+        self.bridge.save_hf_files(folder, self.dtype, self.bridge.export_adapter(self.chunks))
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:

@@ -14,7 +14,7 @@ from archspan.bridge.checkpoint import Block
 from archspan.bridge.shards import Shard
 from archspan.config.schema import OptimConfig
 from archspan.device import current_device
-from archspan.megatron import core
+from archspan.megatron import compat
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -51,7 +51,7 @@ def _reduced_here(buffer: Any) -> Iterator[tuple[Tensor, slice]]:
 def _counts_in_norm(parameter: Tensor) -> bool:
     """Of the copies on several tensor-parallel ranks or pipeline stages, only one counts."""
     is_tied_copy = getattr(parameter, "shared", False)
-    return not is_tied_copy and core.tensor_parallel.param_is_not_tensor_parallel_duplicate(parameter)
+    return not is_tied_copy and compat.tensor_parallel.param_is_not_tensor_parallel_duplicate(parameter)
 
 
 class Optimizer:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from archspan.batch.episode import Episode
-from archspan.bridge.spelling import Stored
+from archspan.bridge.state_dict_adapter import Stored
 
 Microbatches = Sequence[Sequence[Episode]]
 Tensors = dict[str, Tensor]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from archspan.megatron import core
+from archspan.megatron import compat
 from archspan.modeling.blueprint import AdapterPlan
 
-mappings = core.tensor_parallel.mappings
+mappings = compat.tensor_parallel.mappings
 
 
 @dataclass
@@ -22,11 +22,11 @@ def attach(linear: Any, plan: AdapterPlan, switch: Switch) -> None:
     """The factor on the layer's split side is split with it. The other is whole, and sees its rank's tokens."""
     weight, group = linear.weight, linear.tp_group
     rows, columns = weight.shape
-    is_column = isinstance(linear, core.tensor_parallel.ColumnParallelLinear)
+    is_column = isinstance(linear, compat.tensor_parallel.ColumnParallelLinear)
     linear.lora_A = nn.Parameter(weight.new_zeros(plan.parts * plan.rank, columns))
     linear.lora_B = nn.Parameter(weight.new_zeros(rows, plan.rank))
     split, whole = (linear.lora_B, linear.lora_A) if is_column else (linear.lora_A, linear.lora_B)
-    core.tensor_parallel.copy_tensor_model_parallel_attributes(split, weight)
+    compat.tensor_parallel.copy_tensor_model_parallel_attributes(split, weight)
     vars(whole)["sequence_parallel"] = True
 
     # For each local row, the scale in the column of the part that it belongs to. Padding belongs to none.

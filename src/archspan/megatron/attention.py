@@ -8,16 +8,16 @@ from torch import Tensor, nn
 
 from archspan.batch.pack import Pack
 from archspan.device import to_device
-from archspan.megatron import core
+from archspan.megatron import compat
 from archspan.modeling.rope import Rope
 from archspan.ops.attention import Plan, Scoring, attention
 from archspan.ops.attention.trees import balanced_spans, indices
 from archspan.ops.rope import expand_and_rotate, split_and_rotate
 
-mappings = core.tensor_parallel.mappings
+mappings = compat.tensor_parallel.mappings
 
 
-class PackView(core.PackedSeqParams):
+class PackView(compat.PackedSeqParams):
     """A pack as one context-parallel rank sees it. Megatron hands it to every layer."""
 
     def __init__(
@@ -55,7 +55,7 @@ class PackedAttention(nn.Module):
         return gathered.index_select(0, view.gathered_order)
 
 
-class SelfAttention(core.SelfAttention):
+class SelfAttention(compat.SelfAttention):
     """Megatron's parameters, with one fused pass from the projection to attention's inputs."""
 
     def forward(
@@ -76,7 +76,7 @@ class SelfAttention(core.SelfAttention):
         return self.linear_proj(self.core_attention(query, key, value, view))
 
 
-class LatentAttention(core.MLASelfAttention):
+class LatentAttention(compat.MLASelfAttention):
     """Megatron's latent attention, rotated by each token's own position."""
 
     def __init__(self, *args: Any, interleaved: bool, **kwargs: Any) -> None:

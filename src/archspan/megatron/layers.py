@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from archspan.device import current_device
-from archspan.megatron import core
+from archspan.megatron import compat
 from archspan.ops.activation import gated
 from archspan.ops.linear import column_linear, row_linear
 from archspan.ops.norm import rms_norm
@@ -26,19 +26,19 @@ class RMSNorm(nn.Module):
         return rms_norm(hidden, self.weight, self.eps)
 
 
-class MLP(core.MLP):
+class MLP(compat.MLP):
     def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         gate_up, _ = self.linear_fc1(hidden)
         return self.linear_fc2(gated(gate_up, None, self.config.activation_func))
 
 
-class ColumnLinear(core.tensor_parallel.ColumnParallelLinear):
+class ColumnLinear(compat.tensor_parallel.ColumnParallelLinear):
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         out = column_linear(hidden, self.weight, self.tp_group)
         return (out if self.bias is None else out + self.bias), None
 
 
-class RowLinear(core.tensor_parallel.RowParallelLinear):
+class RowLinear(compat.tensor_parallel.RowParallelLinear):
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         out = row_linear(hidden, self.weight, self.tp_group)
         return (out if self.bias is None else out + self.bias), None

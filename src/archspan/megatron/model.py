@@ -12,7 +12,7 @@ from archspan.batch.episode import Episode
 from archspan.batch.pack import Pack, pack, text_positions
 from archspan.device import current_device, to_device
 from archspan.errors import UserError
-from archspan.megatron import adapters, core
+from archspan.megatron import adapters, compat
 from archspan.megatron.attention import PackView
 from archspan.megatron.spec import block_spec
 from archspan.modeling.blueprint import Blueprint
@@ -22,14 +22,14 @@ from archspan.ops.linear import column_linear, embedding
 from archspan.ops.recompute import recomputing
 
 Output = Literal["logits", "logprobs", "values"]
-mappings = core.tensor_parallel.mappings
+mappings = compat.tensor_parallel.mappings
 
 
-class PackedModel(core.GPTModel):
+class PackedModel(compat.GPTModel):
     """One pipeline stage, or one virtual stage, of a model."""
 
     def __init__(self, blueprint: Blueprint, config: Any, vp_stage: int | None) -> None:
-        state, tp = core.parallel_state, config.tensor_model_parallel_size
+        state, tp = compat.parallel_state, config.tensor_model_parallel_size
         super().__init__(
             config,
             block_spec(blueprint, config, vp_stage),
@@ -40,7 +40,7 @@ class PackedModel(core.GPTModel):
             share_embeddings_and_output_weights=blueprint.tied,
             position_embedding_type="none",  # our attention rotates by each token's own position
             vp_stage=vp_stage,
-            pg_collection=core.ProcessGroupCollection.use_mpu_process_groups(),
+            pg_collection=compat.ProcessGroupCollection.use_mpu_process_groups(),
         )
         self.blueprint, self.rope = blueprint, blueprint.rope()
         if self.post_process and blueprint.labels:

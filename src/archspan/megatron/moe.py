@@ -7,15 +7,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from archspan.device import current_device
-from archspan.megatron import core
+from archspan.megatron import compat
 from archspan.megatron.layers import MLP
 from archspan.ops.activation import gated
 from archspan.ops.experts import Groups, Sorting, grouped_linear
 
-mappings = core.tensor_parallel.mappings
+mappings = compat.tensor_parallel.mappings
 
 
-class SigmoidRouter(core.TopKRouter):
+class SigmoidRouter(compat.TopKRouter):
     """DeepSeek-V3's choice of experts.
 
     Megatron ranks a group by its best `top_k / groups` experts and always normalises the weights. The
@@ -50,7 +50,7 @@ class StackedLinear(nn.Module):
     def __init__(self, shape: tuple[int, int, int], dim: int, stride: int, config: Any) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=current_device()))
-        core.tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, dim, stride)
+        compat.tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, dim, stride)
         # False tells Megatron to reduce the gradient over the experts' own data-parallel group.
         vars(self.weight)["allreduce"] = (
             config.expert_model_parallel_size == 1
@@ -75,7 +75,7 @@ class GroupedExperts(nn.Module):
         return self.linear_fc2(gated(self.linear_fc1(tokens, groups), weights, self.activation), groups)
 
 
-class SharedExperts(core.SharedExpertMLP, MLP):
+class SharedExperts(compat.SharedExpertMLP, MLP):
     """Megatron's gate around our MLP."""
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -84,7 +84,7 @@ class SharedExperts(core.SharedExpertMLP, MLP):
         self.config.activation_func = config.activation_func
 
 
-class MoELayer(core.MoELayer):
+class MoELayer(compat.MoELayer):
     """Dispatches by itself. Megatron's dispatcher waits for the device three times a pass, and adds with atomics."""
 
     def __init__(self, *args: Any, pg_collection: Any, **kwargs: Any) -> None:
@@ -125,8 +125,8 @@ class MoELayer(core.MoELayer):
         tokens, weights = (mappings.all_to_all(group, rows, received, sent) for rows in (tokens, weights))
 
         # They arrive by rank and then by expert, and are needed by expert.
-        slots = torch.repeat_interleave(arriving, output_size=sum(received))
-        by_expert = Sorting((slots % local).unsqueeze(1), local)
+        sender_and_expert = torch.repeat_interleave(arriving, output_size=sum(received))
+        by_expert = Sorting((sender_and_expert % local).unsqueeze(1), local)
         groups = Groups(by_expert.counts, on_host[1].sum(0).tolist())
         results = self.experts(by_expert.spread(tokens), by_expert.arrange(weights), groups)
         return mappings.all_to_all(group, by_expert.combine(results), sent, received)

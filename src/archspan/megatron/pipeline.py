@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from archspan.megatron import core
+from archspan.megatron import compat
 
 
-class KnownShapes(core.P2PCommunicator):
+class KnownShapes(compat.P2PCommunicator):
     """Every stage has the packs, so it knows what it is about to receive.
 
     Megatron would send each shape ahead of its tensor, which can deadlock its interleaved schedule.
@@ -15,7 +15,7 @@ class KnownShapes(core.P2PCommunicator):
     def __init__(self, group: Any, config: Any, lengths: Sequence[int]) -> None:
         super().__init__(group, config)
         chunks = config.virtual_pipeline_model_parallel_size or 1
-        table = core.get_schedule_table(len(lengths), chunks, group.size())
+        table = compat.get_schedule_table(len(lengths), chunks, group.size())
         ranks = config.tensor_model_parallel_size * config.context_parallel_size
 
         def incoming(is_edge: bool) -> Any:

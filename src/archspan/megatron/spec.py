@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from archspan.errors import UserError, suggest
-from archspan.megatron import core
+from archspan.megatron import compat
 from archspan.megatron.attention import LatentAttention, PackedAttention, SelfAttention
 from archspan.megatron.layers import MLP, ColumnLinear, RMSNorm, RowLinear, with_bias
 from archspan.megatron.moe import GroupedExperts, MoELayer, SharedExperts, SigmoidRouter
@@ -15,7 +15,7 @@ LATENT_NORM_EPS = 1e-6  # transformers ignores rms_norm_eps for the norms inside
 
 
 def transformer_config(settings: dict[str, Any]) -> Any:
-    kind = core.MLATransformerConfig if settings.get("multi_latent_attention") else core.TransformerConfig
+    kind = compat.MLATransformerConfig if settings.get("multi_latent_attention") else compat.TransformerConfig
     known = [field.name for field in dataclasses.fields(kind)]
     for name in settings.keys() - known:
         raise UserError(f"Megatron's TransformerConfig has no setting {name}. {suggest(name, known)}")
@@ -26,27 +26,27 @@ def transformer_config(settings: dict[str, Any]) -> Any:
 
 
 def block_spec(blueprint: Blueprint, config: Any, vp_stage: int | None) -> Any:
-    first = core.get_transformer_layer_offset(config, vp_stage)
-    layers = range(first, first + core.get_num_layers_to_build(config, vp_stage))
-    return core.TransformerBlockSubmodules([_layer(blueprint, config, index) for index in layers], RMSNorm)
+    first = compat.get_transformer_layer_offset(config, vp_stage)
+    layers = range(first, first + compat.get_num_layers_to_build(config, vp_stage))
+    return compat.TransformerBlockSubmodules([_layer(blueprint, config, index) for index in layers], RMSNorm)
 
 
 def _layer(blueprint: Blueprint, config: Any, index: int) -> Any:
-    submodules = core.TransformerLayerSubmodules(
+    submodules = compat.TransformerLayerSubmodules(
         input_layernorm=RMSNorm,
         self_attention=_attention(blueprint, config, index),
-        self_attn_bda=core.get_bias_dropout_add,
+        self_attn_bda=compat.get_bias_dropout_add,
         pre_mlp_layernorm=RMSNorm,
         mlp=_mlp(blueprint, config, index),
-        mlp_bda=core.get_bias_dropout_add,
+        mlp_bda=compat.get_bias_dropout_add,
     )
-    return core.ModuleSpec(core.TransformerLayer, submodules=submodules)
+    return compat.ModuleSpec(compat.TransformerLayer, submodules=submodules)
 
 
 def _attention(blueprint: Blueprint, config: Any, index: int) -> Any:
-    parameters = {"attn_mask_type": core.AttnMaskType.causal, **blueprint.attention_options}
+    parameters = {"attn_mask_type": compat.AttnMaskType.causal, **blueprint.attention_options}
     common = {
-        "core_attention": core.ModuleSpec(
+        "core_attention": compat.ModuleSpec(
             PackedAttention, {"window": blueprint.windows[index], "scale": blueprint.attention_scale}
         ),
         "linear_proj": with_bias(RowLinear, "linear_proj" in blueprint.biases),
@@ -54,34 +54,34 @@ def _attention(blueprint: Blueprint, config: Any, index: int) -> Any:
     if not config.multi_latent_attention:
         norm = RMSNorm if config.qk_layernorm else None
         qkv = with_bias(ColumnLinear, "linear_qkv" in blueprint.biases)
-        submodules = core.SelfAttentionSubmodules(
+        submodules = compat.SelfAttentionSubmodules(
             linear_qkv=qkv, q_layernorm=norm, k_layernorm=norm, **common
         )
-        return core.ModuleSpec(SelfAttention, parameters, submodules)
+        return compat.ModuleSpec(SelfAttention, parameters, submodules)
 
     def latent_norm(config: Any, hidden_size: int, eps: float) -> RMSNorm:
         return RMSNorm(config, hidden_size, LATENT_NORM_EPS)
 
-    submodules = core.MLASelfAttentionSubmodules(
+    submodules = compat.MLASelfAttentionSubmodules(
         q_layernorm=latent_norm if config.q_lora_rank else None,
         kv_layernorm=latent_norm,
         **{f"linear_{name}_proj": ColumnLinear for name in ("q", "q_up", "kv_up")},
         # Megatron accepts only its own class for these two.
-        **{f"linear_{name}_down_proj": core.tensor_parallel.ColumnParallelLinear for name in ("q", "kv")},
+        **{f"linear_{name}_down_proj": compat.tensor_parallel.ColumnParallelLinear for name in ("q", "kv")},
         **common,
     )
-    return core.ModuleSpec(LatentAttention, parameters, submodules)
+    return compat.ModuleSpec(LatentAttention, parameters, submodules)
 
 
 def _mlp(blueprint: Blueprint, config: Any, index: int) -> Any:
-    dense = core.MLPSubmodules(
+    dense = compat.MLPSubmodules(
         linear_fc1=with_bias(ColumnLinear, "linear_fc1" in blueprint.biases),
         linear_fc2=with_bias(RowLinear, "linear_fc2" in blueprint.biases),
     )
     if not blueprint.sparse[index]:
         return partial(MLP.as_mlp_submodule, submodules=dense)
-    router = SigmoidRouter if config.moe_router_score_function == "sigmoid" else core.TopKRouter
-    submodules = core.MoESubmodules(
+    router = SigmoidRouter if config.moe_router_score_function == "sigmoid" else compat.TopKRouter
+    submodules = compat.MoESubmodules(
         experts=GroupedExperts,
         shared_experts=partial(SharedExperts, submodules=dense),
         router=partial(router, **blueprint.router_options),

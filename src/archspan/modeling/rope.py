@@ -41,7 +41,7 @@ class Rope:
     def angles(
         self, positions: Tensor, sequences: Sequence[int], device: torch.device
     ) -> tuple[Tensor, Tensor]:
-        """Cosines and sines in float32, as [tokens, channels], for consecutive independent sequences.
+        """Cosines and sines in float32, as [tokens, rotary_dim], for consecutive independent sequences.
 
         `positions` is on the host, where asking for its largest makes no device wait.
         """

@@ -55,7 +55,7 @@ def _reduce_scatter(whole: Tensor, group: ProcessGroup) -> _InFlight:
 
 
 def _gather_and_multiply(shard: Tensor, matrix: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor]:
-    """All the group's rows, and their product with `matrix`. Ours are multiplied while the others arrive."""
+    """All the group's rows, and their matmul with `matrix`. Ours are multiplied while the others arrive."""
     if group.size() == 1:
         return shard, shard @ matrix
     gathering = _gather(shard, group)

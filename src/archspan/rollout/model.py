@@ -12,7 +12,7 @@ from transformers.initialization import no_init_weights
 from archspan.batch.episode import Prompt
 from archspan.batch.pack import text_positions
 from archspan.bridge.lora import Lora, factor_name
-from archspan.bridge.spelling import Stored
+from archspan.bridge.state_dict_adapter import Stored
 from archspan.device import choose_experts, current_device
 from archspan.errors import RunError, some
 from archspan.modeling.vision import Vision

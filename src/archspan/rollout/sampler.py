@@ -17,7 +17,7 @@ from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Completion, Request
 
 MAX_SEQUENCES = 256  # bounds the logits of one step
-PREFILL_TOKENS = 1024  # prompts are put together up to this, for larger matrix products
+PREFILL_TOKENS = 1024  # prompts are put together up to this, for larger matmuls
 
 
 @dataclass(eq=False)

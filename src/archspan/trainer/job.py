@@ -40,7 +40,7 @@ class Job:
             bridge.source.check()
         actor = self.bridges[ACTOR]
         stop_tokens = config.rollout.stop_tokens if isinstance(config, Config) else ()
-        with actor.source.companions() as folder:
+        with actor.source.tokenizer_folder() as folder:
             self.encoder = Encoder(folder, config.data, actor.blueprint.vision is not None, stop_tokens)
         chat = ChatDefaults(
             self.encoder.templater.chat_template, config.data.template_kwargs, self.encoder.stop_ids

@@ -14,7 +14,7 @@ from archspan.batch.episode import Episode, Prompt
 from archspan.batch.planning import plan
 from archspan.bridge import AutoBridge
 from archspan.bridge.exchange import gather_objects, together
-from archspan.bridge.spelling import Stored
+from archspan.bridge.state_dict_adapter import Stored
 from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.engine.megatron import MegatronEngine

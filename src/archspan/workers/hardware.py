@@ -50,7 +50,7 @@ def keep_freed_memory() -> None:
 
 @cache
 def matrix_rate(dtype: torch.dtype) -> float:
-    """The best of a few large matrix products: the yardstick for utilisation."""
+    """The best of a few large matmuls: the yardstick for utilisation."""
     device = current_device()
     size = 8192 if device.type == "cuda" else 1536
     matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), list[float]()

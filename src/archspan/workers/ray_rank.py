@@ -90,10 +90,10 @@ class Rank:
                 "Start Ray with CUDA_VISIBLE_DEVICES= on that node."
             )
 
-        from archspan.megatron.ranks import join
+        from archspan.distributed import init_distributed
 
         store = self.store or dist.TCPStore(*host, timeout=timedelta(seconds=timeout_s))
-        join(store, rank, ranks, timeout_s)
+        init_distributed(store, rank, ranks, timeout_s)
 
     def build(self, factory: Callable[[], object]) -> Failure | None:
         def build() -> None:

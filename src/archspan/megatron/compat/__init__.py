@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from archspan.megatron import cpu
+from archspan.megatron.compat import cpu
 
 load_pickled_storage = torch.storage._load_from_bytes
 

@@ -40,7 +40,7 @@ class Part:
         return (stored.mT if self.transposed else stored)[self.index]
 
 
-def spell(shapes: dict[str, Shape], renames: dict[str, str], hidden_size: int) -> dict[str, list[Part]]:
+def find_parts(shapes: dict[str, Shape], renames: dict[str, str], hidden_size: int) -> dict[str, list[Part]]:
     """The parts of each stored tensor."""
     # A square matrix cannot show which way it lies, but gate_up and down are never both square.
     transposed = any(
@@ -48,16 +48,16 @@ def spell(shapes: dict[str, Shape], renames: dict[str, str], hidden_size: int) -
         for name, shape in shapes.items()
         if (found := STACK.match(name)) and len(shape) == 3
     )
-    spelling = {}
+    parts_of = {}
     for stored_name, shape in shapes.items():
         name = stored_name
         for pattern, replacement in renames.items():
             name = re.sub(pattern, replacement, name)
         if (found := STACK.match(name)) and len(shape) == 3:
-            spelling[stored_name] = list(_unstack(found[1], found[2], shape, transposed))
+            parts_of[stored_name] = list(_unstack(found[1], found[2], shape, transposed))
         else:
-            spelling[stored_name] = [Part(name, shape)]
-    return spelling
+            parts_of[stored_name] = [Part(name, shape)]
+    return parts_of
 
 
 def _unstack(prefix: str, stack: str, shape: Shape, transposed: bool) -> Iterator[Part]:
