@@ -9,28 +9,35 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+
+import numpy
+from numpy.typing import NDArray
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.chat import Rendered
+from archspan.chat.messages import Options
 from archspan.config.schema import DataConfig
 from archspan.data import images
 from archspan.data.encoder import Encoder
 from archspan.data.readers import read_parts
 from archspan.data.rows import Row, check_answer, parse_row
 from archspan.errors import UserError, some
+from archspan.types import JsonObject
 
 MAX_CHARACTERS_PER_TOKEN = 100  # longer text is overlong without being tokenised
 
 
 @dataclass
 class Record:
+    """A checked and encoded row. It is cheap to pickle, and `make_prompt` needs nothing else of the data set."""
+
     number: int
-    where: str
+    where: str  # its file and line, for errors
     row: Row
-    rendered: Rendered
-    ids: list[int] = field(default_factory=list)
+    rendered: Rendered  # once encoded, only a row with images keeps its text
+    # With one mark for each image.
+    ids: NDArray[numpy.int32] = field(default_factory=lambda: numpy.empty(0, numpy.int32))
     trained: list[tuple[int, int]] = field(default_factory=list)  # ranges of the ids
 
 
@@ -44,6 +51,31 @@ def located(where: str) -> Iterator[None]:
         raise UserError(f"{where}: it has half of a surrogate pair, which is not text.") from None
 
 
+def make_prompt(record: Record, encoder: Encoder) -> Prompt:
+    """Images are decoded here, once for a whole group."""
+    row = record.row
+    prompt = Prompt(
+        record.ids.tolist(),
+        row=record.number,
+        messages=row.messages,
+        task=dict(row.task),
+        template_kwargs=row.template_kwargs,
+    )
+    if not row.images:
+        return prompt
+    with located(record.where):
+        pictures = [images.decode(image, encoder.config) for image in row.images]
+        expanded_ids, vision_inputs = encoder.with_images(record.rendered.text, pictures)
+    return replace(
+        prompt,
+        ids=expanded_ids,
+        images=vision_inputs,
+        pictures=pictures,
+        unexpanded=prompt.ids,
+        added_by_images=len(expanded_ids) - len(record.ids),
+    )
+
+
 class Dataset:
     """Prompts for RL or, with `whole_chats`, conversations for SFT. Rows count on from file to file."""
 
@@ -54,9 +86,11 @@ class Dataset:
         encoder: Encoder,
         whole_chats: bool = False,
         needs_answer: bool = False,
-        template_kwargs: Callable[[dict[str, Any]], dict[str, Any]] = lambda task: {},
+        template_kwargs: Callable[[JsonObject], Options] = lambda task: {},
     ) -> None:
-        self.encoder, self.whole_chats, self.needs_answer = encoder, whole_chats, needs_answer
+        self.encoder = encoder
+        self.whole_chats = whole_chats
+        self.needs_answer = needs_answer
         self.config: DataConfig = encoder.config
         self.template_kwargs = template_kwargs  # further ones, from a row's task
         self.overlong = array("q")  # the numbers of the rows that were skipped
@@ -65,7 +99,7 @@ class Dataset:
         self.dropped: Counter[str] = Counter()  # rows, by what the template does not show of them
         self.longest = 0
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the data set
-        self._ends = array("q", [0])
+        self._ends = array("q", [0])  # record i lies between bytes _ends[i] and _ends[i + 1] of the spool
         self._checksum = self._task_checksum = 0
         if whole_chats and sources:
             encoder.check_template()
@@ -84,20 +118,22 @@ class Dataset:
             first = number
             for part in read_parts(source, self.config.prompt_key, split):
                 for index, (place, values) in enumerate(part.rows):
-                    where = f"{part.name}, {place}" + (f" (row {index})" if place.startswith("line") else "")
+                    where = f"{part.name}, {place}"
+                    if place.startswith("line"):
+                        where += f" (row {index})"
                     with located(where):
                         row = parse_row(values, part.folder, self.config)
                         if not self.whole_chats:
                             check_answer(row.task["ground_truth"])
-                        row.template_kwargs |= self.template_kwargs(row.task)
-                        record = Record(number, where, row, self._text(row))
+                        row.template_kwargs |= self.template_kwargs(dict(row.task))
+                        record = Record(number, where, row, self._render(row))
                     row.task["data_source"] = row.task["data_source"] or part.data_source
                     yield record
                     number += 1
             if number == first:
                 raise UserError(f"{source} has no rows.")
 
-    def _text(self, row: Row) -> Rendered:
+    def _render(self, row: Row) -> Rendered:
         if self.needs_answer and row.task["ground_truth"] is None:
             raise UserError(
                 "it has no answer for the reward's ground_truth. Give an `answer` column, name another in "
@@ -111,43 +147,54 @@ class Dataset:
             rendered = self.encoder.chat.chat(row.messages, row.template_kwargs)
         else:
             rendered = self.encoder.prompt(row)
-            self.wrapped += row.text is not None and not self.encoder.is_raw(row)
+            if row.text is not None and not self.encoder.is_raw(row):
+                self.wrapped += 1
         self.encoder.check_marks(rendered.text, len(row.images))
-        rendered.text.encode()
+        rendered.text.encode()  # raises on half of a surrogate pair
         return rendered
 
     def _add(self, records: Sequence[Record]) -> None:
         limit = self.config.max_prompt_tokens
-        most = limit * MAX_CHARACTERS_PER_TOKEN
+        max_characters = limit * MAX_CHARACTERS_PER_TOKEN
         encoded = self.encoder.tokenize_rendered(
-            [record.rendered if len(record.rendered.text) <= most else Rendered("") for record in records]
+            [
+                record.rendered if len(record.rendered.text) <= max_characters else Rendered("")
+                for record in records
+            ]
         )
         for record, (ids, trained) in zip(records, encoded, strict=True):
             with located(record.where):
                 sizes = [images.measure(image, self.config) for image in record.row.images]
                 length = len(ids) + sum(map(self.encoder.image_tokens, sizes))
-                if length > limit or len(record.rendered.text) > most:
-                    if self.config.overlong == "error":
-                        raise UserError(
-                            f"it is longer than data.max_prompt_tokens ({limit}). "
-                            "Raise that, or set data.overlong=skip."
-                        )
-                    self.overlong.append(record.number)
-                    self.overlong_by_source[str(record.row.task["data_source"])] += 1
+                if length > limit or len(record.rendered.text) > max_characters:
+                    self._skip_overlong(record)
                     continue
                 if not ids:
                     raise UserError("it comes to no tokens.")
             self.dropped.update(record.rendered.dropped)
-            record.ids, record.trained = ids, trained
+            record.ids = numpy.array(ids, numpy.int32)
+            record.trained = trained
             record.rendered = Rendered(record.rendered.text if sizes else "")  # only images are encoded again
             self.longest = max(self.longest, length)
-            self._ends.append(self._ends[-1] + self._spool.write(pickle.dumps(record)))
-            embedded = [
-                zlib.crc32(image) if isinstance(image, bytes) else image.name for image in record.row.images
-            ]
-            # Not the ids: some templates write today's date into every prompt.
-            content = (record.number, record.row.messages, record.row.task["ground_truth"], sizes, embedded)
-            self._checksum = zlib.crc32(ascii(content).encode(), self._checksum)
+            written = self._spool.write(pickle.dumps(record))
+            self._ends.append(self._ends[-1] + written)
+            self._add_to_checksum(record, sizes)
+
+    def _skip_overlong(self, record: Record) -> None:
+        if self.config.overlong == "error":
+            raise UserError(
+                f"it is longer than data.max_prompt_tokens ({self.config.max_prompt_tokens}). "
+                "Raise that, or set data.overlong=skip."
+            )
+        self.overlong.append(record.number)
+        self.overlong_by_source[str(record.row.task["data_source"])] += 1
+
+    def _add_to_checksum(self, record: Record, image_sizes: list[tuple[int, int]]) -> None:
+        row = record.row
+        image_keys = [zlib.crc32(image) if isinstance(image, bytes) else image.name for image in row.images]
+        # Not the ids: some templates write today's date into every prompt.
+        content = (record.number, row.messages, row.task["ground_truth"], image_sizes, image_keys)
+        self._checksum = zlib.crc32(ascii(content).encode(), self._checksum)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -164,53 +211,70 @@ class Dataset:
         start, end = self._ends[index], self._ends[index + 1]
         return pickle.loads(os.pread(self._spool.fileno(), end - start, start))
 
-    def prompt(self, index: int) -> Prompt:
-        """Images are decoded here, once for a whole group."""
+    def portable_record(self, index: int) -> Record:
+        """With its image files read in, for a process on a node that lacks them."""
         record = self.record(index)
-        row = record.row
-        prompt = Prompt(record.ids, {}, record.number, row.messages, row.task, row.template_kwargs)
-        if row.images:
-            with located(record.where):
-                prompt.pictures = [images.decode(image, self.config) for image in row.images]
-                prompt.ids, prompt.images = self.encoder.with_images(record.rendered.text, prompt.pictures)
-            prompt.unexpanded, prompt.added_by_images = record.ids, len(prompt.ids) - len(record.ids)
-        return prompt
+        with located(record.where):
+            record.row.images = [images.read_bytes(image) for image in record.row.images]
+        return record
+
+    def prompt(self, index: int) -> Prompt:
+        return make_prompt(self.record(index), self.encoder)
 
     def chat(self, index: int) -> Episode:
         """A conversation as an episode whose response starts at the first assistant turn."""
-        prompt = self.prompt(index)
-        mask = self.loss_mask(self.record(index), prompt)
-        start, stop = max(1, mask.index(1)), len(mask) - mask[::-1].index(1)
-        response = prompt.ids[start:stop]
+        record = self.record(index)
+        prompt = make_prompt(record, self.encoder)
+        mask = self.loss_mask(record, prompt)
+        trained = numpy.flatnonzero(mask)
+        start = max(1, int(trained[0]))  # the first token has none before it to be predicted from
+        stop = int(trained[-1]) + 1
+        response_ids, response_mask = prompt.ids[start:stop], mask[start:stop].astype(int).tolist()
         if prompt.images:
-            return Episode(prompt, response, mask[start:stop], overlap=len(prompt.ids) - start)
+            return Episode(prompt, response_ids, response_mask, overlap=len(prompt.ids) - start)
         prompt.ids = prompt.ids[:start]
-        return Episode(prompt, response, mask[start:stop])
+        return Episode(prompt, response_ids, response_mask)
 
-    def loss_mask(self, record: Record, prompt: Prompt) -> list[int]:
+    def loss_mask(self, record: Record, prompt: Prompt) -> NDArray[numpy.bool_]:
         """Over the prompt's ids, in which each image's mark has become its placeholders."""
-        mask, ids = [0] * len(prompt.ids), record.ids
-        marks: list[int] = []
+        ranges = record.trained
         if prompt.pictures:
-            mark = self.encoder.tokenizer.convert_tokens_to_ids(str(self.encoder.templater.image_token))
-            marks = [index for index, token in enumerate(ids) if token == mark]
+            ranges = self._trained_after_expansion(record, prompt)
+        mask = numpy.zeros(len(prompt.ids), bool)
+        for start, stop in ranges:
+            mask[start:stop] = True
+        return mask
+
+    def _trained_after_expansion(self, record: Record, prompt: Prompt) -> list[tuple[int, int]]:
+        """The record's trained ranges, moved past the placeholders of the images before them."""
+        mark_id = self.encoder.tokenizer.convert_tokens_to_ids(str(self.encoder.templater.image_token))
+        mark_positions = numpy.flatnonzero(record.ids == mark_id)
+        added = [self.encoder.image_tokens(picture.size) for picture in prompt.pictures]
+        # An image's tokens can merge with the white space on either side of them.
+        slack = 2 * len(mark_positions)
+        shifts = sorted(range(-slack, slack + 1), key=abs)
+        expanded_ids = numpy.asarray(prompt.ids)
+        ranges = []
         for start, stop in record.trained:
-            before = (picture for picture, at in zip(prompt.pictures, marks, strict=False) if at < start)
-            expected = start + sum(self.encoder.image_tokens(picture.size) for picture in before)
-            # An image's tokens can merge with the white space around them.
-            nearby = sorted(range(-2 * len(marks), 2 * len(marks) + 1), key=abs)
-            starts = (expected + shift for shift in nearby)
-            found = next((at for at in starts if prompt.ids[at : at + stop - start] == ids[start:stop]), None)
-            if found is None:
+            images_before = numpy.count_nonzero(mark_positions < start)
+            expected = start + sum(added[:images_before])
+            turn = record.ids[start:stop]
+            for shift in shifts:
+                moved = expected + shift
+                if numpy.array_equal(expanded_ids[moved : moved + len(turn)], turn):
+                    ranges.append((moved, moved + len(turn)))
+                    break
+            else:
                 raise UserError(
                     f"{record.where}: an assistant's turn holds an image, which cannot be trained."
                 )
-            mask[found : found + stop - start] = [1] * (stop - start)
-        return mask
+        return ranges
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: object) -> object:
     """Without what a file's format decides: the order of keys, and whether an empty column is there."""
     if isinstance(value, dict):
         return sorted((str(key), _comparable(inner)) for key, inner in value.items() if inner is not None)
-    return [_comparable(inner) for inner in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [_comparable(inner) for inner in value]
+    return value

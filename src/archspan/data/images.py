@@ -5,7 +5,6 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import httpx
@@ -22,7 +21,7 @@ MAX_DOWNLOAD_BYTES = 64 << 20
 SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 
-def reference(value: Any, folder: Path, config: DataConfig) -> Reference:
+def reference(value: object, folder: Path, config: DataConfig) -> Reference:
     """Any of the ways in which a row can give an image. Nothing is decoded."""
     if isinstance(value, dict):
         if ignored := [key for key in value if key.endswith(("_pixels", "_height", "_width")) and value[key]]:
@@ -70,16 +69,10 @@ def _fetch(url: str, config: DataConfig) -> bytes:
 
 
 @contextmanager
-def _opened(image: Reference, config: DataConfig) -> Iterator[Image.Image]:
-    name = image if isinstance(image, Path) else "in the row"
+def _explained_errors(image: Reference) -> Iterator[None]:
+    name = _name(image)
     try:
-        with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image, formats=FORMATS) as picture:
-            if picture.width * picture.height > config.max_image_pixels:
-                raise UserError(
-                    f"the image {name} is {picture.width}x{picture.height}, over the limit of "
-                    f"{config.max_image_pixels:,} pixels. Shrink it, or raise data.max_image_pixels."
-                )
-            yield picture
+        yield
     except FileNotFoundError:
         raise UserError(
             f"there is no image {name}. Relative paths start at the data file's folder."
@@ -88,6 +81,30 @@ def _opened(image: Reference, config: DataConfig) -> Iterator[Image.Image]:
         raise UserError(f"the image {name} is broken, or is not one of {some(FORMATS, 10)}.") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"the image {name} cannot be read: {error}") from None
+
+
+def _name(image: Reference) -> str:
+    return str(image) if isinstance(image, Path) else "in the row"
+
+
+@contextmanager
+def _opened(image: Reference, config: DataConfig) -> Iterator[Image.Image]:
+    file = io.BytesIO(image) if isinstance(image, bytes) else image
+    with _explained_errors(image), Image.open(file, formats=FORMATS) as picture:
+        if picture.width * picture.height > config.max_image_pixels:
+            raise UserError(
+                f"the image {_name(image)} is {picture.width}x{picture.height}, over the limit of "
+                f"{config.max_image_pixels:,} pixels. Shrink it, or raise data.max_image_pixels."
+            )
+        yield picture
+
+
+def read_bytes(image: Reference) -> bytes:
+    """The image, still encoded."""
+    if isinstance(image, bytes):
+        return image
+    with _explained_errors(image):
+        return image.read_bytes()
 
 
 def measure(image: Reference, config: DataConfig) -> tuple[int, int]:

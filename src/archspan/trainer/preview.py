@@ -17,7 +17,7 @@ def preview(config: RunConfig, rows: int) -> None:
         console.note(f"Trained tokens are in {TRAINED.format(' ')}. A turn ends at {stops}.")
         for index in range(min(rows, len(job.train))):
             prompt = job.train.prompt(index)
-            mask = job.train.loss_mask(job.train.record(index), prompt)
+            mask = job.train.loss_mask(job.train.record(index), prompt).tolist()
             if isinstance(job, RlJob):
                 counts, ending = "", TRAINED.format("the model's response")
             else:
