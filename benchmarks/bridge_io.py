@@ -19,7 +19,8 @@ from archspan.bridge.writer import BUCKET_BYTES
 from archspan.config.schema import ClusterConfig
 from archspan.files import sync
 from archspan.quiet import silence_libraries
-from archspan.workers.executor import start_ranks
+from archspan.workers.executor import Ranks
+from archspan.workers.launcher import Launcher
 
 SHAPE = workloads.SHAPES["qwen3-1.7b"] | {"num_hidden_layers": 22, "vocab_size": 49152}
 ROUNDS = 3
@@ -70,20 +71,15 @@ def main():
             save_file(held, out / "plain")
             sync(out / "plain")  # as an export does
 
-        ranks, results = (
-            start_ranks(2, 2, ClusterConfig(), 600),
-            {"read": [], "load": [], "write": [], "export": []},
-        )
-        try:
-            ranks.build(partial(Rank, source))
+        results = {"read": [], "load": [], "write": [], "export": []}
+        with Launcher(ClusterConfig(), 600, devices=2) as launcher:
+            ranks = Ranks(launcher.start(Layout(tp=2)), Rank, source)
             for _ in range(ROUNDS):
                 results["read"].append(watched(read))
-                results["load"] += ranks.call("load", [()] * 2)
-                results["export"] += ranks.call("export", [(out,)] * 2)
+                results["load"] += ranks.call(Rank.load)
+                results["export"] += ranks.call(Rank.export, out)
                 results["write"].append(watched(write))
                 shutil.rmtree(out)
-        finally:
-            ranks.close()
     seconds = {name: median(own for own, _ in runs) for name, runs in results.items()}
     print(f"{size / 1e9:.2f} GB; the bound on extra memory is {max(BUCKET_BYTES, 2 * largest) >> 20} MiB")
     for ours, plain in (("load", "read"), ("export", "write")):

@@ -51,11 +51,10 @@ def _rank_pool():
 
 
 @pytest.fixture
-def shared_ranks(_rank_pool, monkeypatch):
+def shared_ranks(_rank_pool):
     """Runs in this process get real Ray ranks that are already started."""
-    monkeypatch.setattr("archspan.workers.group.start_ranks", _rank_pool.start_ranks)
-    monkeypatch.setattr("archspan.verify.start_ranks", _rank_pool.start_ranks)
-    return _rank_pool
+    with _rank_pool.lending():
+        yield _rank_pool
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ import subprocess
 import sys
 import time
 import uuid
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -17,7 +18,10 @@ from safetensors.torch import load_file
 import archspan
 from archspan.config.layout import Layout
 from archspan.config.schema import ClusterConfig
-from archspan.workers import executor
+from archspan.workers import launcher
+from archspan.workers.executor import Ranks
+from archspan.workers.ray_executor import RayExecutor
+from archspan.workers.ray_session import RaySession
 
 ONE = Layout()
 TP2, PP2, DP2, CP2 = Layout(tp=2), Layout(pp=2), Layout(dp=2), Layout(cp=2)
@@ -51,46 +55,79 @@ class TinyModels:
         return folder
 
 
-def _apply(function, *arguments):
+def _apply(_, function, *arguments):
     return function(*arguments)
 
 
-class _Borrowed:
-    def __init__(self, pool, ranks):
-        self.pool, self.ranks = pool, ranks
+class _BorrowedSession:
+    def __init__(self, pool):
+        self.pool = pool
 
     def __getattr__(self, name):
-        return getattr(self.ranks, name)
+        return getattr(self.pool.session, name)
 
     def close(self):
-        if self.ranks.broken:
-            self.pool.close()
+        self.pool.take_back()
 
 
 class RankPool:
-    ranks = None
+    """Keeps a Ray session and the actor's ranks from one job to the next. Other roles' ranks end with their job."""
 
-    def start_ranks(self, size, *_):
-        if size == 1:
-            return executor.InProcess()
-        if self.ranks is None or self.ranks.size != size:
+    SPARE_CPUS = 16
+
+    def __init__(self):
+        self.session = self.devices = self.ranks = None
+        self.others = []
+
+    @contextmanager
+    def lending(self):
+        """Every Launcher in this context takes from the pool."""
+        with (
+            mock.patch.object(launcher, "RaySession", self._lend_session),
+            mock.patch.object(launcher, "RayExecutor", self._lend_ranks),
+        ):
+            yield self
+
+    def _lend_session(self, cluster, devices, spare_cpus):
+        if self.devices != devices:
             self.close()
-            self.ranks = executor.start_ranks(size, 1, ClusterConfig(), 120)
-        return _Borrowed(self, self.ranks)
+            self.session, self.devices = RaySession(ClusterConfig(), devices, self.SPARE_CPUS), devices
+        return _BorrowedSession(self)
+
+    def _lend_ranks(self, session, layout, timeout_s, name, beside):
+        if name:
+            self.others.append(RayExecutor(self.session, layout, 120, name, beside))
+            return self.others[-1]
+        if self.ranks and self.ranks.size != layout.ranks:
+            _end(self.ranks)
+            self.ranks = None
+        self.ranks = self.ranks or RayExecutor(self.session, Layout(dp=layout.ranks), 120)
+        return self.ranks
+
+    def take_back(self):
+        while self.others:
+            _end(self.others.pop())
+        if self.ranks is None or self.ranks.broken:
+            self.close()
 
     def run(self, layout, function, *arguments):
         """Call a function on every rank, and give their results."""
-        ranks = self.start_ranks(layout.ranks)
-        try:
-            ranks.build(partial(partial, _apply))
-            return ranks.call("__call__", [(function, *arguments)] * layout.ranks)
-        finally:
-            ranks.close()
+        with self.lending(), launcher.Launcher(ClusterConfig(), 120, layout.ranks) as started:
+            return Ranks(started.start(layout), object).call(_apply, function, *arguments)
 
     def close(self):
-        if self.ranks:
-            self.ranks.close()
-        self.ranks = None
+        if self.session:
+            self.session.close()
+        self.__init__()
+
+
+def _end(executor):
+    import ray
+
+    for actor in executor.actors:
+        ray.kill(actor)
+    if executor.reservation:
+        ray.util.remove_placement_group(executor.reservation)
 
 
 def read_lines(path):
@@ -107,7 +144,7 @@ def tensors(folder):
 
 
 def assert_same_tensors(first, second, atol=0.0):
-    first, second = (own if isinstance(own, dict) else tensors(own) for own in (first, second))
+    first, second = (side if isinstance(side, dict) else tensors(side) for side in (first, second))
     assert first
     torch.testing.assert_close(first, second, atol=atol, rtol=0)
 

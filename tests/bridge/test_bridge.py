@@ -342,14 +342,14 @@ def measured_memory(folder, backend, layout):
     from archspan.config.schema import EngineConfig, OptimConfig
     from archspan.engine.protocol import Head
     from archspan.megatron import ranks
-    from archspan.workers.worker import ENGINES
+    from archspan.workers.engines import build_engine
 
     def size(group):
         return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in group}.values())
 
     ranks.initialize(layout)
-    engine = ENGINES[backend](
-        AutoBridge.from_pretrained(folder), torch.bfloat16, EngineConfig(), OptimConfig()
+    engine = build_engine(
+        AutoBridge.from_pretrained(folder), torch.bfloat16, EngineConfig(backend=backend), OptimConfig()
     )
     if backend == "fsdp":
         engine.forward_backward([[]], Head(), lambda batch: None)

@@ -1,6 +1,5 @@
 """The memory model and `auto`, recomputation, offload, and the optimizer on the host."""
 
-import contextlib
 import gc
 import json
 import os
@@ -37,9 +36,11 @@ from archspan.errors import UserError
 from archspan.megatron import ranks
 from archspan.ops import forms
 from archspan.trainer.job import Job as Training
-from archspan.workers import executor
+from archspan.workers.engines import build_engine
+from archspan.workers.executor import Ranks
 from archspan.workers.group import Workers
-from archspan.workers.worker import ENGINES, Worker
+from archspan.workers.launcher import Launcher
+from archspan.workers.worker import Worker
 
 H100 = Device("cuda", 79 * GIB)
 EVERYTHING = ["parameters", "gradients", "optimizer"]
@@ -226,7 +227,7 @@ def test_only_the_first_layers_run_twice(model, backend):
 
     ranks.initialize(ONE)
     bridge, calls = AutoBridge.from_pretrained(model("llama")), []
-    engine = ENGINES[backend](bridge, torch.float32, EngineConfig(recompute=1), OptimConfig())
+    engine = build_engine(bridge, torch.float32, EngineConfig(backend=backend, recompute=1), OptimConfig())
     for index, layer in enumerate(engine.chunks[0].decoder.layers):
         layer.mlp.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
     episode = Episode(Prompt([5, 6, 7]), [8, 9])
@@ -326,7 +327,7 @@ def test_the_host_optimizer_matches_the_devices_and_never_holds_state_there(wide
         torch.cuda.reset_peak_memory_stats()
         before, bridge = torch.cuda.memory_allocated(), AutoBridge.from_pretrained(wide)
         settings = EngineConfig(optimizer_on=place)
-        engine = ENGINES["megatron"](bridge, torch.bfloat16, settings, OptimConfig(lr=1e-3))
+        engine = build_engine(bridge, torch.bfloat16, settings, OptimConfig(lr=1e-3))
         engine.forward_backward([[episode]], Head(), lambda batch: (batch["logprobs"].sum(), {}))
         with record() as ledger:
             engine.step(1e-3)
@@ -355,7 +356,7 @@ def test_an_activation_is_checked_once_for_all_layers_and_models(shared_experts)
     forms.forget()
     for _ in range(2):
         bridge = AutoBridge.from_pretrained(shared_experts)
-        engine = ENGINES["megatron"](bridge, torch.float32, EngineConfig(), None)
+        engine = build_engine(bridge, torch.float32, EngineConfig(), None)
         engine.forward([[Episode(Prompt([5, 6, 7]), [8, 9])]], Head())
     # The dense layer's, the routed experts' and the shared experts'.
     assert [choice.operation for choice in forms.choices].count("gated") == 3
@@ -373,7 +374,7 @@ def test_servers_that_share_the_gpu_find_it_empty(tmp_path, wide):
         assert torch.cuda.memory_allocated() - before == pytest.approx(4 * weights, rel=0.05)
         workers.save_pretrained(tmp_path / "weights")
         assert torch.cuda.memory_allocated() - before < 0.05 * weights
-        workers.everywhere("save", tmp_path)
+        workers.save(tmp_path)
         workers.yield_to_servers()
         assert torch.cuda.memory_allocated() - before < 0.05 * weights
 
@@ -383,7 +384,7 @@ def test_a_cpu_rank_on_a_machine_with_gpus_cannot_see_them(monkeypatch, _rank_po
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with contextlib.closing(executor.start_ranks(1, 1, ClusterConfig(device="cpu"), 120)) as started:
-        started.build(lambda: dict(os.environ))
-        assert started.call("get", [("CUDA_VISIBLE_DEVICES",)]) == [""]
+    with Launcher(ClusterConfig(device="cpu"), 120, devices=1) as launcher:
+        started = launcher.start(ONE)
+        assert Ranks(started, lambda: dict(os.environ)).call(dict.get, "CUDA_VISIBLE_DEVICES") == [""]
         assert started.places[0].gpus == []

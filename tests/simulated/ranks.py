@@ -14,7 +14,9 @@ from unittest import mock
 import torch
 
 from archspan.workers import ray_executor
+from archspan.workers.launcher import Launcher
 from archspan.workers.ray_rank import Rank
+from archspan.workers.ray_session import RaySession
 from simulated import inductor
 from simulated.device import install
 
@@ -28,25 +30,29 @@ class SimulatedRank(Rank):
         inductor.set_eager(eager)
 
 
-def _share_eager_switch(executor: Any) -> None:
-    executor.ray.get([actor.set_eager.remote(inductor.is_eager) for actor in executor.actors])
-
-
 @contextmanager
 def simulated_actors() -> Iterator[None]:
-    """A RayExecutor that starts in this context finds a GPU for each rank."""
-    real_init = ray_executor.RayExecutor.__init__
+    """Ranks that start on Ray in this context each find a GPU."""
+    real_init, real_start = RaySession.__init__, Launcher.start
 
-    def init(executor: Any, size: int, *arguments: Any, **options: Any) -> None:
+    def init(session: RaySession, cluster: Any, devices: int, spare_cpus: int = 0) -> None:
         path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
         os.environ["PYTHONPATH"] = path  # so that the actors can import this package
-        with mock.patch("torch.cuda.device_count", lambda: size):
-            real_init(executor, size, *arguments, **options)
-        _share_eager_switch(executor)
+        with mock.patch("torch.cuda.device_count", lambda: devices):
+            real_init(session, cluster, devices, spare_cpus)
+
+    def start(launcher: Launcher, *arguments: Any, **options: Any) -> Any:
+        executor: Any = real_start(launcher, *arguments, **options)
+        if launcher.ray:
+            import ray
+
+            ray.get([actor.set_eager.remote(inductor.is_eager) for actor in executor.actors])
+        return executor
 
     with (
         mock.patch.object(ray_executor, "Rank", SimulatedRank),
-        mock.patch.object(ray_executor.RayExecutor, "__init__", init),
+        mock.patch.object(RaySession, "__init__", init),
+        mock.patch.object(Launcher, "start", start),
     ):
         yield
 
@@ -58,28 +64,17 @@ def _pool() -> Any:
     return RankPool()
 
 
-def _start_pooled(size: int, *arguments: Any) -> Any:
-    with simulated_actors():
-        executor = _pool().start_ranks(size, *arguments)
-    if size > 1:
-        _share_eager_switch(executor)
-    return executor
-
-
 @contextmanager
 def pooled_actors() -> Iterator[None]:
     """Jobs in this context get simulated ranks, which are kept for the next job."""
-    with (
-        mock.patch("archspan.workers.group.start_ranks", _start_pooled),
-        mock.patch("archspan.verify.start_ranks", _start_pooled),
-    ):
+    with simulated_actors(), _pool().lending():
         yield
 
 
 def run(layout: Any, function: Callable[..., Any], *arguments: Any) -> list[Any]:
     assert torch.cuda.is_available(), "The controller must be on the simulated device too."
-    _start_pooled(layout.ranks)
-    return _pool().run(layout, function, *arguments)
+    with simulated_actors():
+        return _pool().run(layout, function, *arguments)
 
 
 def close_pool() -> None:

@@ -69,7 +69,7 @@ class Checkpoints:
             damaged.remove(progress.step)
             self.folder.remember(damaged=sorted(damaged))
         with new_folder(path) as draft:
-            workers.everywhere("save", draft)
+            workers.save(draft)
             manifest.seal(draft, progress=asdict(progress), identity=self.folder.state["identity"])
         whole = [step for step in self._steps() if step not in damaged and step <= progress.step]
         for step in whole[: -self.config.keep_last]:

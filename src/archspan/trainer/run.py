@@ -115,7 +115,7 @@ class Run:
             self.cluster = self.cluster.model_copy(update=again)
             if self.saved_step:
                 console.note(f"Resuming from {self.checkpoints.path(self.saved_step)}.")
-                self.workers.everywhere("load", self.checkpoints.path(self.saved_step))
+                self.workers.load(self.checkpoints.path(self.saved_step))
             self.folder.rewind(self._first_unsaved)
             with ExitStack() as self._training:
                 self._show_progress = self._training.enter_context(
@@ -131,7 +131,7 @@ class Run:
             self._export()
 
     def _save_before_stopping(self) -> None:
-        if self.between_steps and not self.workers.executor.broken:
+        if self.between_steps and not self.workers.broken:
             try:
                 self._save()
             except (RunError, OSError) as error:  # what stopped the run is the error to end with
@@ -153,7 +153,7 @@ class Run:
             self.signals.raise_if_received()
             self.timer, self.workers.flops = Timer(), 0.0
             if step in self.config.profile_steps:
-                self.workers.everywhere("start_profile")
+                self.workers.start_profile()
             yield step
 
     def _validates(self, step: int) -> bool:
@@ -177,7 +177,7 @@ class Run:
             self._write_episodes(step, episodes)
             metrics |= self._performance(episodes)
             if step in config.profile_steps:
-                self.workers.everywhere("stop_profile", self.folder.path / "profiles" / step_name(step))
+                self.workers.stop_profile(self.folder.path / "profiles" / step_name(step))
             if self._validates(step):
                 metrics |= self._validation(step)
         finally:  # the step itself is whole, and after an error it is saved on the way out
@@ -215,7 +215,7 @@ class Run:
             "perf/tokens_per_s": tokens / seconds,
             "perf/tflop": workers.flops / 1e12,
             "perf/utilization": workers.flops / seconds / sum(rank.matrix_rate for rank in workers.hardware),
-            "perf/peak_memory_gib": max(workers.everywhere("peak_memory")) / 2**30,
+            "perf/peak_memory_gib": workers.peak_memory() / 2**30,
             "timing_s/step": seconds,
             **{f"timing_s/{phase}": spent for phase, spent in self.timer.phases.items()},
         }

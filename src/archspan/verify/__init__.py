@@ -2,9 +2,8 @@
 
 import tempfile
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,7 +18,11 @@ from archspan.files import import_file
 from archspan.ops import forms
 from archspan.verify.miniature import write_miniature
 from archspan.verify.result import Check
-from archspan.workers.executor import start_ranks
+from archspan.workers.executor import Ranks
+from archspan.workers.launcher import Launcher
+
+if TYPE_CHECKING:
+    from archspan.verify.comparison import Comparison
 
 TIMEOUT_S = 3600
 
@@ -42,18 +45,15 @@ def verify_model(
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_miniature(architecture, layout, Path(scratch)) if shrink else source.folder
         AutoBridge.from_pretrained(folder)
-        ranks = start_ranks(layout.ranks, layout.tp, ClusterConfig(), TIMEOUT_S)
-        try:
-            ranks.build(partial(_comparison, folder, layout, families))
-            checks = ranks.call("run", [()] * layout.ranks)[0]
-            for lines in ranks.call("new_failures", [()] * layout.ranks):
+        with Launcher(ClusterConfig(), TIMEOUT_S, layout.ranks) as launcher:
+            ranks = Ranks(launcher.start(layout), _comparison, folder, layout, families)
+            checks = ranks.call(lambda comparison: comparison.run())[0]
+            for lines in ranks.call(lambda comparison: comparison.new_failures()):
                 forms.warn(lines)
             return checks
-        finally:
-            ranks.close()
 
 
-def _comparison(folder: Path, layout: Layout, families: Sequence[Path]) -> Any:
+def _comparison(folder: Path, layout: Layout, families: Sequence[Path]) -> "Comparison":
     from archspan.verify.comparison import Comparison  # it imports Megatron, which only the ranks need
 
     for path in families:

@@ -1,20 +1,15 @@
-"""How the controller calls its ranks. One rank runs in this process, so breakpoints work."""
+"""Typed calls to a group of ranks. A lone rank runs in this process, so breakpoints work."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, Concatenate, NamedTuple, Protocol
 
 import torch
 
-from archspan.config.schema import ClusterConfig
-from archspan.errors import RunError, UserError
+from archspan.errors import RunError
 
-MEMORY_ADVICE = {
-    "sample": "Lower rollout.cache_gib or rollout.max_new_tokens, or set engine.offload.",
-    "forward": "Lower engine.max_tokens_per_microbatch.",
-    "update": "Lower engine.max_tokens_per_microbatch, or set engine.recompute=true.",
-}
 MODEL_TOO_LARGE = (
     "Raise parallel.tp, pp or ep, or set engine.optimizer_on=host or model.lora.rank. "
     "`--dry-run` estimates what is needed."
@@ -31,68 +26,90 @@ class Place(NamedTuple):
     gpus: list[str]
 
 
+@contextmanager
+def explaining_memory(activity: str, advice: str = MODEL_TOO_LARGE) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise RunError(f"Out of memory in {activity}. {advice}\n{error}") from error
+        raise
+
+
+class Call[T, R]:
+    """A method of `T` with its arguments, ready to be sent to a rank: `Call(Worker.load, folder)`."""
+
+    def __init__[**P](
+        self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self.method: Callable[..., R] = method
+        self.args, self.kwargs = args, kwargs
+
+    def run(self, target: T) -> R:
+        with explaining_memory(self.method.__name__):
+            return self.method(target, *self.args, **self.kwargs)
+
+
 class Executor(Protocol):
+    """The processes of one torch.distributed world. Each holds one object, whose type `Ranks` knows."""
+
     size: int
     places: list[Place]  # of each rank
     broken: bool  # after a failure, some ranks may be stuck in a collective
 
-    def build(self, factory: Callable[[], object]) -> None:
-        """Make the object whose methods the other calls name, on every rank."""
+    def build(self, factory: Callable[[], object]) -> None: ...
 
-    def call(self, method: str, arguments: Sequence[tuple[Any, ...]], collective: bool = True) -> list[Any]:
-        """With each rank's own arguments. Gives each rank's result. In a `collective` ranks wait for each other."""
+    def run[T, R](self, calls: Sequence[Call[T, R]], collective: bool) -> list[R]: ...
 
-    def drain(self, method: str) -> Iterator[tuple[int, Any]]:
+    def drain[T, R](self, call: Call[T, R | None]) -> Iterator[tuple[int, R]]: ...
+
+
+class Ranks[T]:
+    """A `T` on each of an executor's ranks. It replaces whatever they held."""
+
+    def __init__[**P](
+        self, executor: Executor, factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self.executor = executor
+        executor.build(partial(factory, *args, **kwargs))
+
+    def call[**P, R](
+        self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        """The same call on every rank. Gives each rank's result."""
+        return self.call_each([Call(method, *args, **kwargs)] * self.executor.size)
+
+    def call_each[R](self, calls: Sequence[Call[T, R]], collective: bool = True) -> list[R]:
+        """One call for each rank. In a `collective` ranks wait for each other, so a failure breaks them all."""
+        return self.executor.run(calls, collective)
+
+    def drain[R](self, method: Callable[[T], R | None]) -> Iterator[tuple[int, R]]:
         """Call each rank at its own pace until it gives None. Yields ranks and their results."""
-
-    def close(self) -> None: ...
-
-
-@contextmanager
-def explaining_memory(method: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(
-            error
-        ):
-            raise
-        advice = MEMORY_ADVICE.get(method, MODEL_TOO_LARGE)
-        raise RunError(f"Out of memory in {method}. {advice}\n{error}") from error
+        return self.executor.drain(Call(method))
 
 
 class InProcess:
     size, broken = 1, False
 
     def __init__(self) -> None:
-        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[:1]
-        self.places = [Place("", "127.0.0.1", first if torch.cuda.is_available() else [])]
+        gpus = []
+        if torch.cuda.is_available():
+            gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[:1]
+        self.places = [Place("", "127.0.0.1", gpus)]
+        self.target: Any = None  # of any type, which `Ranks` keeps track of
 
     def build(self, factory: Callable[[], object]) -> None:
         with explaining_memory("start-up"):
-            self.worker = factory()
+            self.target = factory()
 
-    def call(self, method: str, arguments: Sequence[tuple[Any, ...]], collective: bool = True) -> list[Any]:
-        with explaining_memory(method):
-            return [getattr(self.worker, method)(*arguments[0])]
+    def run[T, R](self, calls: Sequence[Call[T, R]], collective: bool) -> list[R]:
+        return [call.run(self.target) for call in calls]
 
-    def drain(self, method: str) -> Iterator[tuple[int, Any]]:
-        while (result := self.call(method, [()])[0]) is not None:
+    def drain[T, R](self, call: Call[T, R | None]) -> Iterator[tuple[int, R]]:
+        while (result := call.run(self.target)) is not None:
             yield 0, result
 
     def close(self) -> None:
-        self.worker = None
-
-
-def start_ranks(size: int, together: int, cluster: ClusterConfig, timeout_s: float) -> Executor:
-    """Each run of `together` ranks is kept on one node."""
-    if size == 1 and not cluster.address:
-        has_gpu = torch.cuda.is_available()
-        if cluster.device == "cuda" and not has_gpu:
-            raise UserError("cluster.device is cuda, and torch finds no GPU on this machine.")
-        # Once a process has seen its GPUs it cannot hide them, so a CPU rank then needs a new one.
-        if not (cluster.device == "cpu" and has_gpu):
-            return InProcess()
-    from archspan.workers.ray_executor import RayExecutor
-
-    return RayExecutor(size, together, cluster, timeout_s)
+        self.target = None

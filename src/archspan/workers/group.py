@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
@@ -15,24 +14,20 @@ from archspan.bridge import AutoBridge
 from archspan.config.schema import ClusterConfig, Config, RunConfig
 from archspan.engine.auto import Choice
 from archspan.engine.memory import Device
-from archspan.engine.protocol import Head, Loss, Result, Tensors
+from archspan.engine.protocol import Head, Loss, Microbatches, Result, Tensors
 from archspan.errors import UserError
 from archspan.files import split_function
 from archspan.ops import forms
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.replica import Endpoint
-from archspan.workers.executor import start_ranks
+from archspan.workers.executor import Call, Ranks
 from archspan.workers.flops import FlopCounter
 from archspan.workers.hardware import Hardware, Probe
+from archspan.workers.launcher import Launcher
 from archspan.workers.memory import MemoryPlanner
 from archspan.workers.placement import server_hosts
 from archspan.workers.roles import ACTOR, REWARD_MODEL, Role
-
-
-def _build_worker(*arguments: Any) -> object:
-    from archspan.workers.worker import Worker  # it imports Megatron, which only the ranks need
-
-    return Worker(*arguments)
+from archspan.workers.worker import Worker
 
 
 class Workers:
@@ -45,11 +40,13 @@ class Workers:
         cluster: ClusterConfig | None = None,
         planner: MemoryPlanner | None = None,
         on_choice: Callable[[Choice], None] = lambda choice: None,
+        rollout_workers: int = 0,
     ) -> None:
         """Every rank must see the file `shared`. `cluster` stands in for the config's.
 
         Without a `planner`, memory is planned for the longest prompt that the config allows. `on_choice`
-        is called before the models are built, which is when a job that is too large fails.
+        is called before the models are built, which is when a job that is too large fails. With
+        `rollout_workers`, even a lone rank runs on Ray, and a private Ray has a CPU for each of them.
         """
         planner = planner or MemoryPlanner(config, roles, bridges, config.data.max_prompt_tokens)
         self.config, self.layout = config, config.parallel
@@ -58,36 +55,37 @@ class Workers:
         self.roles, self.flops = roles, 0.0
         self.actor_version = 0  # its updates since these ranks started
         self.cluster, timeout_s = cluster or config.cluster, config.trainer.worker_timeout_s
-        self.executor = start_ranks(self.layout.ranks, self.layout.tp, self.cluster, timeout_s)
+        self.launcher = Launcher(
+            self.cluster, timeout_s, self.layout.ranks, rollout_workers > 0, spare_cpus=rollout_workers
+        )
+        self.ray = self.launcher.ray  # None if nothing uses Ray
         try:
+            self.executor = self.launcher.start(self.layout)
+            probes = Ranks(self.executor, Probe)
             if shared and config.cluster.address:
-                self._require_shared(shared)
-            device, self.dtype = self._probe()
+                self._require_shared(probes, shared)
+            device, self.dtype = self._probe(probes)
             self.choice = planner.choose(device, self.dtype)
             on_choice(self.choice)
             sources = _user_sources(config)
-            self.executor.build(
-                partial(_build_worker, config, self.choice.engine, self.dtype, roles, sources)
-            )
-            self.hardware: list[Hardware] = self.everywhere("describe")
+            self.ranks = Ranks(self.executor, Worker, config, self.choice.engine, self.dtype, roles, sources)
+            self.hardware: list[Hardware] = self.ranks.call(Worker.describe)
             if device.kind == "cuda":  # a CPU compiles only for large tensors, so its checks come with those
-                self.everywhere("warm_up")
+                self.ranks.call(Worker.warm_up)
             self._warn_of_failures()
         except BaseException:
-            self.executor.close()
+            self.launcher.close()
             raise
 
-    def _probe(self) -> tuple[Device, torch.dtype]:
+    def _probe(self, probes: Ranks[Probe]) -> tuple[Device, torch.dtype]:
         """The smallest of the ranks' devices, and a dtype that suits them all."""
-        self.executor.build(Probe)
         nodes = [place.node for place in self.executor.places]
-        devices: list[Device] = self.executor.call("device", [(nodes.count(node),) for node in nodes])
-        dtypes: list[torch.dtype] = self.everywhere("dtype", self.config.model.dtype)
+        devices = probes.call_each([Call(Probe.device, nodes.count(node)) for node in nodes])
+        dtypes = probes.call(Probe.dtype, self.config.model.dtype)
         return min(devices, key=lambda device: device.memory), max(dtypes, key=lambda dtype: dtype.itemsize)
 
-    def _require_shared(self, path: Path) -> None:
-        self.executor.build(partial(Path, path))
-        if blind := [rank for rank, found in enumerate(self.everywhere("exists")) if not found]:
+    def _require_shared(self, probes: Ranks[Probe], path: Path) -> None:
+        if blind := [rank for rank, found in enumerate(probes.call(Probe.sees, path)) if not found]:
             raise UserError(
                 f"Rank {blind[0]} cannot see {path.parent}. Every rank writes its part of each checkpoint, "
                 "so put trainer.output_dir on a file system that all nodes share."
@@ -95,17 +93,19 @@ class Workers:
 
     def _warn_of_failures(self) -> None:
         """Of fast forms that gave way on any rank. Nobody reads a rank's own log."""
-        for lines in self.everywhere("new_failures"):
+        for lines in self.ranks.call(Worker.new_failures):
             forms.warn(lines)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.executor.close()
+        self.launcher.close()
 
-    def everywhere(self, method: str, *arguments: Any) -> list[Any]:
-        return self.executor.call(method, [arguments] * self.executor.size)
+    @property
+    def broken(self) -> bool:
+        """After a failure, some ranks may be stuck in a collective."""
+        return self.executor.broken
 
     def forward(self, role: str, episodes: Sequence[Episode], head: Head) -> list[Tensors]:
         if role == REWARD_MODEL:  # it has its own template and tokenizer, so only now are its lengths known
@@ -115,21 +115,30 @@ class Workers:
                     f"An episode is {longest} tokens to the reward model, which has {self.max_positions[role]:.0f} "
                     "positions. Lower rollout.max_new_tokens or data.max_prompt_tokens."
                 )
-        return self._spread("forward", role, episodes, head).outputs
+        return self._spread(role, episodes, lambda share: Call(Worker.forward, role, share, head), 1).outputs
 
     def update(self, role: str, episodes: Sequence[Episode], head: Head, loss: Loss, lr: float) -> Result:
         if role == ACTOR:
             self.actor_version += 1
-        return self._spread("update", role, episodes, head, loss, lr)
+        passes = 2 if self.roles[role].lora else 3
+        return self._spread(
+            role, episodes, lambda share: Call(Worker.update, role, share, head, loss, lr), passes
+        )
 
-    def _spread(self, method: str, role: str, episodes: Sequence[Episode], *arguments: Any) -> Result:
+    def _spread(
+        self,
+        role: str,
+        episodes: Sequence[Episode],
+        call: Callable[[Microbatches], Call[Worker, Result]],
+        passes: int,
+    ) -> Result:
         """The outputs come in the order of `episodes`."""
         layout, sent = self.layout, _essentials(episodes)
         budget = int(self.choice.engine.max_tokens_per_microbatch)
         fill = CPU_FILL * layout.tp * layout.cp if self.hardware[0].device == "cpu" else None
         shares = plan(sent, layout.dp, budget, layout.microbatch_multiple, fill)
         own = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
-        results: list[Result] = self.executor.call(method, [(role, share, *arguments) for share in own])
+        results = self.ranks.call_each([call(share) for share in own])
         self._warn_of_failures()
 
         total, outputs = Result(grad_norm=results[0].grad_norm), dict[Episode, Tensors]()
@@ -139,26 +148,43 @@ class Workers:
             for name, value in result.sums.items():
                 total.sums[name] = total.sums.get(name, 0.0) + value
         total.outputs = [outputs[episode] for episode in sent]
-        passes = 1 if method == "forward" else 2 if self.roles[role].lora else 3
         self.flops += passes * sum(self.counters[role](batch) for share in shares for batch in share)
         return total
 
     def refresh_sampler(self) -> None:
-        self.everywhere("refresh_sampler")
+        self.ranks.call(Worker.refresh_sampler)
 
     def yield_to_servers(self) -> None:
-        self.everywhere("yield_to_servers")
+        self.ranks.call(Worker.yield_to_servers)
 
     def export(self, folder: Path) -> None:
-        self.everywhere("export", folder)
+        self.ranks.call(Worker.export, folder)
+
+    def save(self, folder: Path) -> None:
+        self.ranks.call(Worker.save, folder)
+
+    def load(self, folder: Path) -> None:
+        self.ranks.call(Worker.load, folder)
+
+    def start_profile(self) -> None:
+        self.ranks.call(Worker.start_profile)
+
+    def stop_profile(self, stem: Path) -> None:
+        self.ranks.call(Worker.stop_profile, stem)
+
+    def peak_memory(self) -> int:
+        """Bytes on the fullest device."""
+        return max(self.ranks.call(Worker.peak_memory))
 
     def save_pretrained(self, folder: Path) -> None:
-        self.everywhere("save_pretrained", folder)
+        self.ranks.call(Worker.save_pretrained, folder)
 
     def broadcast_weights(self, endpoints: Sequence[Endpoint]) -> dict[Endpoint, str]:
         assert isinstance(self.config, Config)
         address = self.executor.places[0].address
-        return self.everywhere("broadcast_weights", endpoints, address, self.config.rollout.servers.tp)[0]
+        return self.ranks.call(
+            Worker.broadcast_weights, list(endpoints), address, self.config.rollout.servers.tp
+        )[0]
 
     def server_hosts(self) -> list[Any]:
         assert isinstance(self.config, Config)
@@ -170,11 +196,10 @@ class Workers:
         for _, group in groupby(range(len(requests)), lambda index: requests[index].prompt):
             min(shares, key=len).extend(group)
         sent = _essentials(requests)
-        self.executor.call(
-            "start_sampling", [([sent[index] for index in share],) for share in shares], collective=False
-        )
+        calls = [Call(Worker.start_sampling, [sent[index] for index in share]) for share in shares]
+        self.ranks.call_each(calls, collective=False)
         done: dict[int, Episode] = {}
-        for rank, completions in self.executor.drain("sample"):
+        for rank, completions in self.ranks.drain(Worker.sample):
             ended = [(shares[rank][place], completion) for place, completion in completions]
             done |= {index: Episode(requests[index].prompt, completion.ids) for index, completion in ended}
             yield ended

@@ -6,6 +6,7 @@ import resource
 import time
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import psutil
 import torch
@@ -31,6 +32,9 @@ class Probe:
 
     def dtype(self, name: str) -> torch.dtype:
         return resolve_dtype(name)
+
+    def sees(self, path: Path) -> bool:
+        return path.exists()
 
 
 def local_device(kind: str, ranks: int) -> Device:

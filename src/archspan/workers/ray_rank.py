@@ -6,15 +6,17 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 import torch.distributed as dist
 
+from archspan.distributed import init_distributed
 from archspan.errors import RunError, UserError
 from archspan.quiet import silence_libraries
 from archspan.stores import host_store, interface_settings
-from archspan.workers.executor import Place, explaining_memory
+from archspan.workers.executor import Call, Place, explaining_memory
 
 
 @dataclass(frozen=True)
@@ -27,26 +29,32 @@ def send_tensors_as_arrays() -> None:
     """Ray passes arrays without copying. Pickled tensors are slow, and make their reader import Megatron."""
     import ray
 
-    ray.util.register_serializer(
-        torch.Tensor,
-        serializer=lambda tensor: (
-            tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy(),
-            tensor.dtype,
-            tuple(tensor.shape),
-        ),
-        deserializer=lambda sent: (
-            torch.tensor(sent[0]).view(sent[1]).reshape(sent[2])
-            if len(sent[0])
-            else torch.empty(sent[2], dtype=sent[1])
-        ),
-    )
+    ray.util.register_serializer(torch.Tensor, serializer=_to_array, deserializer=_from_array)
+
+
+class _SentTensor(NamedTuple):
+    data: numpy.ndarray  # its bytes, since numpy has no bfloat16
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def _to_array(tensor: torch.Tensor) -> _SentTensor:
+    data = tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+    return _SentTensor(data, tensor.dtype, tuple(tensor.shape))
+
+
+def _from_array(sent: _SentTensor) -> torch.Tensor:
+    if not len(sent.data):
+        return torch.empty(sent.shape, dtype=sent.dtype)
+    return torch.tensor(sent.data).view(sent.dtype).reshape(sent.shape)
 
 
 class Rank:
     def __init__(self) -> None:
         silence_libraries()
         send_tensors_as_arrays()
-        self.store: Any = None
+        self.store: dist.TCPStore | None = None
+        self.target: Any = None  # of any type, which the controller's `Ranks` keeps track of
 
     def place(self) -> Place:
         """This rank's node, its address, and the GPUs that Ray gave it."""
@@ -61,21 +69,14 @@ class Rank:
         self.store = host_store(address)
         return self.store.port
 
-    def join(
-        self,
-        host: tuple[str, int],
-        rank: int,
-        ranks: int,
-        neighbours: list[list[str]],
-        local: int,
-        timeout_s: float,
-    ) -> None:
-        """`neighbours` holds the GPUs of each rank on this node. NCCL must see them all to use their links."""
-        _, address, gpus = self.place()
-        os.environ["LOCAL_RANK"] = str(local)
-        # Ray leaves a node's GPUs visible to an actor that reserved none.
-        visible = [reserved[0] for reserved in neighbours] if gpus else []
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+    def join(self, places: list[Place], rank: int, port: int, timeout_s: float) -> None:
+        """`places` holds every rank's, and `port` is that of the first rank's store."""
+        node, address, gpus = places[rank]
+        neighbours = [place for place in places if place.node == node]
+        os.environ["LOCAL_RANK"] = str(sum(place.node == node for place in places[:rank]))
+        # NCCL must see all the node's ranks' GPUs to use their links. A rank without a GPU must see none,
+        # and Ray leaves a node's GPUs visible to an actor that reserved none.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu for place in neighbours for gpu in place.gpus)
         os.environ.update(interface_settings(address) | dict(os.environ))
         cores = os.cpu_count() or 1
         if sys.platform == "linux":
@@ -90,26 +91,24 @@ class Rank:
                 "Start Ray with CUDA_VISIBLE_DEVICES= on that node."
             )
 
-        from archspan.distributed import init_distributed
-
-        store = self.store or dist.TCPStore(*host, timeout=timedelta(seconds=timeout_s))
-        init_distributed(store, rank, ranks, timeout_s)
+        store = self.store or dist.TCPStore(places[0].address, port, timeout=timedelta(seconds=timeout_s))
+        init_distributed(store, rank, len(places), timeout_s)
 
     def build(self, factory: Callable[[], object]) -> Failure | None:
         def build() -> None:
-            self.worker = None  # so that its memory and process groups can go first
-            self.worker = factory()
+            self.target = None  # so that its memory and process groups can go first
+            with explaining_memory("start-up"):
+                self.target = factory()
 
-        return _guarded("start-up", build)
+        return _guarded(build)
 
-    def run(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        return _guarded(method, lambda: getattr(self.worker, method)(*arguments))
+    def run[T, R](self, call: Call[T, R]) -> R | Failure:
+        return _guarded(lambda: call.run(self.target))
 
 
-def _guarded(method: str, action: Callable[[], Any]) -> Any:
+def _guarded[R](action: Callable[[], R]) -> R | Failure:
     try:
-        with explaining_memory(method):
-            return action()
+        return action()
     except UserError as error:
         return Failure(UserError(str(error)))
     except RunError as error:

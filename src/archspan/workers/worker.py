@@ -1,7 +1,10 @@
-"""One rank: its share of every model, and a sampler. The controller calls these methods."""
+"""One rank: its share of every model, and a sampler. The controller calls these methods.
+
+The controller imports this module to name them, so Megatron is imported only once a worker is built.
+"""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,9 @@ import torch.distributed as dist
 
 from archspan.config.schema import Config, EngineConfig, RunConfig
 from archspan.device import current_device, dtype_name
-from archspan.engine.fsdp import FsdpEngine
-from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Engine, Head, Loss, Microbatches, Result
 from archspan.errors import RunError
 from archspan.files import import_file
-from archspan.megatron import ranks
 from archspan.ops import forms
 from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Completion, Request
@@ -23,10 +23,11 @@ from archspan.rollout.sampler import Sampler
 from archspan.rollout.servers.broadcast import Broadcaster
 from archspan.rollout.servers.replica import Endpoint
 from archspan.workers import hardware
+from archspan.workers.engines import build_engine
+from archspan.workers.executor import explaining_memory
 from archspan.workers.roles import ACTOR, Role
 from archspan.workers.warm_up import warm_up_engine, warm_up_sampler
 
-ENGINES: dict[str, Callable[..., Engine]] = {"megatron": MegatronEngine, "fsdp": FsdpEngine}
 REPORT_S = 0.2  # how often a sampling rank hands over what has ended
 
 
@@ -40,6 +41,8 @@ class Worker:
         sources: dict[str, bytes],
     ) -> None:
         """`settings` has no `auto` left. `sources` holds the user's Python files, which a node may not have."""
+        from archspan.megatron import ranks
+
         hardware.keep_freed_memory()
         for path, source in sources.items():
             import_file(Path(path), source)
@@ -52,8 +55,7 @@ class Worker:
         self.engines: dict[str, Engine] = {}
         for name, role in roles.items():
             self._offload_engines()
-            engine = ENGINES[settings.backend]
-            self.engines[name] = engine(self.bridges[name], dtype, settings, role.optim, role.is_frozen)
+            self.engines[name] = build_engine(self.bridges[name], dtype, settings, role.optim, role.is_frozen)
         self.trained = [name for name, role in roles.items() if role.optim]
         self.has_sampler = False
         self.actor_version = 0  # its updates since this rank started
@@ -105,9 +107,11 @@ class Worker:
             self._offload_engines()
             torch.cuda.empty_cache()
 
+    @explaining_memory("forward", "Lower engine.max_tokens_per_microbatch.")
     def forward(self, role: str, microbatches: Microbatches, head: Head) -> Result:
         return self._switch_to(role).forward(microbatches, head)
 
+    @explaining_memory("update", "Lower engine.max_tokens_per_microbatch, or set engine.recompute=true.")
     def update(self, role: str, microbatches: Microbatches, head: Head, loss: Loss, lr: float) -> Result:
         engine = self._switch_to(role)
         result = engine.forward_backward(microbatches, head, loss)
@@ -143,6 +147,7 @@ class Worker:
         self._offload_engines()
         self.sampling = self.sampler.generate(requests)
 
+    @explaining_memory("sample", "Lower rollout.cache_gib or rollout.max_new_tokens, or set engine.offload.")
     def sample(self) -> list[tuple[int, Completion]] | None:
         """Sample for a moment, and give what ended; or None when all has been given."""
         ended, until = [], time.monotonic() + REPORT_S
