@@ -25,8 +25,8 @@ from archspan.bridge.convert import to_checkpoint, to_hugging_face
 from archspan.bridge.family import FAMILIES
 from archspan.bridge.folder import locate
 from archspan.bridge.layout import megatron_settings
-from archspan.bridge.memory import rank_memory
 from archspan.bridge.shards import flat_boxes
+from archspan.engine.model_memory import rank_memory
 from archspan.errors import RunError, UserError
 from archspan.modeling.rope import Rope
 from archspan.verify import verify_model

@@ -4,11 +4,23 @@ A mapping moves no data. It says which rows go where, and loading, export and ch
 from that. It applies wherever transformers' model has the tensors it names, and also covers their biases.
 """
 
+from __future__ import annotations
+
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import count
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 Shape = tuple[int, ...]
+
+# Megatron's keys
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT_LAYER = "output_layer.weight"
+LAYER = re.compile(r"^decoder\.layers\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -28,25 +40,31 @@ class Weight:
     shape: Shape
     rows: tuple[Rows, ...]
     expert: int | None = None  # its index, if the tensor is one of a stack
-    experts: int = 0
+    experts: int = 0  # the size of that stack
 
 
 class Mapping:
     def __init__(self, megatron: str, *hugging_face: str) -> None:
         self.megatron, self.hugging_face = megatron, hugging_face
 
-    def arrange(self, whole: list[Rows], config: Any) -> list[Rows]:
+    def arrange(self, whole: list[Rows], config: PreTrainedConfig) -> list[Rows]:
+        """The order of the Megatron tensor's rows, given all the rows of each Hugging Face tensor."""
         return whole
 
     def weights(
-        self, key_prefix: str, prefix: str, shapes: dict[str, Shape], config: Any
+        self, key_prefix: str, prefix: str, shapes: dict[str, Shape], config: PreTrainedConfig
     ) -> Iterator[Weight]:
-        for suffix in (".weight", ".bias") if self.megatron.endswith(".weight") else (".weight",):
-            key, *names = (name.replace(".weight", suffix) for name in (self.megatron, *self.hugging_face))
-            if all(prefix + name in shapes for name in names):
-                whole = [Rows(prefix + name, 0, shapes[prefix + name][0]) for name in names]
-                shape = (sum(rows.count for rows in whole), *shapes[whole[0].name][1:])
-                yield Weight(key_prefix + key, shape, tuple(self.arrange(whole, config)))
+        """`key_prefix` goes before Megatron's name, and `prefix` before those of Hugging Face."""
+        suffixes = [".weight"]
+        if self.megatron.endswith(".weight"):
+            suffixes.append(".bias")
+        for suffix in suffixes:
+            key = key_prefix + self.megatron.replace(".weight", suffix)
+            names = [prefix + name.replace(".weight", suffix) for name in self.hugging_face]
+            if all(name in shapes for name in names):
+                whole = [Rows(name, 0, shapes[name][0]) for name in names]
+                shape = (sum(rows.count for rows in whole), *shapes[names[0]][1:])
+                yield Weight(key, shape, tuple(self.arrange(whole, config)))
 
 
 class Same(Mapping):
@@ -60,7 +78,7 @@ class GateUp(Mapping):
 class QKV(Mapping):
     """For each key head in turn: the query heads that share it, the key head, the value head."""
 
-    def arrange(self, whole: list[Rows], config: Any) -> list[Rows]:
+    def arrange(self, whole: list[Rows], config: PreTrainedConfig) -> list[Rows]:
         groups = config.num_key_value_heads
         return [
             Rows(rows.name, group * rows.count // groups, rows.count // groups)
@@ -73,12 +91,12 @@ class Experts(Mapping):
     """A stack with a matrix for each expert. `{}` in the Hugging Face names stands for its number."""
 
     def weights(
-        self, key_prefix: str, prefix: str, shapes: dict[str, Shape], config: Any
+        self, key_prefix: str, prefix: str, shapes: dict[str, Shape], config: PreTrainedConfig
     ) -> Iterator[Weight]:
         stack: list[Weight] = []
-        while True:
-            one = Mapping(self.megatron, *(name.format(len(stack)) for name in self.hugging_face))
-            weight = next(one.weights(key_prefix, prefix, shapes, config), None)
+        for expert in count():
+            mapping = Mapping(self.megatron, *(name.format(expert) for name in self.hugging_face))
+            weight = next(mapping.weights(key_prefix, prefix, shapes, config), None)
             if weight is None:
                 break
             stack.append(weight)

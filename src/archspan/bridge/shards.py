@@ -1,22 +1,20 @@
 """Which block of which whole tensor each of a rank's parameters holds."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Self
+from operator import add, sub
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
 from archspan.bridge.mappings import Rows, Shape, Weight
-from archspan.errors import UserError, some
-
-LAYER = re.compile(r"^decoder\.layers\.(\d+)\.")
-EMBEDDING = "embedding.word_embeddings.weight"
 
 
 @dataclass(frozen=True)
 class Box:
+    """A rectangular block of a tensor: where it starts, and its size, along each dimension."""
+
     start: Shape
     size: Shape
 
@@ -24,28 +22,31 @@ class Box:
     def whole(cls, shape: Sequence[int]) -> Self:
         return cls((0,) * len(shape), tuple(shape))
 
+    @property
+    def stop(self) -> Shape:
+        return tuple(map(add, self.start, self.size))
+
     def along(self, dim: int, start: int, size: int) -> "Box":
+        """The same box, but for one dimension."""
         return Box(
             (*self.start[:dim], start, *self.start[dim + 1 :]),
             (*self.size[:dim], size, *self.size[dim + 1 :]),
         )
 
     def __and__(self, other: "Box") -> "Box | None":
+        """The intersection, if there is one."""
         start = tuple(map(max, self.start, other.start))
-        ends = (
-            min(a + m, b + n)
-            for a, m, b, n in zip(self.start, self.size, other.start, other.size, strict=True)
-        )
-        size = tuple(end - first for end, first in zip(ends, start, strict=True))
+        stop = map(min, self.stop, other.stop)
+        size = tuple(map(sub, stop, start))
         return Box(start, size) if min(size) > 0 else None
 
     def moved(self, source: "Box", target: "Box") -> "Box":
         """Where this part of `source` lands when `source` is put at `target`."""
-        start = (own - a + b for own, a, b in zip(self.start, source.start, target.start, strict=True))
-        return Box(tuple(start), self.size)
+        shift = map(sub, target.start, source.start)
+        return Box(tuple(map(add, self.start, shift)), self.size)
 
     def of(self, tensor: Tensor) -> Tensor:
-        return tensor[tuple(slice(first, first + n) for first, n in zip(self.start, self.size, strict=True))]
+        return tensor[tuple(map(slice, self.start, self.stop))]
 
 
 def weight_runs(weight: Weight) -> Iterator[tuple[Rows, Box]]:
@@ -54,6 +55,14 @@ def weight_runs(weight: Weight) -> Iterator[tuple[Rows, Box]]:
     for rows in weight.rows:
         yield rows, Box.whole(weight.shape).along(0, row, rows.count)
         row += rows.count
+
+
+class Piece(NamedTuple):
+    """The part of a shard that lies in one Hugging Face tensor."""
+
+    name: str  # of that tensor
+    box: Box  # in that tensor
+    shard: "Shard"  # cut down to this part
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,101 +80,42 @@ class Shard:
         """This shard's part of the tensor, or of another of the same shape, such as its gradient."""
         return self.local.of(like if self.expert_index is None else like[self.expert_index])
 
-    def pieces(self) -> Iterator[tuple[str, Box, "Shard"]]:
-        """The parts that lie in one Hugging Face tensor each: its name, the box in it, and the part."""
-        for rows, run in weight_runs(self.weight):
-            if box := run & self.box:
-                part = Shard(
-                    self.weight, box, self.tensor, box.moved(self.box, self.local), self.expert_index
-                )
-                yield rows.name, box.moved(run, run.along(0, rows.start, rows.count)), part
+    def pieces(self) -> Iterator[Piece]:
+        for rows, in_weight in weight_runs(self.weight):
+            if common := in_weight & self.box:
+                in_hugging_face = in_weight.along(0, rows.start, rows.count)
+                local = common.moved(self.box, self.local)
+                shard = Shard(self.weight, common, self.tensor, local, self.expert_index)
+                yield Piece(rows.name, common.moved(in_weight, in_hugging_face), shard)
 
     def within(self, flat: Tensor, start: int) -> Iterator[tuple[Box, Tensor]]:
-        """The parts of this shard in `flat`, which is the flattened tensor from element `start` on."""
-        shape = tuple(self.tensor.shape[-len(self.local.size) :])
-        start -= (self.expert_index or 0) * prod(shape)
-        for block, first in flat_boxes(shape, max(start, 0), min(start + len(flat), prod(shape))):
+        """The parts of this shard in `flat`, which is the flattened tensor from element `start` on.
+
+        Each is a box of the weight, and a view of `flat`.
+        """
+        shape = tuple(self.tensor.shape[-len(self.local.size) :])  # without a stack's first dimension
+        if self.expert_index is not None:
+            start -= self.expert_index * prod(shape)
+        stop = start + len(flat)
+        for block, first_element in flat_boxes(shape, max(start, 0), min(stop, prod(shape))):
             if common := block & self.local:
-                values = flat[first - start : first - start + prod(block.size)].view(block.size)
-                yield (
-                    common.moved(self.local, self.box),
-                    common.moved(block, Box.whole(block.size)).of(values),
-                )
+                values = flat.narrow(0, first_element - start, prod(block.size)).view(block.size)
+                in_block = common.moved(block, Box.whole(block.size))
+                yield common.moved(self.local, self.box), in_block.of(values)
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Box, int]]:
     """Cut a range of a flattened tensor into contiguous boxes, each with its first element's index."""
-    row = prod(shape[1:])
+    row_size = prod(shape[1:])
     while start < stop:
-        index, inside = divmod(start, row)
-        if inside == 0 and stop - start >= row:
-            count = (stop - start) // row
-            yield Box.whole(shape).along(0, index, count), start
-            start += count * row
-        else:
-            end = min(stop, (index + 1) * row)
-            for box, first in flat_boxes(shape[1:], inside, end - index * row):
-                yield Box((index, *box.start), (1, *box.size)), index * row + first
+        row, offset = divmod(start, row_size)
+        whole_rows = (stop - start) // row_size
+        if offset == 0 and whole_rows > 0:
+            yield Box.whole(shape).along(0, row, whole_rows), start
+            start += whole_rows * row_size
+        else:  # a part of one row, which is cut in the same way
+            row_start = row * row_size
+            end = min(stop, row_start + row_size)
+            for box, first_element in flat_boxes(shape[1:], offset, end - row_start):
+                yield Box((row, *box.start), (1, *box.size)), row_start + first_element
             start = end
-
-
-def find_tensors(chunks: Sequence[Any], weights: Sequence[Weight]) -> list[tuple[Tensor, list[Weight], bool]]:
-    """Each of this rank's tensors, its weight or stack of experts, and whether it is a tied head's copy.
-
-    A tensor can be all padding, and then has no shard.
-    """
-    by_key: dict[str, list[Weight]] = {}
-    for weight in weights:
-        by_key.setdefault(weight.key, []).append(weight)
-    tensors, unfilled = [], []
-    for chunk in chunks:
-        for name, tensor in chunk.state_dict(keep_vars=True).items():
-            if not isinstance(tensor, Tensor):
-                continue
-            if found := LAYER.match(name):
-                number = chunk.decoder.layers[int(found[1])].layer_number - 1
-                name = LAYER.sub(f"decoder.layers.{number}.", name)
-            is_tied_copy = name == "output_layer.weight" and chunk.share_embeddings_and_output_weights
-            if stack := by_key.get(EMBEDDING if is_tied_copy else name):
-                tensors.append((tensor, stack, is_tied_copy))
-            else:
-                unfilled.append(name)
-    if unfilled:
-        raise UserError(f"No mapping of the family fills these Megatron parameters: {some(unfilled)}.")
-    return tensors
-
-
-def find_shards(chunks: Sequence[Any], weights: Sequence[Weight]) -> list[Shard]:
-    return [
-        shard
-        for tensor, stack, is_tied_copy in find_tensors(chunks, weights)
-        for shard in _split(stack, tensor, chunks[0].pg_collection, is_tied_copy)
-    ]
-
-
-def _split(stack: list[Weight], tensor: Any, groups: Any, is_tied_copy: bool) -> Iterator[Shard]:
-    stacked = stack[0].expert is not None
-    group = groups.expt_tp if stacked else groups.tp
-    local = Box.whole(tensor.shape[stacked:])
-    held = stack[groups.ep.rank() * len(tensor) :][: len(tensor)] if stacked else stack
-    for expert_index, weight in enumerate(held):
-        whole = Box.whole(weight.shape)
-        is_split = getattr(tensor, "tensor_model_parallel", False)
-        dim = tensor.partition_dim - stacked if is_split else 0
-        reach = local.size[dim] * (group.size() if is_split else 1)
-        if reach < whole.size[dim] or local.along(dim, 0, 0) != whole.along(dim, 0, 0):
-            raise UserError(
-                f"{weight.key} is {list(tensor.shape)} in Megatron, which does not fit {list(weight.shape)} "
-                f"from {weight.rows[0].name}. The family's settings and mappings disagree."
-            )
-        if not is_split:
-            yield Shard(weight, whole, tensor, local, first_copy=group.rank() == 0)
-            continue
-        # A gated MLP's two halves are split one by one, so that a rank has matching gate and up rows.
-        halves = tensor.partition_stride
-        length, full = local.size[dim] // halves, whole.size[dim] // halves
-        for half in range(halves):
-            nominal = whole.along(dim, half * full + group.rank() * length, length)
-            if box := nominal & whole.along(dim, half * full, full):
-                place = box.moved(nominal, local.along(dim, half * length, length))
-                yield Shard(weight, box, tensor, place, expert_index if stacked else None, not is_tied_copy)

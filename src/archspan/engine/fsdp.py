@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from archspan.bridge import AutoBridge, checkpoint
+from archspan.bridge import checkpoint
+from archspan.bridge.base import Bridge
 from archspan.bridge.exchange import current_values, together
 from archspan.bridge.shards import Box, Shard, weight_runs
 from archspan.bridge.state_dict_adapter import Stored
@@ -36,7 +37,7 @@ def _local(tensor: Any) -> Tensor:
 class FsdpEngine:
     def __init__(
         self,
-        bridge: AutoBridge,
+        bridge: Bridge,
         dtype: torch.dtype,
         config: EngineConfig,
         optim: OptimConfig | None,

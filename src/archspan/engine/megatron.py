@@ -10,7 +10,8 @@ from torch import Tensor
 
 from archspan.bridge import AutoBridge, checkpoint
 from archspan.bridge.exchange import current_values, together
-from archspan.bridge.shards import Shard, find_tensors
+from archspan.bridge.megatron_shards import find_tensors
+from archspan.bridge.shards import Shard
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
@@ -21,7 +22,7 @@ from archspan.engine.optimizer import Optimizer, gradient_buffers
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
 from archspan.megatron import compat
-from archspan.megatron.pipeline import KnownShapes
+from archspan.megatron.compat.pipeline import KnownShapes
 
 
 class MegatronEngine:

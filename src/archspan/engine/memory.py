@@ -8,10 +8,10 @@ import torch
 
 from archspan.batch.planning import CPU_FILL
 from archspan.bridge.architecture import Architecture
-from archspan.bridge.memory import rank_memory
 from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig
 from archspan.engine.activations import Activations
+from archspan.engine.model_memory import rank_memory
 from archspan.engine.recompute import Recompute
 
 GIB = 2**30

@@ -1,7 +1,7 @@
 """One rank of a row on the Megatron engine, with random weights and the settings that `auto` chooses."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -10,7 +10,9 @@ from archspan.algorithms.objectives import PolicyObjective
 from archspan.batch.episode import Episode, Prompt
 from archspan.batch.planning import plan
 from archspan.bridge.architecture import Architecture
-from archspan.bridge.auto import AutoBridge, Chunks
+from archspan.bridge.auto import AutoBridge
+from archspan.bridge.base import Chunks
+from archspan.bridge.shards import Shard
 from archspan.config.schema import AlgorithmConfig, EngineConfig, OptimConfig
 from archspan.engine.auto import choose
 from archspan.engine.megatron import MegatronEngine
@@ -29,6 +31,9 @@ class RandomBridge(AutoBridge):
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture, self.blueprint = architecture, architecture.blueprint
+
+    def adopt(self, chunks: Chunks, shards: Sequence[Shard]) -> None:
+        """Nothing is loaded or exported, so the ranks need not know each other's shards."""
 
     @torch.no_grad()
     def load_weights(self, chunks: Chunks) -> None:

@@ -1,4 +1,8 @@
-"""The one place that imports Megatron-Core: uncompiled, and adapted if there is no GPU."""
+"""The one package that imports Megatron-Core, and that holds every patch of it. Check it on an upgrade.
+
+This file imports Megatron and patches it as it does. `cpu` lets it run without a GPU, `pipeline` replaces
+its exchange of shapes, and `overrides` has the subclasses that work round its layers.
+"""
 
 import contextlib
 import os
@@ -80,6 +84,6 @@ if not torch.cuda.is_available():
     cpu.install()
 
 
-def constructing() -> contextlib.AbstractContextManager[Any]:
+def constructing() -> contextlib.AbstractContextManager[object]:
     """The context in which Megatron's models and optimizers are built."""
     return contextlib.nullcontext() if torch.cuda.is_available() else cpu.TensorMethods()

@@ -1,0 +1,298 @@
+"""Moves weights between a Hugging Face model and the shards that an engine's ranks hold.
+
+Both engines use it, and it imports nothing of Megatron's.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from math import prod
+from pathlib import Path
+from typing import NamedTuple, Self
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from archspan.bridge.architecture import HEAD, Architecture
+from archspan.bridge.chat_defaults import ChatDefaults
+from archspan.bridge.exchange import Exchange, Values, current_values, together
+from archspan.bridge.folder import copy_tokenizer_files, record_dtype
+from archspan.bridge.lora import ADAPTER_FOLDER, Adapter, Lora
+from archspan.bridge.mappings import Weight
+from archspan.bridge.peft_format import save_adapter
+from archspan.bridge.shards import Box, Piece, Shard
+from archspan.bridge.source import HF_FOLDER, TENSOR_LIST, Source, check_tensors, is_carried
+from archspan.bridge.state_dict_adapter import Part, Stored
+from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights
+from archspan.device import current_device, dtype_name
+from archspan.errors import UserError
+
+Chunks = Sequence[nn.Module]  # a rank's part of a model: one module for each virtual pipeline stage
+
+
+class Location(NamedTuple):
+    """Where a family's tensor is in the source."""
+
+    stored_name: str
+    part: Part
+
+
+class Bridge:
+    def __init__(self, source: Source, architecture: Architecture) -> None:
+        self.source, self.architecture = source, architecture
+        self.config, self.blueprint = architecture.config, architecture.blueprint
+        source.open(self.config)
+        # What an export holds: the source's own names, so that it comes out as it went in.
+        self.stored = dict(source.stored)
+        if architecture.new_head:
+            self.stored = {
+                name: stored for name, stored in self.stored.items() if not name.startswith("lm_head.")
+            }
+            self.stored |= {
+                name: Stored(shape, torch.float32) for name, shape in architecture.new_head.items()
+            }
+        self.carried = {name for name in self.stored if self._is_carried(name)}
+        self.parts_of = architecture.find_parts(
+            {name: stored.shape for name, stored in self.stored.items() if name not in self.carried}
+        )
+        check_tensors(source.name, self.parts_of, architecture.shapes)
+        self.locations = {
+            part.name: Location(name, part) for name, parts in self.parts_of.items() for part in parts
+        }
+        self._check_tied_head()
+        self.chat_defaults: ChatDefaults | None = None  # a run's, for its exports and checkpoints
+        self._exchanges: WeakKeyDictionary[nn.Module, Exchange] = WeakKeyDictionary()
+
+    @classmethod
+    def from_pretrained(
+        cls, name: str | Path, value_head: bool = False, lora: Lora | None = None, any_family: bool = False
+    ) -> Self:
+        """Open a hub model, a folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet."""
+        source = Source(name)
+        return cls(source, Architecture(source.folder, value_head, lora, any_family, source.adapter))
+
+    def _is_carried(self, name: str) -> bool:
+        unused_head = name == HEAD and self.architecture.is_classifier
+        in_tower = name in self.architecture.shapes
+        return unused_head or (is_carried(name, self.architecture.text_config) and not in_tower)
+
+    def _check_tied_head(self) -> None:
+        copies = [
+            name for name, (part, *_) in self.parts_of.items() if part.name == self.architecture.embedding
+        ]
+        if len(copies) > 1 and not self.source.checkpoint:
+            first, second = (self.source.read(name) for name in copies)
+            is_same = torch.equal(first, second)
+            self.source.tensors.close()
+            if not is_same:
+                raise UserError(
+                    f"{self.source.name} ties its embeddings, but its {HEAD} differs from them. "
+                    "Set tie_word_embeddings to false in config.json to keep both."
+                )
+
+    def adopt(self, chunks: Chunks, shards: Sequence[Shard]) -> None:
+        """Serve a model, of which this rank holds these shards. Every rank calls this."""
+        self._exchanges[chunks[0]] = Exchange(shards)
+
+    def shards(self, chunks: Chunks) -> Sequence[Shard]:
+        return self._exchange(chunks).shards
+
+    def _exchange(self, chunks: Chunks) -> Exchange:
+        return self._exchanges[chunks[0]]
+
+    # Loading
+
+    @torch.no_grad()
+    def load_weights(self, chunks: Chunks) -> None:
+        """Each rank reads only its own slices."""
+        in_source = self.locations.keys() - self.architecture.new_head.keys()
+        shards = [shard for shard in self.shards(chunks) if shard.weight.rows[0].name in in_source]
+        self._zero_unfilled(chunks, shards)
+        if self.source.checkpoint:
+            from archspan.bridge import checkpoint
+
+            blocks = (checkpoint.Block(shard.weight, shard.box, current_values(shard)) for shard in shards)
+            checkpoint.load(blocks, self.source.checkpoint)
+        else:
+            self._read_into(shards)
+            self.source.tensors.close()
+        self._load_adapters(chunks)
+
+    def _zero_unfilled(self, chunks: Chunks, loaded: Sequence[Shard]) -> None:
+        """Zero each tensor that `loaded` does not fill: it has padding, or is a new head or an adapter."""
+        filled = {shard.tensor: 0 for shard in self.shards(chunks)}
+        for chunk in chunks:
+            filled |= dict.fromkeys(chunk.parameters(), 0)  # one that is all padding has no shard
+        for shard in loaded:
+            filled[shard.tensor] += prod(shard.box.size)
+        for tensor, count in filled.items():
+            if count < tensor.numel():
+                tensor.zero_()
+
+    def _load_adapters(self, chunks: Chunks) -> None:
+        """With LoRA, set the factors. Without it, merge in any adapter that the source has."""
+        lora, source_adapter = self.architecture.lora, self.architecture.source_adapter
+        shapes = self.architecture.adapter_shapes
+        for shard in self.shards(chunks):
+            for piece in shard.pieces():
+                if lora and piece.name in shapes:
+                    factor = lora.initial(piece.name, shapes[piece.name], source_adapter)
+                    current_values(piece.shard).copy_(piece.box.of(factor))
+                elif source_adapter and not lora:
+                    source_adapter.add_to_(piece.name, piece.box, current_values(piece.shard))
+
+    def _read_into(self, shards: Sequence[Shard]) -> None:
+        """Each stored tensor is opened once, however many shards take from it."""
+        pieces_of: dict[str, list[Piece]] = {}
+        for shard in shards:
+            for piece in shard.pieces():
+                pieces_of.setdefault(self.locations[piece.name].stored_name, []).append(piece)
+        for stored_name, pieces in pieces_of.items():
+            stored = self.source.read(stored_name)
+            for piece in pieces:
+                tensor = self.locations[piece.name].part.of(stored)
+                current_values(piece.shard).copy_(piece.box.of(tensor))
+
+    def read_weight(self, weight: Weight) -> Tensor:
+        """One whole Megatron tensor from a Hugging Face source."""
+        box = Box.whole(weight.shape)
+        tensor = torch.empty(weight.shape, dtype=self.stored_dtype(weight))
+        self._read_into([Shard(weight, box, tensor, box)])
+        return tensor
+
+    def stored_dtype(self, weight: Weight) -> torch.dtype:
+        dtypes = {self.stored[self.locations[rows.name].stored_name].dtype for rows in weight.rows}
+        return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+    # Exporting. Every rank calls these.
+
+    def exported(self, dtype: torch.dtype | None = None) -> dict[str, Stored]:
+        """The names, shapes and dtypes of an export. Buffers and carried tensors keep their dtypes."""
+        buffers = {name for name, _ in self.architecture.skeleton.named_buffers()}
+        exported = dict(self.stored)
+        if dtype is not None:
+            for name in self.stored.keys() - self.carried - buffers:
+                exported[name] = Stored(self.stored[name].shape, dtype)
+        return exported
+
+    @torch.no_grad()
+    def export_adapter(self, chunks: Chunks, values: Values = current_values) -> Adapter | None:
+        """The adapters, whole, on every rank."""
+        if (lora := self.architecture.lora) is None:
+            return None
+        shapes = self.architecture.adapter_shapes
+        tensors = {name: torch.empty(shape, device=current_device()) for name, shape in shapes.items()}
+        for name, tensor in tensors.items():
+            self._exchange(chunks).assemble([Part(name, shapes[name])], tensor, tensor.dtype, values, to=None)
+        return Adapter(lora.rank, lora.alpha, tensors)
+
+    @torch.no_grad()
+    def export_weights(
+        self,
+        chunks: Chunks,
+        dtype: torch.dtype | None = None,
+        like: dict[str, Stored] | None = None,
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Every Hugging Face tensor, whole, on every rank, one at a time, with any adapter merged in.
+
+        Names and dtypes are the source's, unless `like` lists those of another form of the same model.
+        If it lists the adapters' factors, they come as they are, and nothing is merged.
+        """
+        adapter = self.export_adapter(chunks)
+        wanted = like or self.exported(dtype)
+        if adapter and adapter.tensors.keys() <= wanted.keys():
+            yield from ((name, factor.to(wanted[name].dtype)) for name, factor in adapter.tensors.items())
+            wanted = {name: stored for name, stored in wanted.items() if name not in adapter.tensors}
+            adapter = None
+        for name, parts, tensor in self._stream(chunks, wanted, current_values):
+            if adapter:
+                adapter.merge_(parts, tensor)
+            yield name, tensor
+
+    @torch.no_grad()
+    def export_gradients(
+        self, chunks: Chunks, like: dict[str, Stored], gradient: Values
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Under the names of `like`; or those of the adapters, if there are any."""
+        if adapter := self.export_adapter(chunks, gradient):
+            yield from adapter.tensors.items()
+        else:
+            yield from ((name, tensor) for name, _, tensor in self._stream(chunks, like, gradient))
+
+    def _stream(
+        self, chunks: Chunks, wanted: dict[str, Stored], values: Values
+    ) -> Iterator[tuple[str, list[Part], Tensor]]:
+        parts_of = self.architecture.find_parts(
+            {name: stored.shape for name, stored in wanted.items() if name not in self.carried}
+        )
+        for name, stored in wanted.items():
+            if name in self.carried:
+                yield name, [], self.source.read(name).to(current_device(), stored.dtype)
+                continue
+            tensor = torch.empty(stored.shape, dtype=stored.dtype, device=current_device())
+            self._exchange(chunks).assemble(parts_of[name], tensor, stored.dtype, values, to=None)
+            yield name, parts_of[name], tensor
+
+    @torch.no_grad()
+    def save_pretrained(
+        self,
+        chunks: Chunks,
+        folder: str | Path,
+        dtype: torch.dtype | None = None,
+        bucket_bytes: int = BUCKET_BYTES,
+    ) -> None:
+        """Write a Hugging Face folder, which must be new or empty and visible to all ranks."""
+        wanted = self.exported(dtype)
+        exchange = self._exchange(chunks)
+        adapter = self.export_adapter(chunks)
+
+        def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
+            tensors = {}
+            for name in names:
+                stored = wanted[name]
+                if dist.get_rank() == writer:
+                    tensors[name] = torch.empty(stored.shape, dtype=stored.dtype)
+                if name not in self.carried:
+                    exchange.assemble(
+                        self.parts_of[name], tensors.get(name), stored.dtype, current_values, to=writer
+                    )
+                    if adapter and name in tensors:
+                        adapter.merge_(self.parts_of[name], tensors[name])
+                elif name in tensors:
+                    tensors[name].copy_(self.source.read(name))
+            return tensors
+
+        with shared_new_folder(Path(folder)) as draft:
+            write_weights(draft, wanted, fetch, bucket_bytes)
+            together(lambda: self.copy_tokenizer_files(draft, dtype) if dist.get_rank() == 0 else None)
+
+    def copy_tokenizer_files(self, folder: Path, dtype: torch.dtype | None = None) -> None:
+        self.source.copy_tokenizer_files(folder)
+        record_dtype(folder, dtype)
+        if self.chat_defaults:
+            self.chat_defaults.write(folder)
+
+    def save_hf_files(
+        self, checkpoint: Path, dtype: torch.dtype | None = None, adapter: Adapter | None = None
+    ) -> None:
+        """Add what lets a checkpoint be exported without its source."""
+        wanted, folder = self.exported(dtype), checkpoint / HF_FOLDER
+
+        def describe() -> None:
+            if dist.get_rank() == 0:
+                self.copy_tokenizer_files(folder, dtype)
+                listed = {name: [stored.shape, dtype_name(stored.dtype)] for name, stored in wanted.items()}
+                (checkpoint / TENSOR_LIST).write_text(json.dumps(listed))
+                if adapter:
+                    (checkpoint / ADAPTER_FOLDER).mkdir()
+                    copy_tokenizer_files(folder, checkpoint / ADAPTER_FOLDER, but=("config.json",))
+                    save_adapter(adapter, checkpoint / ADAPTER_FOLDER, self.source.base, self.source.revision)
+
+        def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
+            if dist.get_rank() != writer:
+                return {}
+            return {name: self.source.read(name).to(wanted[name].dtype, copy=True) for name in names}
+
+        together(describe)
+        write_weights(folder, {name: wanted[name] for name in sorted(self.carried)}, fetch, BUCKET_BYTES)
