@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.batch.pack import pack
-from archspan.batch.planning import plan, tokens
+from archspan.batch.planning import plan
 from archspan.ops.attention import Plan, Tree
 from archspan.ops.attention.trees import CHUNKS_A_RANK, balanced_spans, indices, positions, visibility
 
@@ -29,6 +29,11 @@ def episodes_of(groups):
         for p, (_, own) in zip(prompts, groups, strict=True)
         for n in own
     ]
+
+
+def planned(episodes, *arguments):
+    shares = plan([episode.size() for episode in episodes], *arguments)
+    return [[[episodes[index] for index in batch] for batch in share] for share in shares]
 
 
 @given(GROUPS, st.integers(1, 8))
@@ -49,7 +54,7 @@ def test_a_pack_predicts_each_token_from_the_one_before(groups, multiple):
 @given(GROUPS, st.integers(1, 4), st.integers(1, 200), st.integers(1, 3))
 def test_a_plan_holds_each_episode_once_within_the_budget(groups, replicas, budget, multiple):
     episodes = episodes_of(groups)
-    shares = plan(episodes, replicas, budget, multiple)
+    shares = planned(episodes, replicas, budget, multiple)
     assert sorted(id(e) for share in shares for batch in share for e in batch) == sorted(map(id, episodes))
     assert (
         len(shares) == replicas
@@ -61,8 +66,8 @@ def test_a_plan_holds_each_episode_once_within_the_budget(groups, replicas, budg
 
 
 def test_replicas_get_equal_work():
-    shares = plan(episodes_of([(20 + n, [5 + 3 * n] * 4) for n in range(16)]), 2, 400)
-    loads = [sum(tokens([e]) for batch in share for e in batch) for share in shares]
+    shares = planned(episodes_of([(20 + n, [5 + 3 * n] * 4) for n in range(16)]), 2, 400)
+    loads = [sum(e.longest_sequence() for batch in share for e in batch) for share in shares]
     assert max(loads) < 1.05 * min(loads)
 
 

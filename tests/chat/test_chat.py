@@ -53,7 +53,7 @@ def sft_view(job, folder, *rows):
     trained = [token for token, kept in zip(episode.response_ids, episode.response_mask, strict=True) if kept]
     return [
         opened.encoder.decode(ids, special=True)
-        for ids in (episode.prompt.ids + episode.response_ids, trained)
+        for ids in ([*episode.prompt.ids, *episode.response_ids], trained)
     ]
 
 
@@ -147,7 +147,7 @@ class Script:
         self.turns, self.seen = iter(turns), []
 
     async def generate(self, request):
-        self.seen.append(request.prompt.ids)
+        self.seen.append(request.prompt.ids.tolist())
         ids = next(self.turns)
         return Completion(
             ids[: request.max_new_tokens],

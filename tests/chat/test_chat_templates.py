@@ -257,9 +257,9 @@ def test_a_tool_episode_is_the_templates_own(encoder, name):
             add_generation_prompt=True,
             **options,
         )["input_ids"]
-        ours = ids[:start] + episode.response_ids[:-1]
+        ours = ids[:start] + episode.response_ids[:-1].tolist()
         assert without_rewrites(encoder, ours) == without_rewrites(encoder, whole)
-        added = episode.response_ids[stop - start : -1]
+        added = episode.response_ids[stop - start : -1].tolist()
         assert added == whole[-len(added) :] and not any(episode.response_mask[stop - start : -1])
 
 

@@ -73,7 +73,7 @@ def answers(prompts):
 
 
 def contents(prompts):
-    return [(prompt.ids, prompt.task) for prompt in prompts]
+    return [(prompt.ids.tolist(), prompt.task) for prompt in prompts]
 
 
 def test_a_null_that_was_written_in_a_call_or_a_schema_is_kept(tmp_path):

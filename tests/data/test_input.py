@@ -138,7 +138,7 @@ def test_one_bos_with_or_without_a_template(job, load, model, tmp_path):
     tokenizer.backend_tokenizer.post_processor = adds_bos
     tokenizer.save_pretrained(folder)
     path = job.rows([{"prompt": "hi"}])
-    assert load(path, folder=folder).prompt(0).ids[:2] == [1, tokenizer.convert_tokens_to_ids("u")]
+    assert load(path, folder=folder).prompt(0).ids[:2].tolist() == [1, tokenizer.convert_tokens_to_ids("u")]
     (folder / "chat_template.jinja").unlink()
     assert tokenizer.decode(load(path, folder=folder).prompt(0).ids) == "<|im_start|>hi"
     with pytest.raises(UserError, match="no chat template"):

@@ -88,7 +88,7 @@ class Script:
         self.seen = []
 
     async def generate(self, request):
-        self.seen.append(request.prompt.ids)
+        self.seen.append(request.prompt.ids.tolist())
         ids = next(self.turns)
         return Completion(ids, [-1.0] * len(ids), "stop")
 
@@ -130,7 +130,7 @@ def play(job, model):
 def test_sampled_ids_are_never_encoded_again(play):
     episode, masked, _ = play("ab" + call("calculator", expression="6*7") + call("echo", text="hi"), "done")
     assert (
-        episode.response_ids[:2]
+        episode.response_ids[:2].tolist()
         == tiny.tokenizer().convert_tokens_to_ids(["a", "b"])
         != tiny.tokenizer().encode("ab")
     )

@@ -78,7 +78,7 @@ class Session:
         )
 
         return [
-            (o["logprobs"] - e.per_token["rollout_logprobs"]).abs()
+            (o["logprobs"] - torch.tensor(e.per_token["rollout_logprobs"])).abs()
             for o, e in zip(outputs, episodes, strict=True)
         ]
 

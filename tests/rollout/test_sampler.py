@@ -49,15 +49,15 @@ def test_greedy_equals_generate(model, monkeypatch, name, compiled):
     )
     for prompt, completion in zip(PROMPTS, completions, strict=True):
         ids = theirs.generate(
-            torch.tensor([prompt.ids]), do_sample=False, max_new_tokens=20, eos_token_id=stops
+            torch.tensor([prompt.ids.tolist()]), do_sample=False, max_new_tokens=20, eos_token_id=stops
         )
-        assert completion.ids == ids[0, len(prompt.ids) :].tolist()
+        assert completion.ids.tolist() == ids[0, len(prompt.ids) :].tolist()
         assert completion.finish_reason == ("stop" if completion.ids[-1] in stops else "length")
     if compiled:
         pair = complete(
             sampler(theirs), [Request(PROMPTS[1], Sampling(0, stop_ids=frozenset(stops)), 20)] * 2
         )
-        assert [completion.ids for completion in pair] == [completions[1].ids] * 2
+        assert [completion.ids.tolist() for completion in pair] == [completions[1].ids.tolist()] * 2
         chosen = {choice.form for choice in forms.choices if choice.operation == "decoding_attention"}
         assert chosen == {"torch.compile"}
 
@@ -81,7 +81,8 @@ def test_recorded_steps_give_the_same_responses(model, monkeypatch, name):
     for found, expected in zip(
         complete(replaying, requests), complete(sampler(theirs), requests), strict=True
     ):
-        assert found.ids == expected.ids and found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        assert found.ids.tolist() == expected.ids.tolist()
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     assert torch.cuda.is_available() or 2 < len(recorded) <= 10
 
 
@@ -108,9 +109,9 @@ def test_a_response_depends_on_neither_the_batch_nor_the_cache_budget(model):
             )
         )
     assert max(sizes) <= 5e-5 * 2**30
-    together = [completion.ids for completion in complete(sampler(theirs), requests)]
-    assert together == [completion.ids for completion in complete(tight, requests)]
-    assert together[5] == complete(tight, requests[5:6])[0].ids
+    together = [completion.ids.tolist() for completion in complete(sampler(theirs), requests)]
+    assert together == [completion.ids.tolist() for completion in complete(tight, requests)]
+    assert together[5] == complete(tight, requests[5:6])[0].ids.tolist()
     assert min(map(len, together)) == 3 and max(map(len, together)) == 12
 
 

@@ -132,13 +132,13 @@ def test_the_real_smolvlm_on_a_real_image():
     prompt = Dataset(["builtin:shapes/val"], "test", Encoder(folder, config, True)).prompt(0)
     text = processor.apply_chat_template(prompt.messages, add_generation_prompt=True)
     inputs = dict(processor(text=text, images=[picture], return_tensors="pt", **config.processor_kwargs))
-    assert prompt.ids == inputs["input_ids"][0].tolist()
+    assert prompt.ids.tolist() == inputs["input_ids"][0].tolist()
     (chunk,), response = AutoBridge.from_pretrained(folder).load_model(), processor.tokenizer.encode(" 1.")
     with torch.no_grad():
         ours = chunk(chunk.pack([Episode(prompt, response)]))["logits"].cpu().log_softmax(-1)
         theirs = oracle.all_logprobs(
             oracle.load(folder),
-            {"prompt_ids": prompt.ids, "response_ids": response},
+            {"prompt_ids": prompt.ids.tolist(), "response_ids": response},
             pixel_values=inputs["pixel_values"],
         )
     torch.testing.assert_close(ours, theirs, atol=5e-4, rtol=0)
@@ -172,7 +172,7 @@ def test_every_way_to_give_an_image(pictured, model):
         rows.append({"prompt": [{"role": "user", "content": [part, text]}], "images": column})
     data = load(pictured, model("qwen3-vl"), rows)
     for prompt in map(data.prompt, range(len(rows))):
-        assert prompt.ids == data.prompt(0).ids
+        assert prompt.ids.tolist() == data.prompt(0).ids.tolist()
         assert prompt.pictures[0].tobytes() == Image.open(path).tobytes()
 
 

@@ -1,5 +1,6 @@
 """What the engine is asked to minimise. Each gives a micro-batch's share of the loss, and sums to report."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from archspan.files import find_function
 Tensors = dict[str, Tensor]
 
 
-def _report(batch: Tensors, losses: Tensors, means: Tensors) -> Tensors:
+def _report(batch: Mapping[str, Tensor], losses: Tensors, means: Tensors) -> Tensors:
     """`losses` are aggregated as the loss is. `means` are to be divided by `tokens`."""
     sums = {name: (value.detach() * batch["loss_weights"]).sum() for name, value in losses.items()}
     sums |= {f"mean/{name}": (value.detach() * batch["mask"]).sum() for name, value in means.items()}
@@ -25,7 +26,7 @@ class PolicyObjective:
     kl_coef: float = 0.0  # in the loss, as adapted so far
     importance: str = "none"
 
-    def __call__(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+    def __call__(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensors]:
         config, logprobs = self.config, batch["logprobs"]
         # With one update a step, the policy being scored is the old policy.
         old = batch.get("old_logprobs", logprobs.detach())
@@ -50,13 +51,13 @@ class PolicyObjective:
 class ValueObjective:
     clip: float
 
-    def __call__(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+    def __call__(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensors]:
         values = batch["values"][:, 0]
         loss, clipped = value_loss(values, batch["old_values"], batch["value_targets"], self.clip)
         means = {"clip_fraction": clipped, "value": values}
         return (loss * batch["loss_weights"]).sum(), _report(batch, {"loss": loss}, means)
 
 
-def likelihood_objective(batch: Tensors) -> tuple[Tensor, Tensors]:
+def likelihood_objective(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensors]:
     loss = -batch["logprobs"]
     return (loss * batch["loss_weights"]).sum(), _report(batch, {"loss": loss}, {"entropy": batch["entropy"]})

@@ -1,45 +1,111 @@
-"""The records that flow through a step."""
+"""The records that flow through a step. All that has an entry for each token is a numpy array."""
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+
+import numpy
+from numpy.typing import ArrayLike, NDArray
+
+from archspan.batch.size import Size, hash_bytes, hash_prefixes
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
 
 FinishReason = Literal["stop", "length", "max_turns"]
+Ids = NDArray[numpy.int32]
+
+
+class ArrayField[T: numpy.generic]:
+    """A dataclass field that is given a list or an array, and holds an array of one dtype."""
+
+    def __init__(self, dtype: type[T], optional: bool = False) -> None:
+        self.dtype, self.optional = dtype, optional
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> tuple[()]: ...
+
+    @overload
+    def __get__(self, instance: object, owner: type) -> NDArray[T]: ...
+
+    def __get__(self, instance: object, owner: type) -> NDArray[T] | tuple[()]:
+        if instance is not None:
+            return vars(instance)[self.name]
+        if self.optional:  # `dataclass` is asking for the default
+            return ()
+        raise AttributeError(self.name)
+
+    def __set__(self, instance: object, values: ArrayLike) -> None:
+        vars(instance)[self.name] = numpy.ascontiguousarray(values, dtype=self.dtype)
 
 
 @dataclass(eq=False)
 class Prompt:
-    """A data row, encoded once. The episodes of a group share one Prompt object."""
+    """A data row, encoded once. The episodes of a group share one Prompt. To change it, use `replace`."""
 
-    ids: list[int]
+    ids: ArrayField[numpy.int32] = ArrayField(numpy.int32)
     images: dict[str, Tensor] = field(default_factory=dict)  # what the model's processor made of them
     row: int = 0
     messages: list[dict[str, Any]] = field(default_factory=list)
     task: dict[str, Any] = field(default_factory=dict)  # what the reward function is told about the row
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    pictures: list[Any] = field(default_factory=list)  # the images as decoded, for those who need them so
-    unexpanded: list[int] = field(default_factory=list)  # the row's ids with one mark for each image
+    pictures: list[Image] = field(default_factory=list)  # the images as decoded, for those who need them so
+    # The row's ids with one mark for each image.
+    unexpanded: ArrayField[numpy.int32] = ArrayField(numpy.int32, optional=True)
     added_by_images: int = 0
 
     def ids_with_marks(self) -> list[int]:
         """For a server, which expands the images itself."""
-        return self.unexpanded + self.ids[len(self.unexpanded) + self.added_by_images :]
+        return self.unexpanded.tolist() + self.ids[len(self.unexpanded) + self.added_by_images :].tolist()
+
+    @cached_property
+    def images_hash(self) -> int:
+        parts: list[bytes | memoryview] = []
+        for name, tensor in sorted(self.images.items()):
+            parts.append(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            parts.append(tensor.cpu().float().contiguous().numpy().data)
+        return hash_bytes(*parts)
+
+    @cached_property
+    def content_hash(self) -> int:
+        return hash_bytes(self.images_hash.to_bytes(8, signed=True), self.ids.data)
+
+    @cached_property
+    def prefix_hashes(self) -> tuple[int, ...]:
+        """None with images, where equal ids need not be equal tokens."""
+        return () if self.images else hash_prefixes(self.ids)
+
+
+class Branch(NamedTuple):
+    """A place where the response does not go on from the token before."""
+
+    start: int  # an index in response_ids
+    parent: int  # the token that it follows, as an index in prompt.ids + response_ids; -1 for none
 
 
 @dataclass(eq=False)
 class Episode:
-    """One response to a prompt, and what each phase of the step learned about it."""
+    """One response to a prompt, and what each phase of the step learned about it.
+
+    With branches it holds several sequences, as when an agent rewrites its context. `response_ids` is then all
+    runs, one after the other, and a rewritten context's new tokens are among them, outside the loss.
+    """
 
     prompt: Prompt
-    response_ids: list[int]
-    response_mask: list[int] = field(default_factory=list)  # 1 where the loss applies; all, if not given
+    response_ids: ArrayField[numpy.int32] = ArrayField(numpy.int32)
+    # Where the loss applies; everywhere, if not given.
+    response_mask: ArrayField[numpy.bool_] = ArrayField(numpy.bool_, optional=True)
     # In a recorded chat, the prompt runs on past the last image, over this many tokens of the response.
     overlap: int = 0
+    branches: tuple[Branch, ...] = ()
     version: int = 0  # how many steps had been trained when sampling began
     group: int = 0
     sample: int = 0
@@ -52,11 +118,60 @@ class Episode:
     # With several turns: the model's, and what was answered to each, as assistant and user messages.
     transcript: list[dict[str, Any]] = field(default_factory=list)
     turns: int = 1  # how often the model spoke
-    # One value per response token: rollout_logprobs, logprobs, advantages, loss_weights and so on.
-    per_token: dict[str, Tensor] = field(default_factory=dict)
+    # Columns that the loss can read, such as advantages. The first axis of each is the response's.
+    per_token: dict[str, numpy.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.response_mask = self.response_mask or [1] * len(self.response_ids)
+        length = len(self.response_ids)
+        if len(self.response_mask) == 0:
+            self.response_mask = numpy.ones(length, dtype=bool)
+        self.per_token = {name: numpy.asarray(column) for name, column in self.per_token.items()}
+        for name, column in {"response_mask": self.response_mask, **self.per_token}.items():
+            if column.shape[:1] != (length,):
+                raise ValueError(
+                    f"{name} has the shape {column.shape}, and the response has {length} tokens."
+                )
+        self.branches = tuple(Branch(int(start), int(parent)) for start, parent in self.branches)
+        self._check_branches()
+
+    def _check_branches(self) -> None:
+        if self.branches and self.overlap:
+            raise ValueError("An episode whose prompt overlaps its response cannot have branches.")
+        previous_start = -1
+        for branch in self.branches:
+            if not previous_start < branch.start < len(self.response_ids):
+                raise ValueError(f"{branch} must start inside the response, and after the branch before it.")
+            if not -1 <= branch.parent < len(self.prompt.ids) + branch.start:
+                raise ValueError(f"{branch} must follow an earlier token, or have the parent -1.")
+            if branch.parent == -1 and self.response_mask[branch.start]:
+                raise ValueError(f"Nothing predicts the first token of {branch}, so its mask must be 0.")
+            previous_start = branch.start
+
+    def longest_sequence(self) -> int:
+        prompt_tokens = len(self.prompt.ids)
+        # For each run: where it starts in prompt + response, and how many tokens its sequence has before it.
+        starts, contexts = [0], [0]
+        for branch in self.branches:
+            context = 0
+            if branch.parent >= 0:
+                run = bisect_right(starts, branch.parent) - 1
+                context = contexts[run] + branch.parent + 1 - starts[run]
+            starts.append(prompt_tokens + branch.start)
+            contexts.append(context)
+        stops = [*starts[1:], prompt_tokens + max(0, len(self.response_ids) - self.overlap)]
+        return max(
+            context + stop - start for context, start, stop in zip(contexts, starts, stops, strict=True)
+        )
+
+    def size(self) -> Size:
+        return Size(
+            response_tokens=len(self.response_ids),
+            trained_tokens=int(numpy.count_nonzero(self.response_mask)),
+            prompt_tokens=len(self.prompt.ids),
+            longest_sequence=self.longest_sequence(),
+            prompt_hash=self.prompt.content_hash,
+            prefix_hashes=self.prompt.prefix_hashes,
+        )
 
 
 def by_group(episodes: Iterable[Episode]) -> list[list[Episode]]:

@@ -68,12 +68,12 @@ def pack(
         prompt = family[0].prompt
         if prompt.images:
             images.append((len(tokens), prompt))
-        tokens += prompt.ids
+        tokens += prompt.ids.tolist()
         prompt_end, lengths = len(tokens) - 1, []
         own = positions_of(prompt)
         positions.append(own)
         for episode in family:
-            ids = episode.response_ids
+            ids = episode.response_ids.tolist()
             fed = (ids if score_last or is_long(episode) else ids[:-1])[episode.overlap :]
             chain = [
                 *range(prompt_end - episode.overlap, prompt_end + 1),

@@ -1,72 +1,162 @@
 """Divides episodes into micro-batches by token budget, evenly across data-parallel replicas."""
 
 import heapq
+import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
-from archspan.batch.episode import Episode
+from archspan.batch.size import Size, shared_tokens
 
 CPU_FILL = 2048  # tokens on a rank; larger micro-batches are no faster on a CPU, and take more memory
 
-Unit = list[Episode]  # episodes that share one copy of their prompt
+
+@dataclass(slots=True)
+class _Group:
+    """Episodes with one prompt, which stay together."""
+
+    size: Size  # the first one's
+    episodes: list[int]
+    tokens: int
 
 
-def tokens(unit: Sequence[Episode]) -> int:
-    return len(unit[0].prompt.ids) + sum(len(episode.response_ids) for episode in unit)
+@dataclass(slots=True)
+class _Bin:
+    """A replica's share, or a micro-batch."""
+
+    groups: list[_Group]
+    tokens: int  # its pack has no more, filler aside
+
+    def fits(self, limit: int) -> bool:
+        return len(self.groups) <= 1 or self.tokens <= limit
 
 
 def plan(
-    episodes: Sequence[Episode], replicas: int, budget: int, multiple: int = 1, fill: int | None = None
-) -> list[list[list[Episode]]]:
-    """For each replica, the same number of micro-batches: a multiple of `multiple`. Some may be empty.
+    sizes: Sequence[Size],
+    replicas: int,
+    budget: int,
+    multiple: int = 1,
+    fill: int | None = None,
+    shared_up_to: float = math.inf,
+) -> list[list[list[int]]]:
+    """Indices of `sizes`. Each replica has the same number of micro-batches, a multiple of `multiple`.
 
-    A group is split only if it exceeds the budget, or a replica would be idle. Groups are put together
-    up to `fill` tokens, which is the budget unless a smaller size is as fast.
+    Some may be empty. The episodes of a prompt are split only if they exceed the budget, or a replica would be
+    idle. Prompts are put together up to `fill` tokens, which is the budget unless a smaller size is as fast.
+    `shared_up_to` is the packer's: a longer sequence shares nothing.
     """
     fill = min(fill or budget, budget)
-    units = [
-        unit for _, group in groupby(episodes, lambda e: id(e.prompt)) for unit in _fit(list(group), budget)
-    ]
-    while len(units) < replicas and (divisible := [unit for unit in units if len(unit) > 1]):
-        largest = max(divisible, key=tokens)
-        units.remove(largest)
-        units += [largest[::2], largest[1::2]]
-    shares = _spread(units, replicas)
-    count = max(_needed(share, fill) for share in shares)
-    count += -count % multiple
+    groups = _groups(sizes, budget, shared_up_to)
+    _split_for_idle_replicas(groups, sizes, replicas)
+    shares = [_Divider(share.groups) for share in _Divider(groups).among_replicas(replicas)]
+    count = max(share.fewest_microbatches(fill) for share in shares)
+    count = math.ceil(count / multiple) * multiple
     while True:
-        planned = [_spread(share, count) for share in shares]
-        if all(_fits(batch, fill) for batches in planned for batch in batches):
-            return [[[e for unit in batch for e in unit] for batch in batches] for batches in planned]
+        planned = [share.into_microbatches(count, fill) for share in shares]
+        if all(planned):
+            return [[_episodes(microbatch) for microbatch in microbatches] for microbatches in planned]
         count += multiple * max(1, count // (16 * multiple))
 
 
-def _fit(group: Unit, budget: int) -> list[Unit]:
-    units: list[Unit] = []
-    size = budget
-    for episode in group:
-        size += len(episode.response_ids)
-        if size > budget or not units:
-            units.append([])
-            size = tokens([episode])
-        units[-1].append(episode)
-    return units
+def _episodes(microbatch: _Bin) -> list[int]:
+    return [index for group in microbatch.groups for index in group.episodes]
 
 
-def _needed(units: list[Unit], fill: int) -> int:
-    return max(1, -(-sum(min(tokens(unit), fill) for unit in units) // fill))
+def _groups(sizes: Sequence[Size], budget: int, shared_up_to: float) -> list[_Group]:
+    groups: list[_Group] = []
+    latest: dict[int, _Group] = {}  # for each prompt
+    for index, size in enumerate(sizes):
+        if size.longest_sequence > shared_up_to:
+            size = replace(size, prompt_hash=index, prefix_hashes=())  # a prompt like no other
+        group = latest.get(size.prompt_hash)
+        if group is None or group.tokens + size.response_tokens > budget:
+            group = latest[size.prompt_hash] = _Group(size, [], size.prompt_tokens)
+            groups.append(group)
+        group.episodes.append(index)
+        group.tokens += size.response_tokens
+    return groups
 
 
-def _fits(batch: list[Unit], fill: int) -> bool:
-    return len(batch) <= 1 or sum(map(tokens, batch)) <= fill
+def _split_for_idle_replicas(groups: list[_Group], sizes: Sequence[Size], replicas: int) -> None:
+    while len(groups) < replicas:
+        divisible = [group for group in groups if len(group.episodes) > 1]
+        if not divisible:
+            return
+        largest = max(divisible, key=lambda group: group.tokens)
+        groups.remove(largest)
+        for half in (largest.episodes[::2], largest.episodes[1::2]):
+            tokens = largest.size.prompt_tokens + sum(sizes[index].response_tokens for index in half)
+            groups.append(_Group(largest.size, half, tokens))
 
 
-def _spread(units: list[Unit], count: int) -> list[list[Unit]]:
-    """Longest first, each onto the lightest bin."""
-    bins: list[list[Unit]] = [[] for _ in range(count)]
-    loads = [(0, index) for index in range(count)]
-    for unit in sorted(units, key=tokens, reverse=True):
-        load, index = heapq.heappop(loads)
-        bins[index].append(unit)
-        heapq.heappush(loads, (load + tokens(unit), index))
-    return bins
+class _Divider:
+    """Has two ways to divide groups into bins, and takes the better.
+
+    Longest first balances best, but counts only on the prefix that all the groups have. Cutting the groups in
+    the order of their prefixes keeps together those that have more in common.
+    """
+
+    def __init__(self, groups: list[_Group]) -> None:
+        self.by_length = sorted(groups, key=lambda group: -group.tokens)
+        self.by_prefix = sorted(groups, key=lambda group: (group.size.prefix_hashes, group.size.prompt_hash))
+        shared = [shared_tokens(left.size, right.size) for left, right in pairwise(self.by_prefix)]
+        self.common = min(shared, default=0)
+        self.order_matters = max(shared, default=0) > self.common
+        self.shared_with_previous = [0, *shared]
+        added = (group.tokens - saved for group, saved in zip(self.by_prefix, [0, *shared], strict=False))
+        self.tokens_before = [0, *accumulate(added)]
+
+    def among_replicas(self, replicas: int) -> list[_Bin]:
+        options = [self._longest_first(replicas)]
+        if self.order_matters:
+            options.append(self._in_prefix_order(replicas))
+        return min(options, key=lambda shares: max(share.tokens for share in shares))
+
+    def fewest_microbatches(self, fill: int) -> int:
+        """A lower bound."""
+        room = max(1, fill - self.common)
+        count = math.ceil(sum(min(group.tokens - self.common, room) for group in self.by_length) / room)
+        if self.order_matters:
+            count = min(count, len(self._cuts(fill)) - 1)
+        return max(1, count)
+
+    def into_microbatches(self, count: int, fill: int) -> list[_Bin]:
+        """Empty if `count` are too few."""
+        options = []
+        balanced = self._longest_first(count)
+        if all(microbatch.fits(fill) for microbatch in balanced):
+            options.append(balanced)
+        if self.order_matters and len(self._cuts(fill)) - 1 <= count:
+            options.append(self._in_prefix_order(count))
+        return min(options, key=lambda option: sum(microbatch.tokens for microbatch in option), default=[])
+
+    def _longest_first(self, count: int) -> list[_Bin]:
+        """Each group goes to the lightest bin."""
+        bins = [_Bin([], 0) for _ in range(count)]
+        loads = [(0, index) for index in range(count)]
+        for group in self.by_length:
+            index = loads[0][1]
+            lightest = bins[index]
+            lightest.tokens += group.tokens - self.common if lightest.groups else group.tokens
+            lightest.groups.append(group)
+            heapq.heapreplace(loads, (lightest.tokens, index))
+        return bins
+
+    def _in_prefix_order(self, count: int) -> list[_Bin]:
+        """Cut at the lowest limit that needs no more than `count` bins."""
+        limits = range(self.tokens_before[-1] + 1)
+        limit = bisect_left(limits, True, key=lambda limit: len(self._cuts(limit)) - 1 <= count)
+        bins = []
+        for start, stop in pairwise(self._cuts(limit)):
+            tokens = self.shared_with_previous[start] + self.tokens_before[stop] - self.tokens_before[start]
+            bins.append(_Bin(self.by_prefix[start:stop], tokens))
+        return bins + [_Bin([], 0) for _ in range(count - len(bins))]
+
+    def _cuts(self, limit: int) -> list[int]:
+        """The bounds of bins in `by_prefix`, each as full as `limit` allows. A larger group gets a bin of its own."""
+        cuts = [0]
+        while (start := cuts[-1]) < len(self.by_prefix):
+            most = self.tokens_before[start] + limit - self.shared_with_previous[start]
+            cuts.append(max(start + 1, bisect_right(self.tokens_before, most) - 1))
+        return cuts

@@ -229,11 +229,10 @@ class Dataset:
         trained = numpy.flatnonzero(mask)
         start = max(1, int(trained[0]))  # the first token has none before it to be predicted from
         stop = int(trained[-1]) + 1
-        response_ids, response_mask = prompt.ids[start:stop], mask[start:stop].astype(int).tolist()
+        response_ids, response_mask = prompt.ids[start:stop], mask[start:stop]
         if prompt.images:
             return Episode(prompt, response_ids, response_mask, overlap=len(prompt.ids) - start)
-        prompt.ids = prompt.ids[:start]
-        return Episode(prompt, response_ids, response_mask)
+        return Episode(replace(prompt, ids=prompt.ids[:start]), response_ids, response_mask)
 
     def loss_mask(self, record: Record, prompt: Prompt) -> NDArray[numpy.bool_]:
         """Over the prompt's ids, in which each image's mark has become its placeholders."""

@@ -157,9 +157,11 @@ class PackedTransformer(nn.Module):
         """Log-probs as transformers alone gives them, one sequence at a time."""
         self.decoder.config._attn_implementation, parts = "eager", []
         for episode in episodes:
-            ids = torch.tensor([episode.prompt.ids + episode.response_ids], device=current_device())
+            ids = torch.tensor(
+                [episode.prompt.ids.tolist() + episode.response_ids.tolist()], device=current_device()
+            )
             logits = self.model(ids, use_cache=False).logits[0, len(episode.prompt.ids) - 1 : -1]
-            parts.append(logits.float().log_softmax(-1)[range(len(logits)), episode.response_ids])
+            parts.append(logits.float().log_softmax(-1)[range(len(logits)), episode.response_ids.tolist()])
         self.decoder.config._attn_implementation = PACKED
         return {"logprobs": torch.cat(parts)}
 

@@ -1,14 +1,53 @@
 """What happens to a micro-batch after the model's forward, in any engine."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import numpy
 import torch
 from torch import Tensor
 
 from archspan.batch.episode import Episode
 from archspan.device import to_device
 from archspan.engine.protocol import Head, Loss, Result, Tensors
+
+
+class LossInputs(Mapping[str, Tensor]):
+    """The model's outputs, `mask`, `sequence` and the episodes' columns. Only what is read goes to the device."""
+
+    def __init__(self, episodes: Sequence[Episode], lengths: list[int], outputs: Tensors) -> None:
+        self.episodes, self.lengths = episodes, lengths
+        self.device = next(iter(outputs.values())).device
+        self.on_device = dict(outputs)
+        columns = [name for episode in episodes for name in episode.per_token]
+        self.names = dict.fromkeys([*outputs, "mask", "sequence", *columns])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.names:
+            raise KeyError(name)
+        if name not in self.on_device:
+            self.on_device[name] = to_device(torch.from_numpy(self._on_host(name)), self.device)
+        return self.on_device[name]
+
+    def _on_host(self, name: str) -> numpy.ndarray:
+        if name == "mask":
+            return numpy.concatenate(
+                [episode.response_mask for episode in self.episodes], dtype=numpy.float32
+            )
+        if name == "sequence":
+            return numpy.repeat(numpy.arange(len(self.lengths)), self.lengths)
+        if not all(name in episode.per_token for episode in self.episodes):
+            raise ValueError(f"The loss reads the column {name}, which only some of the episodes have.")
+        return numpy.concatenate([episode.per_token[name] for episode in self.episodes])
 
 
 class Collector:
@@ -26,27 +65,24 @@ class Collector:
         self.lengths += lengths
         for name, tensor in outputs.items():
             self.outputs[name].append(tensor.detach())
-        first = next(iter(outputs.values()))
         if self.loss is None or not episodes:
-            return first.sum() * 0  # an empty micro-batch still takes part in the backward pass's collectives
-        given = {name: torch.cat([e.per_token[name] for e in episodes]) for name in episodes[0].per_token}
-        given["mask"] = torch.tensor(
-            [kept for e in episodes for kept in e.response_mask], dtype=torch.float32
-        )
-        given["sequence"] = torch.repeat_interleave(torch.tensor(lengths))
-        given = {name: to_device(tensor, first.device) for name, tensor in given.items()}
-        value, sums = self.loss(given | outputs)
+            return _zero_loss(outputs)
+        loss, sums = self.loss(LossInputs(episodes, lengths, outputs))
         for name, part in sums.items():
             self.sums[name].append(part.detach())
-        return (
-            value if value.requires_grad else value + first.sum() * 0
-        )  # so does one whose loss is a constant
+        if not loss.requires_grad:
+            return loss + _zero_loss(outputs)
+        return loss
 
     def result(self) -> Result:
         """This waits for the device."""
-        split = [torch.cat(parts).cpu().split(self.lengths) for parts in self.outputs.values()]
-        outputs = [
-            {name: part.clone() for name, part in zip(self.outputs, parts, strict=True)}
-            for parts in zip(*split, strict=True)
-        ]
+        outputs: list[Tensors] = [{} for _ in self.lengths]
+        for name, parts in self.outputs.items():
+            for output, part in zip(outputs, torch.cat(parts).cpu().split(self.lengths), strict=True):
+                output[name] = part.clone()  # a view would be pickled with all the other episodes' values
         return Result(outputs, {name: sum(torch.stack(parts).tolist()) for name, parts in self.sums.items()})
+
+
+def _zero_loss(outputs: Tensors) -> Tensor:
+    """A micro-batch without a gradient must still take part in the backward pass's collectives."""
+    return next(iter(outputs.values())).sum() * 0

@@ -1,6 +1,6 @@
 """What the workers need from an engine."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -16,7 +16,7 @@ Tensors = dict[str, Tensor]
 
 # Takes the model's outputs and the episodes' `per_token` values, one entry a response token, plus
 # `mask` and `sequence`. Gives this micro-batch's share of the whole loss, and sums to report.
-Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
+Loss = Callable[[Mapping[str, Tensor]], tuple[Tensor, Tensors]]
 
 
 @dataclass(frozen=True)

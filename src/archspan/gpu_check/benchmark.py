@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy
 import torch
 
 from archspan.algorithms.objectives import PolicyObjective
@@ -47,7 +48,8 @@ def episodes_of(row: Row) -> Iterator[Episode]:
     for group in row.groups:
         prompt = Prompt(rng.choices(words, k=group.prompt))
         for length in group.responses:
-            per_token = {"advantages": torch.ones(length), "loss_weights": torch.full((length,), 1 / length)}
+            ones = numpy.ones(length, numpy.float32)
+            per_token = {"advantages": ones, "loss_weights": ones / length}
             yield Episode(prompt, rng.choices(words, k=length), per_token=per_token)
 
 
@@ -65,7 +67,9 @@ class Benchmark:
         self.memory = MemoryModel(workload, "megatron", Device("cuda", device_bytes))
         self.choice = choose(self.memory, EngineConfig())
         budget = int(self.choice.engine.max_tokens_per_microbatch)
-        (self.microbatches,) = plan(list(episodes_of(row)), 1, budget, layout.microbatch_multiple)
+        episodes = list(episodes_of(row))
+        (planned,) = plan([episode.size() for episode in episodes], 1, budget, layout.microbatch_multiple)
+        self.microbatches = [[episodes[index] for index in indices] for indices in planned]
         # The backward pass does twice the forward's work.
         self.flops = 3 * sum(map(FlopCounter(architecture), self.microbatches)) * layout.dp / layout.ranks
         self.bridge, self.layout = RandomBridge(architecture), layout

@@ -55,12 +55,12 @@ def _plain_passes(row: Row) -> Callable[[int], None]:
         model = type(architecture.skeleton)._from_config(architecture.config, dtype=DTYPE).train()
     batches = []
     for prompt, group in groupby(episodes_of(row), lambda episode: episode.prompt):
-        responses = [torch.tensor(episode.response_ids) for episode in group]
+        responses = [torch.tensor(episode.response_ids).long() for episode in group]
         longest = len(prompt.ids) + max(map(len, responses))
         for batch in batched(responses, max(1, PLAIN_BATCH_TOKENS // longest)):
             targets = pad_sequence(list(batch), batch_first=True, padding_value=IGNORED)
             ids = torch.cat(
-                [torch.tensor(prompt.ids).expand(len(batch), -1), targets[:, :-1].clamp(min=0)], 1
+                [torch.tensor(prompt.ids).long().expand(len(batch), -1), targets[:, :-1].clamp(min=0)], 1
             )
             batches.append((ids.to(device), targets.to(device)))
 

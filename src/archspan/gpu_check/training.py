@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy
 import torch
 
 from archspan.algorithms.objectives import likelihood_objective
@@ -53,17 +54,17 @@ def _sample(sampler: Sampler, prompts: list[Prompt], tokens: int, step: int) -> 
     episodes = [Episode(request.prompt, completions[index].ids) for index, request in enumerate(requests)]
     total = sum(len(episode.response_ids) for episode in episodes)
     for index, episode in enumerate(episodes):
-        logprobs = torch.tensor(completions[index].logprobs)
+        logprobs = completions[index].logprobs
         episode.per_token = {
             "rollout_logprobs": logprobs,
-            "loss_weights": torch.full_like(logprobs, 1 / total),
+            "loss_weights": numpy.full_like(logprobs, 1 / total),
         }
     return episodes
 
 
 def _gap(engine: MegatronEngine, episodes: list[Episode]) -> float:
     ours = torch.cat([output["logprobs"] for output in engine.forward([episodes], Head()).outputs])
-    sampled = torch.cat([episode.per_token["rollout_logprobs"] for episode in episodes])
+    sampled = torch.cat([torch.tensor(episode.per_token["rollout_logprobs"]) for episode in episodes])
     return (ours - sampled).abs().mean().item()
 
 

@@ -70,7 +70,7 @@ class GridVision(Vision):
     def positions(self, prompt: Prompt) -> Tensor:
         if not prompt.images:
             return text_positions(prompt).expand(3, -1)
-        ids = torch.tensor([prompt.ids])
+        ids = torch.tensor(prompt.ids, dtype=torch.long)[None]
         positions, _ = self.skeleton.get_rope_index(
             ids,
             mm_token_type_ids=(ids == self.placeholder).int(),

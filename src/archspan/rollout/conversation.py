@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
-import torch
+import numpy
 
 from archspan.batch.episode import Episode, FinishReason
 from archspan.chat import Messages, ToolCall, Turn
@@ -82,7 +82,9 @@ class Conversation:
             raise RuntimeError("The episode has reached max_new_tokens or max_turns. Check `is_open` first.")
         opening, limit = self._opening, min(self.room, max_new_tokens or self.room)
         if self._ids:
-            opening = replace(opening, prompt=replace(opening.prompt, ids=opening.prompt.ids + self._ids))
+            opening = replace(
+                opening, prompt=replace(opening.prompt, ids=opening.prompt.ids.tolist() + self._ids)
+            )
         shortest = min(limit, max(0, opening.min_new_tokens - len(self._ids)))
         request = replace(
             opening, max_new_tokens=limit, min_new_tokens=shortest, seed=(*opening.seed, self.turns)
@@ -97,17 +99,17 @@ class Conversation:
             self.deadline.reschedule(due + clock() - started)
 
         if not self._exchanges or self._exchanges[-1].replies:  # else the same turn goes on
-            self._exchanges.append(_Exchange(self._prefill(request.prompt.ids)))
-        exchange = self._exchanges[-1]
-        exchange.ids = exchange.ids + completion.ids
+            self._exchanges.append(_Exchange(self._prefill(request.prompt.ids[-TAIL_TOKENS:].tolist())))
+        exchange, sampled = self._exchanges[-1], completion.ids.tolist()
+        exchange.ids = exchange.ids + sampled
         self.turns += 1
         self._finish_reason = completion.finish_reason
-        self._extend(completion.ids, 1, completion.logprobs)
-        self._stop_id = completion.ids[-1] if completion.finish_reason == "stop" else None
+        self._extend(sampled, 1, completion.logprobs.tolist())
+        self._stop_id = sampled[-1] if completion.finish_reason == "stop" else None
         end = None if self._stop_id is None else -1
-        text = self._encoder.decode(completion.ids[:end], special=True)
+        text = self._encoder.decode(sampled[:end], special=True)
         parse = partial(self._parse, exchange.prefill, exchange.ids[:end], self.turns)
-        self._last = Reply(text, completion.ids, completion.finish_reason, parse)
+        self._last = Reply(text, sampled, completion.finish_reason, parse)
         self._sampled_up_to = len(self._ids)
         return self._last
 
@@ -182,5 +184,5 @@ class Conversation:
             response=self._encoder.decode(self._ids[:end]),
             transcript=self._transcript() if len(self._exchanges) > 1 else [],
             turns=self.turns,
-            per_token={"rollout_logprobs": torch.tensor(self._logprobs[:end])},
+            per_token={"rollout_logprobs": numpy.array(self._logprobs[:end], numpy.float32)},
         )

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from archspan.batch.episode import Prompt
+import numpy
+
+from archspan.batch.episode import ArrayField, Prompt
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,9 @@ class Request:
     group: tuple[int, ...] = ()  # requests with the same one start alike
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Completion:
-    ids: list[int]  # with the stop token, if there was one
-    logprobs: list[float]  # at the temperature, and before top-k, top-p or any ban: as the trainer scores
-    finish_reason: Literal["stop", "length"]
+    ids: ArrayField[numpy.int32] = ArrayField(numpy.int32)  # with the stop token, if there was one
+    # At the temperature, and before top-k, top-p or any ban: as the trainer scores.
+    logprobs: ArrayField[numpy.float32] = ArrayField(numpy.float32)
+    finish_reason: Literal["stop", "length"] = "stop"

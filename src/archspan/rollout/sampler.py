@@ -126,7 +126,7 @@ class Sampler:
             for lane, sequence in enumerate(group):
                 sequence.slot, sequence.lane, sequence.position = slot, lane, int(own.max()) + 1
         cache.prefill(slots, lengths)
-        tokens = [token for prompt in prompts for token in prompt.ids]
+        tokens = [token for prompt in prompts for token in prompt.ids.tolist()]
         logits = self.model.logits(tokens, torch.cat(positions, dim=-1), lengths, prompts[0].images)
         admitted = [sequence for group in groups for sequence in group]
         self._extend(admitted, logits[[index for index, group in enumerate(groups) for _ in group]])

@@ -90,10 +90,10 @@ class Algorithm:
         if episodes:
             with self.run.timer(phase):
                 for episode, output in zip(episodes, self.workers.forward(role, episodes, head), strict=True):
-                    episode.per_token[name] = output[head.output].flatten()
+                    episode.per_token[name] = output[head.output].flatten().numpy()
 
     def _kl(self, episode: Episode, name: str) -> Tensor:
-        own = episode.per_token
+        own = {key: torch.tensor(episode.per_token[key]) for key in (name, "ref_logprobs")}
         return kl.estimate(own[name], own["ref_logprobs"], self.settings.kl_estimator) * _mask(episode)
 
     def _has_gradient(self, episode: Episode) -> bool:
@@ -134,7 +134,7 @@ class Algorithm:
                 for episode, output in zip(
                     active, actor.apply(batch, active, self.head, objective), strict=True
                 ):
-                    episode.per_token.setdefault("old_logprobs", output["logprobs"])
+                    episode.per_token.setdefault("old_logprobs", output["logprobs"].numpy())
             metrics |= actor.metrics()
         return metrics | self._check_gap(scored, step) | self._adapt_kl(scored)
 
@@ -152,7 +152,7 @@ class Algorithm:
         """Compare the sampler with the trainer, on the weights that the step started from."""
         compared = [episode for episode in scored if "old_logprobs" in episode.per_token]
         gaps = [
-            ((e.per_token["old_logprobs"] - e.per_token["rollout_logprobs"]).abs())[_mask(e) > 0]
+            torch.tensor(e.per_token["old_logprobs"] - e.per_token["rollout_logprobs"]).abs()[_mask(e) > 0]
             for e in compared
         ]
         fresh = [gap for gap, episode in zip(gaps, compared, strict=True) if episode.version == step - 1]
@@ -167,7 +167,7 @@ class Algorithm:
         if not settings.kl_coef:
             return {}
         measured = sum(self._kl(e, "old_logprobs").sum().item() for e in compared) / sum(
-            sum(e.response_mask) for e in compared
+            int(e.response_mask.sum()) for e in compared
         )
         metrics = {"actor/kl": measured, "actor/kl_coef": self.kl_coef}
         if settings.kl_target:
@@ -190,7 +190,7 @@ def _for_critic(episode: Episode) -> Episode:
 
 
 def _mask(episode: Episode) -> Tensor:
-    return torch.tensor(episode.response_mask)
+    return torch.tensor(episode.response_mask).long()
 
 
 def _padded(episodes: list[Episode], rewards: list[Tensor]) -> Rollouts:
@@ -202,7 +202,7 @@ def _padded(episodes: list[Episode], rewards: list[Tensor]) -> Rollouts:
         rewards=stack(rewards),
         mask=stack([_mask(episode) for episode in episodes]),
         groups=torch.tensor([episode.group for episode in episodes]).unique(return_inverse=True)[1],
-        values=stack([e.per_token["old_values"] for e in episodes])
+        values=stack([torch.tensor(e.per_token["old_values"]) for e in episodes])
         if "old_values" in first.per_token
         else None,
         greedy_scores=None
@@ -213,4 +213,4 @@ def _padded(episodes: list[Episode], rewards: list[Tensor]) -> Rollouts:
 
 def _unpad(episodes: list[Episode], name: str, padded: Tensor) -> None:
     for episode, row in zip(episodes, padded, strict=True):
-        episode.per_token[name] = row[: len(episode.response_ids)].to(torch.float32, copy=True)
+        episode.per_token[name] = row[: len(episode.response_ids)].to(torch.float32, copy=True).numpy()

@@ -29,8 +29,8 @@ def as_records(episodes: Sequence[Episode], encoder: Encoder, folder: Path) -> I
         shared = {
             "row": prompt.row,
             "data_source": str(prompt.task.get("data_source")),
-            "prompt_ids": prompt.ids,
-            "prompt": encoder.decode(prompt.ids, special=True),
+            "prompt_ids": prompt.ids.tolist(),
+            "prompt": encoder.decode(prompt.ids.tolist(), special=True),
             "images": [_thumbnail(picture, folder) for picture in prompt.pictures],
         }
         for episode in group:
@@ -39,8 +39,8 @@ def as_records(episodes: Sequence[Episode], encoder: Encoder, folder: Path) -> I
                 "group": episode.group,
                 "sample": episode.sample,
                 "version": episode.version,
-                "response_ids": episode.response_ids,
-                "response_mask": episode.response_mask,
+                "response_ids": episode.response_ids.tolist(),
+                "response_mask": episode.response_mask.astype(int).tolist(),
                 "response": episode.response,
                 "finish_reason": episode.finish_reason,
                 "rollout_logprobs": _numbers(episode, "rollout_logprobs"),

@@ -35,7 +35,7 @@ def probe_gaps(
 ) -> list[Tensor]:
     """Sample the end of `episode` again, and score it. Stale episodes cannot tell a fault from their lag."""
     kept = episode.response_ids[:-PROBE_TOKENS]
-    prompt = replace(episode.prompt, ids=episode.prompt.ids + kept)
+    prompt = replace(episode.prompt, ids=episode.prompt.ids.tolist() + kept.tolist())
     rollout = config.rollout
     sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, stop_ids)
     tokens = min(PROBE_TOKENS, rollout.max_new_tokens)

@@ -37,7 +37,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
         "response/cut_off": fmean(episode.finish_reason == "length" for episode in episodes),
         "response/turns": fmean(episode.turns for episode in episodes),
         "rollout/episodes": len(episodes),
-        "rollout/entropy": surprise / sum(sum(episode.response_mask) for episode in episodes),
+        "rollout/entropy": surprise / sum(int(episode.response_mask.sum()) for episode in episodes),
     }
 
 

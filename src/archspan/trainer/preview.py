@@ -29,7 +29,7 @@ def preview(config: RunConfig, rows: int) -> None:
 
 def _marked(job: Job, prompt: Prompt, mask: list[int]) -> str:
     stretches = []
-    for is_trained, tokens in groupby(zip(prompt.ids, mask, strict=True), lambda token: token[1]):
+    for is_trained, tokens in groupby(zip(prompt.ids.tolist(), mask, strict=True), lambda token: token[1]):
         text = job.encoder.decode([token for token, _ in tokens], special=True)
         if (hidden := len(text) - SHOWN_CHARACTERS) > 0:
             half = SHOWN_CHARACTERS // 2

@@ -49,7 +49,7 @@ class RewardModel:
             )
             for ids in sequences:
                 inputs.append(
-                    Episode(shared, ids[len(shared.ids) :]) if shared.ids else Episode(Prompt(ids), [])
+                    Episode(shared, ids[len(shared.ids) :]) if len(shared.ids) else Episode(Prompt(ids), [])
                 )
         outputs = workers.forward(REWARD_MODEL, inputs, Head("values", last_token_only=True))
         for episode, output in zip((e for group in groups for e in group), outputs, strict=True):

@@ -41,5 +41,5 @@ def _validate(job: Job, workers: Workers) -> Metrics:
         episodes = [job.val.chat(index) for index in indices]
         for episode, output in zip(episodes, workers.forward(ACTOR, episodes, Head()), strict=True):
             total -= float(output["logprobs"].double() @ torch.tensor(episode.response_mask).double())
-            tokens += sum(episode.response_mask)
+            tokens += int(episode.response_mask.sum())
     return {"val/loss": total / tokens, "val/count": len(job.val)}

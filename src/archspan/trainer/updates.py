@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-import torch
-
 from archspan.algorithms.aggregation import token_weights
 from archspan.batch.episode import Episode
 from archspan.config.schema import OptimConfig
@@ -51,9 +49,11 @@ class Updates:
         self, batch: Sequence[Episode], active: Sequence[Episode], head: Head, loss: Loss
     ) -> list[Tensors]:
         """All of `batch` counts in the denominator. Only `active` is computed, and its outputs are given."""
-        weights = token_weights([sum(e.response_mask) for e in batch], self.aggregation, self.max_length)
+        weights = token_weights(
+            [int(e.response_mask.sum()) for e in batch], self.aggregation, self.max_length
+        )
         for episode, weight in zip(batch, weights, strict=True):
-            episode.per_token["loss_weights"] = torch.tensor(episode.response_mask) * weight
+            episode.per_token["loss_weights"] = episode.response_mask.astype("float32") * weight
         self.run.between_steps = False
         with self.run.timer("update" if self.role == ACTOR else f"update_{self.role}"):
             result = self.workers.update(self.role, active, head, loss, self.lr)

@@ -1,7 +1,7 @@
 """Runs on every rank. Rank 0 also holds transformers' model, and judges."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ LOGPROB_LIMIT = 1e-3
 RESPONSES = ((1, 7, 12), (5, 9), (3,))  # their lengths, for each prompt
 
 
-def _weighted_sum(batch: Tensors) -> tuple[Tensor, Tensors]:
+def _weighted_sum(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensors]:
     outputs = batch["logprobs"] if "logprobs" in batch else batch["values"].sum(-1)
     return outputs @ batch["weights"], {}
 
@@ -69,7 +69,7 @@ class Comparison:
             marks, images = vision.example((2, 0, 1)[group]) if vision and group != 1 else ([], {})
             prompt = Prompt(rng.choices(words, k=3) + marks + rng.choices(words, k=20 - 8 * group), images)
             for length in lengths:
-                weights = torch.tensor([rng.gauss() for _ in range(length)])
+                weights = torch.tensor([rng.gauss() for _ in range(length)]).numpy()
                 yield Episode(
                     prompt, rng.choices(words, k=length), group=group, per_token={"weights": weights}
                 )
@@ -77,9 +77,9 @@ class Comparison:
     def _share(self) -> list[list[Episode]]:
         """A budget at which one micro-batch holds two groups, and another holds the third."""
         layout, budget = self.layout, max(len(episode.prompt.ids) for episode in self.episodes) + 35
-        return plan(self.episodes, layout.dp, budget, layout.microbatch_multiple)[
-            layout.dp_index(dist.get_rank())
-        ]
+        sizes = [episode.size() for episode in self.episodes]
+        share = plan(sizes, layout.dp, budget, layout.microbatch_multiple)[layout.dp_index(dist.get_rank())]
+        return [[self.episodes[index] for index in indices] for indices in share]
 
     def new_failures(self) -> list[str]:
         return forms.new_failures()
@@ -156,7 +156,7 @@ class Comparison:
                     outputs = {"values": self.reference.outputs(episode)}
                 else:
                     outputs = {"logprobs": self.reference.logprobs(episode, TEMPERATURE)}
-                weights = episode.per_token["weights"].to(self.reference.model.device)
+                weights = torch.tensor(episode.per_token["weights"]).to(self.reference.model.device)
                 _weighted_sum(outputs | {"weights": weights})[0].backward()
             parameters = dict(self.reference.model.named_parameters())
             # Some gradients are zero but for rounding, such as that of a key's bias without RoPE.

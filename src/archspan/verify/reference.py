@@ -25,7 +25,9 @@ class Reference:
 
     def outputs(self, episode: Episode) -> Tensor:
         """Logits or a classifier's scores, from each position that predicts a response token."""
-        ids = torch.tensor([episode.prompt.ids + episode.response_ids], device=current_device())
+        ids = torch.tensor(
+            [episode.prompt.ids.tolist() + episode.response_ids.tolist()], device=current_device()
+        )
         inputs: dict[str, Any] = {
             name: tensor.to(ids.device) for name, tensor in episode.prompt.images.items()
         }
@@ -40,7 +42,7 @@ class Reference:
 
     def logprobs(self, episode: Episode, temperature: float) -> Tensor:
         logprobs = (self.outputs(episode) / temperature).log_softmax(-1)
-        return logprobs[range(len(logprobs)), episode.response_ids]
+        return logprobs[range(len(logprobs)), episode.response_ids.tolist()]
 
     def activations(self, episode: Episode) -> dict[tuple[int, str], Tensor]:
         """The output of each layer's attention and MLP."""

@@ -47,5 +47,5 @@ class FlopCounter:
                 own = max(0, len(episode.response_ids) - 1 - episode.overlap)
                 tokens += own
                 pairs += self._pairs(shared + own) - self._pairs(shared)
-                outputs += sum(episode.response_mask)
+                outputs += int(episode.response_mask.sum())
         return tokens * self.per_token + pairs * self.per_pair + outputs * self.per_output

@@ -136,7 +136,10 @@ class Workers:
         layout, sent = self.layout, _essentials(episodes)
         budget = int(self.choice.engine.max_tokens_per_microbatch)
         fill = CPU_FILL * layout.tp * layout.cp if self.hardware[0].device == "cpu" else None
-        shares = plan(sent, layout.dp, budget, layout.microbatch_multiple, fill)
+        planned = plan(
+            [episode.size() for episode in sent], layout.dp, budget, layout.microbatch_multiple, fill
+        )
+        shares = [[[sent[index] for index in batch] for batch in share] for share in planned]
         own = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
         results = self.ranks.call_each([call(share) for share in own])
         self._warn_of_failures()

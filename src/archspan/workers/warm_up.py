@@ -3,6 +3,8 @@
 They change no weight and no optimizer state, and draw from no generator but their own.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ def warm_up_engine(engine: Engine, blueprint: Blueprint, layout: Layout, is_trai
     microbatches = [[Episode(prompt, ids), Episode(prompt, ids[::-1])]] * layout.microbatch_multiple
     head = Head("values" if blueprint.labels else "logprobs")
 
-    def loss(outputs: Tensors) -> tuple[Tensor, Tensors]:
+    def loss(outputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensors]:
         return outputs[head.output].mean(), {}
 
     if is_trained:
