@@ -3,9 +3,10 @@
 import ast
 import json
 import re
-from typing import Any
 
-Schema = dict[str, Any]
+from archspan.types import JsonObject, JsonValue
+
+Schema = JsonObject  # one parameter's JSON Schema
 JSON_NAMES = {"true": True, "false": False, "null": None}
 NEXT_OBJECT = re.compile(r"(?:[\s;,]|<tool_call>)*+(?=\{)")
 GEMMA_TOKEN = re.compile(
@@ -13,14 +14,15 @@ GEMMA_TOKEN = re.compile(
 )
 
 
-def leading_json(text: str) -> Any:
+def leading_json(text: str) -> JsonValue:
     """Models put raw line breaks in strings, and whatever follows the value is the format's."""
     return json.JSONDecoder(strict=False).raw_decode(text.lstrip())[0]
 
 
-def json_values(text: str) -> list[Any]:
+def json_values(text: str) -> list[JsonValue]:
     """The leading value, and each object that follows it directly or after a separator."""
-    decoder, text = json.JSONDecoder(strict=False), text.lstrip()
+    decoder = json.JSONDecoder(strict=False)
+    text = text.lstrip()
     value, end = decoder.raw_decode(text)
     values = [value]
     while separator := NEXT_OBJECT.match(text, end):
@@ -29,7 +31,7 @@ def json_values(text: str) -> list[Any]:
     return values
 
 
-def python_value(node: ast.expr) -> Any:
+def python_value(node: ast.expr) -> JsonValue:
     """A literal, in which JSON's spelling of true, false and null may stand too. Nothing is run."""
     if isinstance(node, ast.Name) and node.id in JSON_NAMES:
         return JSON_NAMES[node.id]
@@ -44,7 +46,7 @@ def python_value(node: ast.expr) -> Any:
     return ast.literal_eval(node)
 
 
-def untyped_value(text: str, schema: Schema) -> Any:
+def untyped_value(text: str, schema: Schema) -> JsonValue:
     """In a tag, "7" and 7 look alike, so the tool's schema decides. What is no other value is text."""
     options = schema.get("anyOf") or [schema]
     kinds = {kind for option in options for kind in _listed(option.get("type"))}
@@ -61,7 +63,7 @@ def untyped_value(text: str, schema: Schema) -> Any:
         return text
 
 
-def gemma_object(text: str) -> Any:
+def gemma_object(text: str) -> JsonValue:
     """JSON with bare keys, and with a token of its own around strings."""
 
     def as_json(match: re.Match[str]) -> str:
@@ -73,5 +75,5 @@ def gemma_object(text: str) -> Any:
     return leading_json(GEMMA_TOKEN.sub(as_json, text))
 
 
-def _listed(kind: Any) -> list[Any]:
+def _listed(kind: JsonValue) -> list[JsonValue]:
     return kind if isinstance(kind, list) else [kind]

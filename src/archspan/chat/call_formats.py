@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from archspan.chat.arguments import (
     Schema,
@@ -19,6 +18,7 @@ from archspan.chat.arguments import (
     untyped_value,
 )
 from archspan.chat.messages import ToolCall
+from archspan.types import JsonObject, JsonValue
 
 Parameters = dict[str, dict[str, Schema]]  # each tool's, by name
 Reader = Callable[[str, Parameters], list[ToolCall]]
@@ -33,7 +33,7 @@ class CallFormat:
     framing: str = ""  # a pattern for what stands around all of a turn's calls
 
 
-def _call(name: Any, arguments: Any, call_id: Any = "") -> ToolCall:
+def _call(name: object, arguments: object, call_id: object = "") -> ToolCall:
     if isinstance(arguments, str):
         arguments = leading_json(arguments)
     if not isinstance(name, str) or not isinstance(arguments, dict):
@@ -42,21 +42,23 @@ def _call(name: Any, arguments: Any, call_id: Any = "") -> ToolCall:
 
 
 def _json_calls(body: str, _: Parameters) -> list[ToolCall]:
-    calls = [call for value in json_values(body) for call in (value if isinstance(value, list) else [value])]
+    calls = []
+    for value in json_values(body):
+        calls += value if isinstance(value, list) else [value]
     if not calls or not all(isinstance(call, dict) for call in calls):
         raise ValueError('a call is {"name": ..., "arguments": {...}}')
-    return [
-        _call(
-            call.get("name"),
-            call.get("arguments", call.get("parameters", call.get("args", {}))),
-            call.get("id"),
-        )
-        for call in calls
-    ]
+    return [_call(call.get("name"), _json_arguments(call), call.get("id")) for call in calls]
+
+
+def _json_arguments(call: JsonObject) -> JsonValue:
+    for key in ("arguments", "parameters", "args"):
+        if key in call:
+            return call[key]
+    return {}
 
 
 def _name_then(
-    pattern: str, read_arguments: Callable[[str], Any], body: str, _: Parameters
+    pattern: str, read_arguments: Callable[[str], JsonValue], body: str, _: Parameters
 ) -> list[ToolCall]:
     match = re.match(pattern, body, re.DOTALL)
     if match is None:
@@ -64,23 +66,27 @@ def _name_then(
     return [_call(match["name"], read_arguments(body[match.end() :]))]
 
 
-def _tagged(name: str, argument: str, body: str, parameters: Parameters) -> list[ToolCall]:
+def _tagged(name_pattern: str, argument_pattern: str, body: str, parameters: Parameters) -> list[ToolCall]:
     """Each argument in a tag of its own."""
-    named = re.match(name, body)
+    named = re.match(name_pattern, body)
     if named is None:
         raise ValueError("a call starts with the tool's name")
-    schemas, arguments = parameters.get(named["name"].strip(), {}), {}
+    schemas = parameters.get(named["name"].strip(), {})
+    arguments = {}
     rest = body[named.end() :]
-    for match in re.finditer(argument, rest, re.DOTALL):
+    for match in re.finditer(argument_pattern, rest, re.DOTALL):
         key, value = match["key"], match["value"]
         if value.startswith("<![CDATA[") and value.endswith("]]>"):
             value = value.removeprefix("<![CDATA[").removesuffix("]]>")
-        is_string = match.groupdict().get("is_string")
-        schema = (
-            schemas.get(key, {}) if is_string is None else {"type": "string" if is_string == "true" else None}
-        )
+        is_string = match.groupdict().get("is_string")  # DeepSeek-V4's tags say so themselves
+        if is_string is None:
+            schema = schemas.get(key, {})
+        elif is_string == "true":
+            schema = {"type": "string"}
+        else:
+            schema = {}
         arguments[key] = untyped_value(value, schema)
-    if re.sub(argument, "", rest, flags=re.DOTALL).replace("</function>", "").strip():
+    if re.sub(argument_pattern, "", rest, flags=re.DOTALL).replace("</function>", "").strip():
         raise ValueError("an argument's tags are not complete")
     return [_call(named["name"], arguments)]
 
@@ -89,7 +95,8 @@ def _python_calls(body: str, _: Parameters) -> list[ToolCall]:
     calls = []
     for statement in ast.parse(body.strip()).body:
         value = statement.value if isinstance(statement, ast.Expr) else None
-        for node in value.elts if isinstance(value, ast.List) else [value]:
+        nodes = value.elts if isinstance(value, ast.List) else [value]
+        for node in nodes:
             if not isinstance(node, ast.Call) or node.args:
                 raise ValueError("a call is name(argument=value, ...)")
             arguments = {str(keyword.arg): python_value(keyword.value) for keyword in node.keywords}

@@ -1,5 +1,6 @@
 """How a template opens and closes the assistant's turns, read from its rendering of probe chats."""
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -48,23 +49,20 @@ class Grammar:
 
 def _after(text: str, *words: str) -> str:
     """The text after the last of these words."""
-    return text[max((text.rfind(word) + len(word) for word in words if word in text), default=len(text)) :]
+    ends = [text.rfind(word) + len(word) for word in words if word in text]
+    return text[max(ends) :] if ends else ""
 
 
 def _between(text: str, first: str, last: str) -> str:
     return _after(text.rpartition(last)[0], first)
 
 
-def _shared(a: str, b: str) -> str:
+def _common_start(first: str, second: str) -> str:
     """Their common start, without a tag of which they share only the beginning."""
-    length = next(
-        (n for n, pair in enumerate(zip(a, b, strict=False)) if pair[0] != pair[1]), min(len(a), len(b))
-    )
-    shared = a[:length]
-    inside = (
-        tag.start() for text in (a, b) for tag in TAG.finditer(text) if tag.start() < len(shared) < tag.end()
-    )
-    return shared[: min(inside, default=len(shared))]
+    common = os.path.commonprefix([first, second])  # noqa: RUF071 - texts, not paths
+    tags = [*TAG.finditer(first), *TAG.finditer(second)]
+    cut_tag_starts = [tag.start() for tag in tags if tag.start() < len(common) < tag.end()]
+    return common[: min(cut_tag_starts, default=len(common))]
 
 
 def _through_last_tag(text: str) -> str:
@@ -79,32 +77,26 @@ def _through_first_tag(text: str) -> str:
 def _opening(prompt: str, finished: str) -> Opening:
     """From what follows a message in a prompt, and what follows it before a recorded answer."""
     reasoning = OPENS_REASONING.search(prompt)
-    header = _shared(prompt[: reasoning.start()] if reasoning else prompt, finished)
+    header = _common_start(prompt[: reasoning.start()] if reasoning else prompt, finished)
     return Opening(header, prompt[len(header) :])
 
 
 def read_grammar(template: Template, options: Options) -> Grammar:
-    def probe(*messages: Message, opened: bool = False) -> str:
-        return template.probe(list(messages), opened, options)
-
-    prompt, final = (
-        template.render([ASKED], True, options),
-        template.render([ASKED, ANSWERED], False, options),
-    )
-    continued = probe(ASKED, ANSWERED, {"role": "user", "content": AGAIN}, opened=True)
+    prompt = template.render([ASKED], True, options)
+    final = template.render([ASKED, ANSWERED], False, options)
+    continued = template.probe([ASKED, ANSWERED, {"role": "user", "content": AGAIN}], True, options)
     if QUESTION not in prompt or ANSWER not in final:
         raise UserError("the chat template does not show what the user and the assistant say.")
-    openings = {"user": _opening(_after(prompt, QUESTION), _between(final, QUESTION, ANSWER))}
+    before_answer = _between(final, QUESTION, ANSWER)
+    openings = {"user": _opening(_after(prompt, QUESTION), before_answer)}
+    if after_system := _opening_after_system(template, options):
+        openings["system"] = after_system
 
-    system = {"role": "system", "content": SYSTEM}
-    for role, before, word in (("system", [system], SYSTEM), ("system", [ASKED, ANSWERED, system], SYSTEM)):
-        asking, answering = probe(*before, opened=True), probe(*before, ANSWERED)
-        if word in asking and ANSWER in _after(answering, word):
-            openings.setdefault(role, _opening(_after(asking, word), _between(answering, word, ANSWER)))
-
-    tail, next_tail = _after(final, ANSWER), _between(continued, ANSWER, AGAIN)
-    generation_prompt = _after(probe(ASKED, ANSWERED, opened=True), ANSWER)
-    generation_prompt = generation_prompt[len(_shared(generation_prompt, tail)) :]
+    # What follows an answer at the end of a chat, and before the next message.
+    tail = _after(final, ANSWER)
+    next_tail = _between(continued, ANSWER, AGAIN)
+    generation_prompt = _after(template.probe([ASKED, ANSWERED], True, options), ANSWER)
+    generation_prompt = generation_prompt[len(_common_start(generation_prompt, tail)) :]
     ends_with_next_role = not TAG.search(tail)
     footer = _footer(tail, next_tail, openings["user"].header)
     final_footer = footer if tail.startswith(footer) or ends_with_next_role else _through_first_tag(tail)
@@ -115,36 +107,49 @@ def read_grammar(template: Template, options: Options) -> Grammar:
         )
 
     with_tools = options | {"tools": [PROBE_TOOL]}
-    variables = (RESULT, "probe_tool", "Qz6callid")
+    reply_words = (RESULT, "probe_tool", "Qz6callid")
     asking = template.probe([ASKED, CALLED, REPLIED], True, with_tools)
     answering = template.probe([ASKED, CALLED, REPLIED, ANSWERED], False, with_tools)
     if RESULT in asking and ANSWER in answering:
         openings["tool"] = _opening(
-            _after(asking, *variables), _after(answering.rpartition(ANSWER)[0], *variables)
+            _after(asking, *reply_words), _after(answering.rpartition(ANSWER)[0], *reply_words)
         )
     call_tail = _after(template.probe([ASKED, CALLED], False, with_tools), "two words")
     call_next_tail = _between(asking, "two words", RESULT)
     if ends_with_next_role:
-        call_footer = _through_first_tag(call_next_tail[len(_shared(call_tail, call_next_tail)) :])
+        call_footer = _through_first_tag(call_next_tail[len(_common_start(call_tail, call_next_tail)) :])
     else:
-        call_footer = _through_last_tag(_shared(call_tail, call_next_tail))
-    closer = TAG.findall(footer)[-1]
-    call_closer = closer if closer in call_next_tail else "".join(TAG.findall(call_footer)[-1:])
+        call_footer = _through_last_tag(_common_start(call_tail, call_next_tail))
+    call_closer = TAG.findall(footer)[-1]
+    if call_closer not in call_next_tail:  # a turn of calls ends otherwise than an answer
+        call_tags = TAG.findall(call_footer)
+        call_closer = call_tags[-1] if call_tags else ""
 
     return Grammar(
-        openings,
-        generation_prompt.removesuffix(openings["user"].prefill),
-        footer,
-        final_footer,
-        call_closer,
-        ends_with_next_role,
-        _around_reasoning(template, options, openings["user"], _between(final, QUESTION, ANSWER)),
+        openings=openings,
+        header=generation_prompt.removesuffix(openings["user"].prefill),
+        footer=footer,
+        final_footer=final_footer,
+        call_closer=call_closer,
+        ends_with_next_role=ends_with_next_role,
+        around_reasoning=_around_reasoning(template, options, openings["user"], before_answer),
     )
+
+
+def _opening_after_system(template: Template, options: Options) -> Opening | None:
+    """From a chat that starts with a system message or, if the template refuses that, one that has it later."""
+    system = {"role": "system", "content": SYSTEM}
+    for before in ([system], [ASKED, ANSWERED, system]):
+        asking = template.probe(before, True, options)
+        answering = template.probe([*before, ANSWERED], False, options)
+        if SYSTEM in asking and ANSWER in _after(answering, SYSTEM):
+            return _opening(_after(asking, SYSTEM), _between(answering, SYSTEM, ANSWER))
+    return None
 
 
 def _footer(final_tail: str, next_tail: str, header: str) -> str:
     """What closes a turn both at the end of a chat and before the next message; or else that one's first tag."""
-    shared = _through_last_tag(_shared(final_tail, next_tail or final_tail))
+    shared = _through_last_tag(_common_start(final_tail, next_tail or final_tail))
     if final_tail.endswith(header) and shared:  # a template that opens another turn whether asked or not
         return _through_first_tag(final_tail)
     return shared or _through_first_tag(next_tail)
@@ -158,8 +163,13 @@ def _around_reasoning(
         text = template.probe([ASKED, thoughtful], False, options)
         if THOUGHT in text:
             before = _between(text, QUESTION, THOUGHT).removeprefix(opening.header)
-            after, plain = _between(text, THOUGHT, ANSWER), plain_lead.removeprefix(opening.header)
-            return before, after if OPENS_REASONING.search(plain) else after.removesuffix(plain)
+            after = _between(text, THOUGHT, ANSWER)
+            plain = plain_lead.removeprefix(opening.header)
+            if not OPENS_REASONING.search(plain):
+                after = after.removesuffix(plain)
+            return before, after
     if "</think>" not in template.source:
         return None
-    return opening.prefill if opening.prefill.strip() == "<think>" else "<think>", "</think>"
+    if opening.prefill.strip() == "<think>":
+        return opening.prefill, "</think>"
+    return "<think>", "</think>"

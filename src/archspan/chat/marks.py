@@ -5,11 +5,11 @@ Templates move the system prompt, drop or merge messages, and rewrite earlier tu
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from archspan.chat.messages import INLINE_REASONING, REASONING_KEYS, Message, Messages, Options
+from archspan.chat.messages import INLINE_REASONING, REASONING_KEYS, ContentPart, Message, Messages, Options
 from archspan.chat.template import Template
 from archspan.errors import UserError
+from archspan.types import JsonObject
 
 START, END, REASONING, CALL = "s", "e", "r", "c"
 MARK = re.compile(r"Zq7(\d+)([serc])(\d*)qZ")  # letters and digits, which no escaping changes
@@ -20,8 +20,10 @@ BACK = re.compile(r"(</tool_response>|/no_?think)\Z")
 
 @dataclass(frozen=True)
 class Located:
+    """A rendered chat, without marks, and where in it each mark stood."""
+
     text: str
-    places: dict[tuple[int, str, int], int]  # of a message's index, the kind of mark, and a call's number
+    places: dict[tuple[int, str, int], int]  # by a message's index, the kind of mark, and a call's number
 
     def place(self, index: int, kind: str, number: int = 0) -> int | None:
         return self.places.get((index, kind, number))
@@ -29,31 +31,33 @@ class Located:
 
 def locate(template: Template, messages: Messages, opened: bool, options: Options) -> Located:
     """`messages` must come from `template.adapt`."""
+    text, marked_text = _render_both(template, messages, opened, options)
+    places: dict[tuple[int, str, int], int] = {}
+    removed = 0
+    for mark in MARK.finditer(marked_text):
+        index, kind, number = mark.groups()
+        places.setdefault((int(index), kind, int(number or 0)), mark.start() - removed)
+        removed += len(mark[0])
+    return Located(text, places)
+
+
+def _render_both(template: Template, messages: Messages, opened: bool, options: Options) -> tuple[str, str]:
+    """The text without marks and with them. They differ in nothing else."""
     with_marks = [_marked(message, index) for index, message in enumerate(messages)]
     attempts = [("", with_marks)]
     if messages[0]["role"] in ("system", "developer"):
         # A system prompt can hold switches, such as SmolLM3's /no_think. The template reads it, so it is not lost.
         attempts.append((_enclosed("", 0), [messages[0], *with_marks[1:]]))
-    for front, attempt in (
-        attempts * 2
-    ):  # a template may write the time, which can change between two renderings
-        text, marked = (
-            template.render(messages, opened, options),
-            front + template.render(attempt, opened, options),
-        )
-        if MARK.sub("", marked) == text:
-            break
-    else:
-        raise UserError(
-            "the chat template treats one of its messages by what it says, so its turns cannot be told apart. "
-            "Set data.chat_template to a template that does not."
-        )
-    places: dict[tuple[int, str, int], int] = {}
-    removed = 0
-    for mark in MARK.finditer(marked):
-        places.setdefault((int(mark[1]), mark[2], int(mark[3] or 0)), mark.start() - removed)
-        removed += len(mark[0])
-    return Located(text, places)
+    for _ in range(2):  # a template may write the time, which can change between two renderings
+        for leading_marks, marked_messages in attempts:
+            text = template.render(messages, opened, options)
+            marked_text = leading_marks + template.render(marked_messages, opened, options)
+            if MARK.sub("", marked_text) == text:
+                return text, marked_text
+    raise UserError(
+        "the chat template treats one of its messages by what it says, so its turns cannot be told apart. "
+        "Set data.chat_template to a template that does not."
+    )
 
 
 def _mark(index: int, kind: str, number: int | str = "") -> str:
@@ -89,7 +93,7 @@ def _marked(message: Message, index: int) -> Message:
     return message | {"content": _enclosed(content, index)}
 
 
-def _marked_parts(parts: list[dict[str, Any]], index: int) -> list[dict[str, Any]]:
+def _marked_parts(parts: list[ContentPart], index: int) -> list[ContentPart]:
     texts = [number for number, part in enumerate(parts) if part.get("text", "").strip()]
     if not texts:
         return [*parts, {"type": "text", "text": _enclosed("", index)}]
@@ -113,9 +117,13 @@ def reasoning_of(message: Message) -> str:
     if isinstance(content, str) and "</think>" in content:
         inline = INLINE_REASONING.match(content)
         return inline[1] if inline else content.partition("</think>")[0].replace("<think>", "")
-    return next(
-        (message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), ""
-    )
+    given = _reasoning_fields(message)
+    return given[0] if given else ""
+
+
+def _reasoning_fields(message: Message) -> list[str]:
+    """Reasoning that stands under a key of its own, and not in the content."""
+    return [message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]]
 
 
 def unmarked_pieces(message: Message) -> list[str]:
@@ -123,14 +131,15 @@ def unmarked_pieces(message: Message) -> list[str]:
     content = message.get("content")
     if message["role"] != "assistant" or not isinstance(content, str) or "</think>" not in content:
         return []
-    given = [message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]]
+    given = _reasoning_fields(message)
     if not given and content.count("</think>") == 1 and INLINE_REASONING.match(content):
         return []
     return [piece.strip() for piece in (*given, *re.split("</?think>", content))]
 
 
 def _marked_assistant(message: Message, index: int) -> Message:
-    marked, content = dict(message), message.get("content")
+    marked = dict(message)
+    content = message.get("content")
     if isinstance(content, str):
         thought, closing, answer = content.rpartition("</think>")
         if closing and reasoning_of(message).strip():
@@ -146,8 +155,11 @@ def _marked_assistant(message: Message, index: int) -> Message:
             marked[key] = _with_end(message[key], _mark(index, REASONING))
     if calls := message.get("tool_calls"):
         marked["tool_calls"] = [
-            call
-            | {"function": call["function"] | {"name": call["function"]["name"] + _mark(index, CALL, number)}}
-            for number, call in enumerate(calls)
+            _marked_call(call, _mark(index, CALL, number)) for number, call in enumerate(calls)
         ]
     return marked
+
+
+def _marked_call(call: JsonObject, mark: str) -> JsonObject:
+    function = call["function"]
+    return call | {"function": function | {"name": function["name"] + mark}}

@@ -2,13 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
 
 from archspan.errors import UserError
+from archspan.types import JsonObject
 
-Message = dict[str, Any]
+# In OpenAI's form: `role`, `content` (text, or a list of parts), and maybe `tool_calls` or reasoning.
+# A row may add any key that its template reads.
+Message = JsonObject
 Messages = list[Message]
-Options = dict[str, Any]  # a template's further arguments, such as `tools`
+ContentPart = JsonObject  # {"type": "text", "text": ...} or {"type": "image"}
+Options = JsonObject  # a template's further arguments, such as `tools`
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read
 INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
@@ -17,11 +20,11 @@ INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 @dataclass(frozen=True)
 class ToolCall:
     name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: JsonObject = field(default_factory=dict)
     id: str = ""
     error: str | None = None  # why it could not be read
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> JsonObject:
         return {
             "id": self.id,
             "type": "function",
@@ -45,7 +48,9 @@ def call_id(turn: int, index: int) -> str:
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "") for part in content)
 
 
 def is_trained(message: Message) -> bool:

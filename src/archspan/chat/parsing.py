@@ -1,13 +1,13 @@
 """From a sampled turn's text to its content, reasoning and tool calls. transformers finds the regions."""
 
 import re
-from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from archspan.chat.call_formats import CallFormat, Parameters, read_calls
 from archspan.chat.messages import Turn
+from archspan.types import ToolSchema
 
 # What opens reasoning, and what closes it: <think>, then GPT-OSS's, Gemma's, Mistral's, Muse's and Inkling's.
 REASONING_OPENS = (
@@ -39,21 +39,22 @@ class Parser:
             }
         )
 
-    def parse(self, text: str, prefill: str, tools: list[dict[str, Any]]) -> Turn:
+    def parse(self, text: str, prefill: str, tools: list[ToolSchema]) -> Turn:
         """`prefill` is what the prompt wrote of this turn. `text` has no stop token."""
         found = parse_response(prefill + text, self.regions, prefix="")
         parameters = _parameters(tools)
-        calls = [
-            call for body in found.get("calls", ()) for call in read_calls(self.call_format, body, parameters)
-        ]
+        calls = []
+        for body in found.get("calls", ()):
+            calls += read_calls(self.call_format, body, parameters)
         content = self.framing.sub("", "".join(found.get("content", ()))).strip()
         reasoning = "\n".join(part.strip() for part in found.get("reasoning", ())).strip()
         return Turn(content.removeprefix("</think>").strip(), reasoning, tuple(calls))
 
 
-def _parameters(tools: list[dict[str, Any]]) -> Parameters:
-    functions = (tool.get("function", tool) for tool in tools)
-    return {
-        function.get("name", ""): (function.get("parameters") or {}).get("properties") or {}
-        for function in functions
-    }
+def _parameters(tools: list[ToolSchema]) -> Parameters:
+    parameters = {}
+    for tool in tools:
+        function = tool.get("function", tool)
+        schema = function.get("parameters") or {}
+        parameters[function.get("name", "")] = schema.get("properties") or {}
+    return parameters

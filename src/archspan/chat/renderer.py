@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from archspan.chat import marks
 from archspan.chat.call_formats import FORMATS, HERMES, LFM
@@ -35,13 +36,26 @@ class Rendered:
 
     def trained_tokens(self, offsets: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
         """The same as ranges of tokens, given each token's characters."""
-        return [
-            (
-                bisect_right(offsets, start, key=lambda token: token[1]),
-                bisect_left(offsets, stop, key=lambda token: token[0]),
-            )
-            for start, stop in self.trained
-        ]
+        ranges = []
+        for start, stop in self.trained:
+            first_token = bisect_right(offsets, start, key=lambda offset: offset[1])  # by its end
+            stop_token = bisect_left(offsets, stop, key=lambda offset: offset[0])  # by its start
+            ranges.append((first_token, stop_token))
+        return ranges
+
+
+class _Shape(NamedTuple):
+    """All that decides, short of the words themselves, whether a template shows a message."""
+
+    role: str
+    has_content: bool
+    has_reasoning: bool
+    tool_calls: int
+
+
+class _ChosenParser(NamedTuple):
+    parser: Parser
+    can_read_calls: bool
 
 
 class Renderer:
@@ -52,7 +66,8 @@ class Renderer:
 
     def grammar(self, options: Options) -> Grammar:
         """Arguments such as `enable_thinking` change how a turn opens. Which tools there are does not."""
-        options = options | {"tools": [PROBE_TOOL]} if options.get("tools") else options
+        if options.get("tools"):
+            options = options | {"tools": [PROBE_TOOL]}
         key = repr(options)
         if key not in self._grammars:
             if len(self._grammars) == MAX_CACHED:
@@ -95,7 +110,9 @@ class Renderer:
             located = marks.locate(self.template, adapted, False, options)
             if (end := located.place(len(messages) - 1, marks.END)) is not None:
                 spacing = words[len(words.rstrip()) :]
-                text = located.text[:end] + (spacing if located.text.startswith(spacing, end) else "")
+                text = located.text[:end]
+                if located.text.startswith(spacing, end):  # the template has not trimmed it
+                    text += spacing
                 return Rendered(text, dropped=frozenset(self._dropped(adapted, located, options)))
         # A template would close or drop reasoning, so it follows the opened turn as it is written.
         opened = self.prompt(messages[:-1], options)
@@ -108,7 +125,8 @@ class Renderer:
 
     def chat(self, messages: Messages, options: Options) -> Rendered:
         """Each of the assistant's turns is trained, up to the token that ends it, with its reasoning."""
-        grammar, adapted = self.grammar(options), self.template.adapt(messages)
+        grammar = self.grammar(options)
+        adapted = self.template.adapt(messages)
         located = marks.locate(self.template, adapted, False, options)
         dropped = self._dropped(adapted, located, options)
         if grammar.ends_with_next_role and adapted[-1]["role"] == "assistant":
@@ -119,17 +137,20 @@ class Renderer:
             raise UserError("it has no assistant turn to learn from.")
         _require_same_weights(adapted, spans)
 
-        pieces, trained, length, copied = [], [], 0, 0
+        # The text is built anew, turn by turn, since a turn may get back reasoning that the template dropped.
+        text = ""
+        trained = []
+        copied = 0  # characters of the template's text
         for span in spans:
             lead, said = self._with_reasoning(adapted[span.message], span, located, grammar)
-            pieces += [located.text[copied : span.header_end], lead, said]
-            start = length + span.header_end - copied + len(lead)
-            length, copied = start + len(said), span.stop
+            text += located.text[copied : span.header_end] + lead
             if is_trained(adapted[span.message]):
-                trained.append((start, length))
+                trained.append((len(text), len(text) + len(said)))
+            text += said
+            copied = span.stop
+        text += located.text[copied:]
         if grammar.around_reasoning:
             dropped.discard("reasoning")
-        text = "".join([*pieces, located.text[copied:]])
         if any(piece not in text for message in messages for piece in marks.unmarked_pieces(message)):
             dropped.add("text in or around reasoning")
         return Rendered(text, trained, frozenset(dropped))
@@ -187,31 +208,17 @@ class Renderer:
         them, since some templates move it, so the cost does not grow with the episode.
         """
         grammar = self.grammar(options)
-        results = [reply for reply in replies if reply["role"] == "tool"]
-        calls = [call if call.error is None else replace(call, name="tool") for call in turn.tool_calls]
-        for number in range(len(calls), len(results)):  # some templates take a result only after its call
-            calls.append(ToolCall(results[number].get("name", "tool"), id=call_id(0, number)))
-        attempts = [calls, calls[:1]] if results and grammar.call_closer else [[]]  # Llama's takes one call
-        for attempt in attempts:
-            spoken = CALLED | {"tool_calls": [replace(call, arguments={}).as_dict() for call in attempt]}
-            messages = self.template.adapt([*system, ASKED, spoken if attempt else ANSWERED, *replies])
-            try:
-                located = marks.locate(self.template, messages, True, options)
-                break
-            except UserError:
-                if attempt is attempts[-1]:
-                    raise
-        first = len(messages) - len(replies)
+        messages, located = self._locate_exchange(system, turn, replies, options)
+        first_reply = len(messages) - len(replies)
         asked = located.place(len(system), marks.END) or 0
-        for index, reply in enumerate(replies, first):
+        for index, reply in enumerate(replies, first_reply):
             if text_of(reply).strip() and (located.place(index, marks.END) or 0) <= asked:
                 raise UserError(
                     f"The chat template drops {reply['role']} messages, or moves them to the start, "
                     "so the model would not see this one."
                 )
-        span = find_turns(
-            messages[:first] + [reply | {"role": "user"} for reply in replies], located, grammar
-        )[0]
+        as_users = [reply | {"role": "user"} for reply in replies]
+        span = find_turns(messages[:first_reply] + as_users, located, grammar)[0]
         closer = next((tag for tag in grammar.closers if located.text.endswith(tag, 0, span.stop)), "")
         rest = located.text[span.stop :]
         announces_role = grammar.ends_with_next_role or closer not in grammar.footer
@@ -221,18 +228,40 @@ class Renderer:
             return "", closer + rest
         return closer, rest
 
+    def _locate_exchange(
+        self, system: Messages, turn: Turn, replies: Messages, options: Options
+    ) -> tuple[Messages, marks.Located]:
+        """A short chat that ends with the replies, after a stand-in for the turn that they answer."""
+
+        def locate_after(stand_in: Message) -> tuple[Messages, marks.Located]:
+            messages = self.template.adapt([*system, ASKED, stand_in, *replies])
+            return messages, marks.locate(self.template, messages, True, options)
+
+        results = [reply for reply in replies if reply["role"] == "tool"]
+        if not results or not self.grammar(options).call_closer:
+            return locate_after(ANSWERED)
+        calls = [
+            ToolCall("tool" if call.error is not None else call.name, id=call.id) for call in turn.tool_calls
+        ]
+        for number in range(len(calls), len(results)):  # some templates take a result only after its call
+            calls.append(ToolCall(results[number].get("name", "tool"), id=call_id(0, number)))
+        try:
+            return locate_after(CALLED | {"tool_calls": [call.as_dict() for call in calls]})
+        except UserError:  # Llama's takes one call
+            return locate_after(CALLED | {"tool_calls": [calls[0].as_dict()]})
+
     def parse(self, text: str, prefill: str, options: Options, number: int = 0) -> Turn:
         """`text` is a sampled turn without its stop token, and `number` counts the episode's turns."""
-        turn = self._parser[0].parse(text, prefill, options.get("tools") or [])
-        calls = (
-            call if len(call.id) == 9 and call.id.isalnum() else replace(call, id=call_id(number, index))
-            for index, call in enumerate(turn.tool_calls)
-        )
+        turn = self._chosen_parser.parser.parse(text, prefill, options.get("tools") or [])
+        calls = []
+        for index, call in enumerate(turn.tool_calls):
+            has_usable_id = len(call.id) == 9 and call.id.isalnum()  # as `call_id` makes them
+            calls.append(call if has_usable_id else replace(call, id=call_id(number, index)))
         return replace(turn, tool_calls=tuple(calls))
 
     @cached_property
-    def _parser(self) -> tuple[Parser, bool]:
-        """The one that reads this template's own call back, and whether its calls can be read at all."""
+    def _chosen_parser(self) -> _ChosenParser:
+        """The one that reads this template's own call back."""
         options = {"tools": [PROBE_TOOL]}
         try:
             rendered = self.chat([ASKED, CALLED], options)
@@ -240,7 +269,8 @@ class Renderer:
             rendered = None
         if rendered is None or "tool calls" in rendered.dropped:
             # It writes no calls. Its prompt, or the user's, tells the model how to.
-            return Parser(LFM if "<|tool_list_start|>" in self.template.source else HERMES), True
+            call_format = LFM if "<|tool_list_start|>" in self.template.source else HERMES
+            return _ChosenParser(Parser(call_format), can_read_calls=True)
         ((start, stop),) = rendered.trained
         text = rendered.text[start:stop]
         for closer in self.grammar(options).closers:
@@ -249,8 +279,8 @@ class Renderer:
             parser = Parser(call_format)
             calls = parser.parse(text, "", [PROBE_TOOL]).tool_calls
             if [(call.name, call.arguments) for call in calls] == [("probe_tool", PROBE_ARGUMENTS)]:
-                return parser, True
-        return Parser(HERMES), False
+                return _ChosenParser(parser, can_read_calls=True)
+        return _ChosenParser(Parser(HERMES), can_read_calls=False)
 
     def check_chat(self) -> None:
         """Render a chat of two turns, and read back that the answers, and only they, are trained."""
@@ -264,7 +294,7 @@ class Renderer:
 
     def check_tools(self) -> None:
         """Render a call and its result, and read them back."""
-        if not self._parser[1]:
+        if not self._chosen_parser.can_read_calls:
             raise UserError(
                 "the chat template writes tool calls in a format that cannot be read back. The known ones are "
                 f"{', '.join(call_format.name for call_format in FORMATS)}. Parse them in an agent of your own."
@@ -273,15 +303,19 @@ class Renderer:
         self.after_turn([], Turn("", tool_calls=(call,)), None, [REPLIED], {"tools": [PROBE_TOOL]})
 
 
-def _shape(message: Message) -> tuple[object, ...]:
-    """All that decides, short of the words themselves, whether a template shows a message."""
-    has_reasoning = message["role"] == "assistant" and bool(marks.reasoning_of(message))
-    return message["role"], bool(message.get("content")), has_reasoning, len(message.get("tool_calls") or ())
+def _shape(message: Message) -> _Shape:
+    return _Shape(
+        role=message["role"],
+        has_content=bool(message.get("content")),
+        has_reasoning=message["role"] == "assistant" and bool(marks.reasoning_of(message)),
+        tool_calls=len(message.get("tool_calls") or ()),
+    )
 
 
 def _require_same_weights(messages: Messages, spans: list[Span]) -> None:
     """A turn without a span of its own is inside the one before."""
-    with_span, last = {span.message for span in spans}, None
+    with_span = {span.message for span in spans}
+    last = None
     for index, message in enumerate(messages):
         if index in with_span:
             last = message

@@ -2,19 +2,19 @@
 
 import json
 from functools import cached_property
-from typing import Any
 
 import jinja2
 
 from archspan.chat.messages import INLINE_REASONING, REASONING_KEYS, Message, Messages, Options, call_id
 from archspan.errors import UserError
+from archspan.types import HfProcessor, HfTokenizer, JsonObject, JsonValue, ToolSchema
 
 # Probes are plain words that no template or escaping changes.
 QUESTION, ANSWER, THOUGHT, RESULT = "Qz1question", "Qz2answer", "Qz3thought", "Qz4result"
 THINKING = {"enable_thinking": True}
 ASKED: Message = {"role": "user", "content": QUESTION}
 PROBE_ARGUMENTS = {"text": "two words", "nested": {"list": [1, "b"]}}
-PROBE_TOOL = {
+PROBE_TOOL: ToolSchema = {
     "type": "function",
     "function": {
         "name": "probe_tool",
@@ -29,7 +29,7 @@ PROBE_TOOL = {
         },
     },
 }
-PROBE_CALL: dict[str, Any] = {
+PROBE_CALL: JsonObject = {
     "id": "Qz6callid",
     "type": "function",
     "function": {"name": "probe_tool", "arguments": PROBE_ARGUMENTS},
@@ -39,14 +39,17 @@ REPLIED: Message = {"role": "tool", "name": "probe_tool", "tool_call_id": "Qz6ca
 
 
 class Template:
-    def __init__(self, templater: Any, is_processor: bool, defaults: Options) -> None:
-        """`templater` is a tokenizer or a processor of transformers'."""
-        self.templater, self.is_processor, self.defaults = templater, is_processor, defaults
+    def __init__(self, templater: HfTokenizer | HfProcessor, is_processor: bool, defaults: Options) -> None:
+        self.templater = templater
+        self.is_processor = is_processor
+        self.defaults = defaults
 
     @cached_property
     def source(self) -> str:
         source = self.templater.chat_template
-        return "\n".join(source.values()) if isinstance(source, dict) else source or ""
+        if isinstance(source, dict):  # several templates, by name
+            return "\n".join(source.values())
+        return source or ""
 
     def render(self, messages: Messages, opened: bool, options: Options) -> str:
         """`messages` must come from `adapt`. With `opened`, the text ends where the model starts to speak."""
@@ -95,9 +98,8 @@ class Template:
     def reasoning_key(self) -> str | None:
         """The key of a message from which it takes reasoning, if any."""
         for key in REASONING_KEYS:
-            if self._shows(
-                THOUGHT, [ASKED, {"role": "assistant", "content": ANSWER, key: THOUGHT}], THINKING
-            ):
+            answer = {"role": "assistant", "content": ANSWER, key: THOUGHT}
+            if self._shows(THOUGHT, [ASKED, answer], THINKING):
                 return key
         return None
 
@@ -105,11 +107,10 @@ class Template:
     def _wants_argument_text(self) -> bool:
         """DeepSeek's join a call's arguments to a string, and so fail on an object."""
         as_text = PROBE_CALL | {"function": {"name": "probe_tool", "arguments": json.dumps(PROBE_ARGUMENTS)}}
-        takes_object, takes_text = (
-            self._shows("two words", [ASKED, CALLED | {"tool_calls": [call]}], {"tools": [PROBE_TOOL]})
-            for call in (PROBE_CALL, as_text)
-        )
-        return takes_text and not takes_object
+        return self._shows_arguments(as_text) and not self._shows_arguments(PROBE_CALL)
+
+    def _shows_arguments(self, call: JsonObject) -> bool:
+        return self._shows("two words", [ASKED, CALLED | {"tool_calls": [call]}], {"tools": [PROBE_TOOL]})
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -118,7 +119,7 @@ class Template:
     def adapt(self, messages: Messages) -> Messages:
         """The same chat as this template reads it: reasoning under its key, arguments in its form, calls with ids."""
         adapted: Messages = []
-        unanswered: list[dict[str, Any]] = []
+        unanswered: list[JsonObject] = []
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 message = self._with_reasoning(message)
@@ -130,7 +131,7 @@ class Template:
                 unanswered = list(calls or ())
             elif message["role"] == "tool" and unanswered:
                 named = [call for call in unanswered if call["id"] == message.get("tool_call_id")]
-                call = (named or unanswered)[0]
+                call = named[0] if named else unanswered[0]
                 unanswered.remove(call)
                 message = {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
             adapted.append(message)
@@ -139,30 +140,30 @@ class Template:
     def _with_reasoning(self, message: Message) -> Message:
         content = message.get("content")
         inline = INLINE_REASONING.match(content) if isinstance(content, str) else None
-        given = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
-        if not (inline or given) or self.reasoning_key is None or (inline and given):
+        reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
+        if inline and reasoning:  # both cannot go under one key
             return message
-        plain = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        if not (inline or reasoning) or self.reasoning_key is None:
+            return message
+        adapted = {key: value for key, value in message.items() if key not in REASONING_KEYS}
         if inline:
-            plain["content"], given = inline.string[inline.end() :].lstrip("\n"), inline[1].strip("\n")
-        return plain | {self.reasoning_key: given} if given else plain
+            adapted["content"] = inline.string[inline.end() :].lstrip("\n")
+            reasoning = inline[1].strip("\n")
+        if reasoning:
+            adapted[self.reasoning_key] = reasoning
+        return adapted
 
-    def _call(self, call: Any, default_id: str) -> dict[str, Any]:
+    def _call(self, call: JsonValue, default_id: str) -> JsonObject:
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise UserError(f"a tool call must have a name and arguments, not {call!r:.60}.")
         given = function.get("arguments")
-        arguments = (
-            _json(given, "a call's arguments") if isinstance(given, str) and given.strip() else given or {}
-        )
+        given_text = given if isinstance(given, str) and given.strip() else None
+        arguments = _json(given_text, "a call's arguments") if given_text else given or {}
         if not isinstance(arguments, dict):
             raise UserError(f"a call's arguments must be an object, not {given!r:.60}.")
         if self._wants_argument_text:
-            arguments = (
-                given
-                if isinstance(given, str) and given.strip()
-                else json.dumps(arguments, ensure_ascii=False)
-            )
+            arguments = given_text or json.dumps(arguments, ensure_ascii=False)
         return {
             "id": call.get("id") or default_id,
             "type": "function",
@@ -170,22 +171,23 @@ class Template:
         }
 
 
-def _json(text: str, what: str) -> Any:
+def _json(text: str, what: str) -> JsonValue:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{what} are text, but not JSON: {error}") from None
 
 
-def _listed(calls: Any) -> list[Any]:
-    calls = _json(calls, "its tool_calls") if isinstance(calls, str) else calls
+def _listed(calls: JsonValue) -> list[JsonValue]:
+    if isinstance(calls, str):
+        calls = _json(calls, "its tool_calls")
     return calls if isinstance(calls, list) else [calls]
 
 
 def _as_parts(messages: Messages) -> Messages:
-    return [
-        message | {"content": [{"type": "text", "text": message["content"]}]}
-        if isinstance(message.get("content"), str)
-        else message
-        for message in messages
-    ]
+    converted = []
+    for message in messages:
+        if isinstance(message.get("content"), str):
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        converted.append(message)
+    return converted

@@ -24,13 +24,14 @@ class Span:
 def find_turns(messages: Messages, located: Located, grammar: Grammar) -> list[Span]:
     """The text must end with a closer, if its last message is the assistant's."""
     text = located.text
-    others = sorted(
+    others_starts = sorted(
         place
         for (index, kind, _), place in located.places.items()
         if kind == START and messages[index]["role"] != "assistant"
     )
     spans: list[Span] = []
-    cursor, role_before = 0, None
+    cursor = 0
+    role_before = None
     for index, message in enumerate(messages):
         if index == 0 and message["role"] == "system" and _is_moved_back(located):
             continue
@@ -40,11 +41,12 @@ def find_turns(messages: Messages, located: Located, grammar: Grammar) -> list[S
             continue
         if role_before is None:
             raise UserError("it starts with an assistant turn, which answers nothing.")
-        following = bisect_left(others, cursor + (role_before != "assistant"))
-        limit = others[following] if following < len(others) else len(text)
         if role_before == "assistant":
             spans[-1:] = _split(spans[-1], index, located, grammar)
             continue
+        # The turn ends before the next message that somebody else wrote.
+        following = bisect_left(others_starts, cursor + 1)
+        limit = others_starts[following] if following < len(others_starts) else len(text)
         opening = grammar.openings.get(role_before, grammar.openings["user"])
         if role_before == "system" and text.find(opening.header, cursor, limit) < 0:
             opening = grammar.openings["user"]  # some templates add to the first system message only
@@ -54,24 +56,25 @@ def find_turns(messages: Messages, located: Located, grammar: Grammar) -> list[S
         header_end = header + len(opening.header)
         if role_before == "tool" and text.startswith(grammar.header, header_end):  # which its prompt lacks
             header_end += len(grammar.header)
-        stop = max(
-            (
-                at + len(closer)
-                for closer in grammar.closers
-                if (at := text.rfind(closer, header_end, limit)) >= 0
-            ),
-            default=None,
-        )
+        stop = _end_of_last_closer(text, header_end, limit, grammar)
         if stop is None and grammar.ends_with_next_role and limit < len(text):
             # A system message follows. The model never gives that role the word, so its tag is not trained.
             stop = max((tag.start() for tag in TAG.finditer(text, header_end, limit)), default=None)
         if stop is None:
             raise UserError(f"the chat template does not close turn {index} as it closes the assistant's.")
-        spans.append(
-            Span(index, header_end, _after_prefill(text, header_end, opening.prefill, grammar), stop)
-        )
+        start = _after_prefill(text, header_end, opening.prefill, grammar)
+        spans.append(Span(index, header_end, start, stop))
         cursor, role_before = stop, "assistant"
     return spans
+
+
+def _end_of_last_closer(text: str, start: int, stop: int, grammar: Grammar) -> int | None:
+    ends = []
+    for closer in grammar.closers:
+        position = text.rfind(closer, start, stop)
+        if position >= 0:
+            ends.append(position + len(closer))
+    return max(ends, default=None)
 
 
 def _is_moved_back(located: Located) -> bool:
@@ -86,9 +89,8 @@ def _after_prefill(text: str, start: int, prefill: str, grammar: Grammar) -> int
         padding = UNOPENED_REASONING.match(text, start + len(prefill))
         return padding.end() if padding else start + len(prefill)
     if prefill and text.startswith("</think>", start) and not grammar.ends_with_next_role:
-        return start + len(
-            "</think>"
-        )  # it stands for the prefill. TRL's masks train only GLM's, and so do we.
+        # It stands for the prefill. TRL's masks train only GLM's, and so do we.
+        return start + len("</think>")
     return start
 
 
@@ -100,14 +102,7 @@ def _split(span: Span, index: int, located: Located, grammar: Grammar) -> list[S
     second = text.find(header, first_end, span.stop) if header else -1
     if second < 0:
         return [span]
-    closed = max(
-        (
-            at + len(closer)
-            for closer in grammar.closers
-            if (at := text.rfind(closer, first_end, second)) >= 0
-        ),
-        default=second,
-    )
+    closed = _end_of_last_closer(text, first_end, second, grammar) or second
     header_end = second + len(header)
     return [
         Span(span.message, span.header_end, span.start, closed),
