@@ -2,18 +2,18 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import pyarrow
 
 from archspan.data.rows import TEMPLATE_COLUMNS
 from archspan.errors import UserError
+from archspan.types import JsonObject, JsonValue
 
-Restore = Callable[[Any], Any]
+Restore = Callable[[JsonValue], JsonValue]
 LISTS = (pyarrow.ListArray, pyarrow.LargeListArray, pyarrow.FixedSizeListArray)
 
 
-def arrow_rows(batches: Iterable[pyarrow.RecordBatch], key: str) -> Iterator[dict[str, Any]]:
+def arrow_rows(batches: Iterable[pyarrow.RecordBatch], key: str) -> Iterator[JsonObject]:
     for batch in batches:
         rows = batch.to_pylist()
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
@@ -40,7 +40,8 @@ def _restorer(array: pyarrow.Array, for_template: bool) -> Restore | None:
 
 def _struct_restorer(array: pyarrow.StructArray, for_template: bool) -> Restore | None:
     """A struct has the keys of all rows, with null for those that a row did not have."""
-    padded, nested = [], {}
+    padded: list[str] = []
+    nested: dict[str, Restore] = {}
     for index, field in enumerate(array.type):
         values = array.field(index)
         # A key that has no other value in the file is there because it was written as null.
@@ -50,7 +51,7 @@ def _struct_restorer(array: pyarrow.StructArray, for_template: bool) -> Restore 
         if restore_field := _restorer(values, for_template):
             nested[field.name] = restore_field
 
-    def restore(struct: dict[str, Any]) -> dict[str, Any]:
+    def restore(struct: JsonObject) -> JsonObject:
         for name in padded:
             if struct[name] is None:
                 del struct[name]
@@ -62,11 +63,11 @@ def _struct_restorer(array: pyarrow.StructArray, for_template: bool) -> Restore 
     return restore if padded or nested else None
 
 
-def _apply(restore: Restore | None, value: Any) -> Any:
+def _apply(restore: Restore | None, value: JsonValue) -> JsonValue:
     return value if restore is None or value is None else restore(value)
 
 
-def _from_json(text: str) -> Any:
+def _from_json(text: str) -> JsonValue:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

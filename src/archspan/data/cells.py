@@ -3,9 +3,10 @@
 import ast
 import json
 import re
-from typing import Any
 
+from archspan.chat.messages import Messages
 from archspan.errors import UserError
+from archspan.types import JsonValue
 
 STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 # pandas holds Parquet's lists as NumPy arrays, which print with no commas or, when nested, as `array(...)`.
@@ -17,7 +18,7 @@ OPENS_CHAT = re.compile(r"""\s*\[\s*\{.*?['"](role|from)['"]\s*:\s*['"](system|u
 TEXT_AFTER_LIST = re.compile(r"\}\s*\]\s*[^\s,}\])]")
 
 
-def parse_cell(text: str, name: str) -> Any:
+def parse_cell(text: str, name: str) -> JsonValue:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -29,10 +30,12 @@ def parse_cell(text: str, name: str) -> Any:
 
 
 def _as_python(match: re.Match[str]) -> str:
-    return f"{match['item']}, " if match["gap"] else match["item"] or ""
+    if match["gap"]:  # between two items, where NumPy prints no comma
+        return f"{match['item']}, "
+    return match["item"] or ""  # `array` and its dtype are dropped
 
 
-def chat_in_text(text: str, name: str) -> list[dict[str, Any]] | None:
+def chat_in_text(text: str, name: str) -> Messages | None:
     """The messages, if the whole text spells a chat. A prompt that only quotes one stays a prompt."""
     if not OPENS_OBJECT.match(text) or ("role" not in text and "from" not in text):
         return None
@@ -49,7 +52,7 @@ def chat_in_text(text: str, name: str) -> list[dict[str, Any]] | None:
     return messages if _is_message(messages[0]) else None
 
 
-def _is_message(value: Any) -> bool:
+def _is_message(value: object) -> bool:
     return isinstance(value, dict) and (
         value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"}
     )

@@ -36,10 +36,8 @@ def read_delimited(path: Path, key: str) -> Iterator[tuple[str, dict[str, str | 
             if cells[0].strip() == header[0] and [cell.strip() for cell in cells] == header:
                 raise UserError(f"{path}, line {reader.line_num}: the header appears again. Remove it.")
             pairs = zip(header, cells, strict=False)
-            yield (
-                f"line {reader.line_num}",
-                {name: cell.replace("\r\n", "\n") or None for name, cell in pairs if name},
-            )
+            row = {name: cell.replace("\r\n", "\n") or None for name, cell in pairs if name}
+            yield f"line {reader.line_num}", row
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Check its double quotes.") from None
 
@@ -86,18 +84,22 @@ def _quotes_are_text(path: Path, header: list[str]) -> bool:
 
     # Every line is a whole row. See whether the file also makes sense with quoted cells.
     reader = csv.reader(lines(path), delimiter="\t", strict=True)
-    joined, has_quoted_tab, start = None, False, 1
+    joined = None  # the first and the last line of the first row that spans several
+    has_quoted_tab = False
+    start = 1
     try:
         for cells in reader:
-            if reader.line_num > start:
-                joined = joined or (start, reader.line_num)
-            has_quoted_tab = has_quoted_tab or any("\t" in cell for cell in cells)
+            if joined is None and reader.line_num > start:
+                joined = (start, reader.line_num)
+            if any("\t" in cell for cell in cells):
+                has_quoted_tab = True
             start = reader.line_num + 1
     except csv.Error:
         return True
     if joined:
+        first_line, last_line = joined
         raise UserError(
-            f"{path}, line {joined[0]}: a cell starts with a double quote that closes on line {joined[1]}, so "
+            f"{path}, line {first_line}: a cell starts with a double quote that closes on line {last_line}, so "
             "these lines may be one row or several. Put double quotes around the header's names if they are one "
             'row. If they are several, quote such cells as in CSV ("""a" for "a), or use JSON Lines.'
         )

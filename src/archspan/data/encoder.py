@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import transformers
 from PIL import Image
@@ -17,6 +16,7 @@ from archspan.chat.template import Template
 from archspan.config.schema import DataConfig
 from archspan.data.rows import Row
 from archspan.errors import UserError, suggest
+from archspan.types import HfConfig, HfProcessor, HfTokenizer
 
 NOT_FOR_THE_TOWER = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 REASONING_TAGS = ("<think>", "</think>")
@@ -30,15 +30,18 @@ class Encoder:
         sees_images: bool = False,
         stop_tokens: Sequence[str | int] = (),
     ) -> None:
-        self.config, self.template_name = config, config.chat_template or "The model's chat template"
+        self.config = config
+        self.template_name = config.chat_template or "The model's chat template"
         try:
             loader = transformers.AutoProcessor if sees_images else transformers.AutoTokenizer
-            self.templater = loader.from_pretrained(folder, trust_remote_code=False)
+            self.templater: HfTokenizer | HfProcessor = loader.from_pretrained(
+                folder, trust_remote_code=False
+            )
         except Exception as error:  # transformers raises many kinds
             reason = str(error).strip().partition("\n")[0]
             raise UserError(f"The tokenizer or processor in {folder} did not load: {reason}") from error
-        self.processor = self.templater if sees_images else None
-        self.tokenizer = self.templater.tokenizer if sees_images else self.templater
+        self.processor: HfProcessor | None = self.templater if sees_images else None
+        self.tokenizer: HfTokenizer = self.templater.tokenizer if sees_images else self.templater
         if not self.tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise UserError(f"{folder} has no tokenizer files. Copy them in from the base model.")
         if config.chat_template:
@@ -48,10 +51,12 @@ class Encoder:
                 raise UserError(f"data.chat_template cannot be read: {error}") from None
         self.templater.chat_template = self.templater.chat_template or self.tokenizer.chat_template
         self._check_processor_options()
-        model = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        self.vocab_size: int = model.get_text_config().vocab_size
+        model_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self.vocab_size: int = model_config.get_text_config().vocab_size
         self.chat = Renderer(Template(self.templater, sees_images, config.template_kwargs))
-        self.stop_ids = _stop_ids(folder, model, self.tokenizer) | set(map(self._stop_token, stop_tokens))
+        self.stop_ids = _stop_ids(folder, model_config, self.tokenizer) | set(
+            map(self._stop_token, stop_tokens)
+        )
         if config.string_prompts == "chat":
             self.stop_ids |= self._ends_of_turns()
         self.special = tuple(
@@ -85,7 +90,9 @@ class Encoder:
             grammar = self.chat.grammar({})
         except UserError:  # it is refused only by what needs its turns
             return set()
-        ends = [grammar.call_closer] if grammar.call_closer not in grammar.footer else []
+        ends = []
+        if grammar.call_closer not in grammar.footer:
+            ends.append(grammar.call_closer)
         tags = TAG.findall(grammar.final_footer)
         if not any(self._single_id(tag) in self.stop_ids for tag in tags):
             ends.append(tags[-1])
@@ -109,10 +116,11 @@ class Encoder:
 
     def _check_processor_options(self) -> None:
         known = self.processor.image_processor.valid_kwargs.__annotations__ if self.processor else {}
-        for name in self.config.processor_kwargs.keys() - known.keys():
-            raise UserError(
-                f"data.processor_kwargs: this model's processor has no {name}. {suggest(name, known)}"
-            )
+        for name in self.config.processor_kwargs:
+            if name not in known:
+                raise UserError(
+                    f"data.processor_kwargs: this model's processor has no {name}. {suggest(name, known)}"
+                )
 
     def is_raw(self, row: Row) -> bool:
         """Whether a string prompt is used as it is, and not as a user's message."""
@@ -128,7 +136,9 @@ class Encoder:
         # A template writes its own BOS. Raw text gets the tokenizer's, unless it has one already.
         bos = self.tokenizer.bos_token
         adds_bos = bos and self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
-        return Rendered(bos + row.text if adds_bos and not row.text.startswith(bos) else row.text)
+        if adds_bos and not row.text.startswith(bos):
+            return Rendered(bos + row.text)
+        return Rendered(row.text)
 
     def after_turn(self, prompt: Prompt, turn: Turn, stop_id: int | None, replies: Messages) -> list[int]:
         """The ids between a sampled turn and the model's next. Without a `stop_id`, the turn was cut off."""
@@ -138,8 +148,10 @@ class Encoder:
         ended_with = None if stop_id is None else self.decode([stop_id], special=True)
         before, text = self.chat.after_turn(system, turn, ended_with, replies, prompt.template_kwargs)
         # Some tokenizers put a space before a text's first word, so it is encoded after the tag that it follows.
-        skipped, ids = self.tokenize([before, before + text])
-        return ids[len(skipped) :] if ids[: len(skipped)] == skipped else self.tokenize([text])[0]
+        tag_ids, ids = self.tokenize([before, before + text])
+        if ids[: len(tag_ids)] == tag_ids:
+            return ids[len(tag_ids) :]
+        return self.tokenize([text])[0]
 
     def spoken(self, ids: Sequence[int]) -> str:
         """Sampled ids as text, without any special tokens but those around reasoning."""
@@ -161,16 +173,18 @@ class Encoder:
             raise UserError(
                 "SFT needs to know where each token lies, so the model must have a tokenizer.json."
             )
-        return [
-            (ids, chat.trained_tokens(encoded.encodings[index].offsets) if chat.trained else [])
-            for index, (chat, ids) in enumerate(zip(chats, encoded["input_ids"], strict=True))
-        ]
+        results = []
+        for index, (chat, ids) in enumerate(zip(chats, encoded["input_ids"], strict=True)):
+            trained = chat.trained_tokens(encoded.encodings[index].offsets) if chat.trained else []
+            results.append((ids, trained))
+        return results
 
-    def _encode(self, texts: Sequence[str]) -> Any:
+    def _encode(self, texts: Sequence[str]) -> "transformers.BatchEncoding":
         encoded = self.tokenizer(
             list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
         )
-        if (largest := max(map(max, filter(None, encoded["input_ids"])), default=0)) >= self.vocab_size:
+        largest = max((max(ids) for ids in encoded["input_ids"] if ids), default=0)
+        if largest >= self.vocab_size:
             raise UserError(
                 f"The tokenizer gives {self.decode([largest], special=True)!r} the id {largest}, but the model has "
                 f"only {self.vocab_size} embeddings. Use the model's own tokenizer, or resize its embeddings."
@@ -190,9 +204,8 @@ class Encoder:
             )
         except ValueError as error:
             raise UserError(f"the model's processor refuses its images: {error}") from None
-        return output["input_ids"][0].tolist(), {
-            k: v for k, v in output.items() if k not in NOT_FOR_THE_TOWER
-        }
+        vision_inputs = {name: tensor for name, tensor in output.items() if name not in NOT_FOR_THE_TOWER}
+        return output["input_ids"][0].tolist(), vision_inputs
 
     def image_tokens(self, size: tuple[int, int]) -> int:
         """How many tokens an image of this size adds to its one mark."""
@@ -203,19 +216,27 @@ class Encoder:
         return self._image_tokens[size]
 
     def check_marks(self, text: str, count: int) -> None:
-        mark = str(self.processor.image_token) if self.processor else None
-        if mark and (text.count(mark) != count or (mark != "<image>" and not count and "<image>" in text)):
+        if not self.processor:
+            return
+        mark = str(self.processor.image_token)
+        # A row's own <image> becomes the model's mark only if the row has images.
+        has_stray_mark = count == 0 and "<image>" in text
+        if text.count(mark) != count or has_stray_mark:
             raise UserError(
                 f"it has {count} images for {max(text.count(mark), text.count('<image>'))} image marks."
             )
 
 
-def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> frozenset[int]:
+def _stop_ids(folder: Path, config: HfConfig, tokenizer: HfTokenizer) -> frozenset[int]:
     """Every id that the model, its generation config or its tokenizer calls an end."""
     holders = [tokenizer, config, config.get_text_config()]
     if (folder / "generation_config.json").exists():
         holders.append(transformers.GenerationConfig.from_pretrained(folder))
-    ends = [getattr(holder, "eos_token_id", None) for holder in holders]
-    return frozenset(
-        one for end in ends if end is not None for one in (end if isinstance(end, list) else [end])
-    )
+    stop_ids: set[int] = set()
+    for holder in holders:
+        eos = getattr(holder, "eos_token_id", None)
+        if isinstance(eos, list):
+            stop_ids.update(eos)
+        elif eos is not None:
+            stop_ids.add(eos)
+    return frozenset(stop_ids)

@@ -126,11 +126,11 @@ def _saved_files(folder: Path, split: str | None, default_split: str) -> list[Da
         else:
             raise UserError(f"{folder} is one data set, with no splits. Leave out :{split}.")
         # Only the listed shards: `map` and `filter` leave their caches in the same folder.
-        return [
-            DataFile(part / shard["filename"], folder)
-            for part in parts
-            for shard in json.loads((part / "state.json").read_bytes())["_data_files"]
-        ]
+        files = []
+        for part in parts:
+            shards = json.loads((part / "state.json").read_bytes())["_data_files"]
+            files += [DataFile(part / shard["filename"], folder) for shard in shards]
+        return files
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder} is not as save_to_disk wrote it: {error!r}") from None
 

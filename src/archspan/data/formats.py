@@ -6,13 +6,13 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from archspan.data.delimited import read_delimited
 from archspan.data.text import DECOMPRESSORS, lines, open_bytes, open_text, refuse_nul, uncompressed_name
 from archspan.errors import UserError, some
+from archspan.types import JsonObject, JsonValue
 
-Rows = Iterator[tuple[str, Any]]  # where each row is, in the file's own terms, and the row
+Rows = Iterator[tuple[str, JsonValue]]  # where each row is, in the file's own terms, and the row
 
 MAX_JSON_CHARACTERS = 256 << 20
 
@@ -36,11 +36,11 @@ def read_file(path: Path, key: str) -> Rows:
         raise UserError(f"{path} cannot be read: {error}") from None
 
 
-def numbered(rows: Iterable[Any]) -> Rows:
+def numbered(rows: Iterable[JsonValue]) -> Rows:
     return ((f"row {number}", row) for number, row in enumerate(rows))
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _no_repeats(pairs: list[tuple[str, JsonValue]]) -> JsonObject:
     values = dict(pairs)
     if len(values) < len(pairs):
         names = [name for name, _ in pairs]
@@ -51,7 +51,7 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(object_pairs_hook=_no_repeats)
 
 
-def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
+def _parse_json(text: str, path: Path, line: int | None = None) -> JsonValue:
     try:
         return DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -64,7 +64,8 @@ def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
         raise UserError(f"{path}, {place}: not valid JSON ({error.msg}) at {at}.{hint}") from None
     except (ValueError, RecursionError) as error:
         reason = "it nests too deeply" if isinstance(error, RecursionError) else error
-        raise UserError(f"{path}{f', line {line}' if line else ''}: {reason}.") from None
+        where = f"{path}, line {line}" if line else path
+        raise UserError(f"{where}: {reason}.") from None
 
 
 def _starts_with_list(path: Path) -> bool:

@@ -110,7 +110,7 @@ def read_bytes(image: Reference) -> bytes:
 def measure(image: Reference, config: DataConfig) -> tuple[int, int]:
     """Width and height as seen. It checks that the file is whole without keeping any pixels."""
     with _opened(image, config) as picture:
-        size = picture.size
+        width, height = picture.size
         # A PNG's EXIF block may follow its pixels, and asking for it would decode them.
         has_exif = picture.format != "PNG" or "exif" in picture.info
         sideways = (
@@ -124,7 +124,7 @@ def measure(image: Reference, config: DataConfig) -> tuple[int, int]:
             picture.load()
         else:
             picture.verify()
-    return size[::-1] if sideways else size
+    return (height, width) if sideways else (width, height)
 
 
 def decode(image: Reference, config: DataConfig) -> Image.Image:

@@ -1,14 +1,13 @@
 """A row's chat, brought to the form that templates take."""
 
 from pathlib import Path
-from typing import Any
 
+from archspan.chat.messages import ContentPart, Message
 from archspan.config.schema import DataConfig
 from archspan.data.cells import parse_cell
 from archspan.data.images import Reference, reference
 from archspan.errors import UserError, some
-
-Message = dict[str, Any]
+from archspan.types import JsonObject, JsonValue
 
 IMAGE_MARK = "<image>"
 NO_VIDEO = "it has a video, and video is not supported. Give frames as images."
@@ -26,13 +25,13 @@ VALUE_KEYS = frozenset(("arguments", "default", "const", "enum", "examples"))
 IN_PLACE_OF_CONTENT = ("tool_calls", "reasoning_content", "thinking")
 
 
-def without_padding(value: Any) -> Any:
+def without_padding(value: JsonValue) -> JsonValue:
     """Tables and API dumps give every message and tool the keys of all, and templates test for a key."""
     if isinstance(value, list):
         return [without_padding(item) for item in value]
     if not isinstance(value, dict):
         return value
-    kept: dict[str, Any] = {}
+    kept: JsonObject = {}
     for key, item in value.items():
         if item is None:
             if key in ("default", "const"):
@@ -44,7 +43,7 @@ def without_padding(value: Any) -> Any:
     return kept
 
 
-def read_messages(prompt: Any, system: Any, name: str) -> list[Message]:
+def read_messages(prompt: object, system: object, name: str) -> list[Message]:
     """`system` is the row's column of that name, in which ShareGPT's rows keep their system prompt."""
     if not isinstance(prompt, list) or not all(isinstance(message, dict) for message in prompt):
         hint = ""
@@ -95,24 +94,26 @@ def place_images(
     messages: list[Message], column: list[Reference], folder: Path, config: DataConfig
 ) -> list[Reference]:
     """Makes each content text, or text and image parts. Gives the images in their order."""
-    slots: list[Reference | None] = []  # None takes the next image of the column
+    placed: list[Reference | None] = []  # for each image part; None takes the next image of the column
     for message in messages:
         if not column and isinstance(message["content"], str):
             continue
-        parts: list[dict[str, Any]] = []
+        parts: list[ContentPart] = []
         for part in _as_parts(message["content"]):
             kind = part.get("type") if isinstance(part, dict) else None
             if kind == "text" and isinstance(part.get("text"), str):
-                for index, text in enumerate(part["text"].split(IMAGE_MARK) if column else [part["text"]]):
-                    if index:
+                # Without images, a mark is only text.
+                pieces = part["text"].split(IMAGE_MARK) if column else [part["text"]]
+                for index, text in enumerate(pieces):
+                    if index > 0:  # a mark stood before this piece
                         parts.append({"type": "image"})
-                        slots.append(None)
+                        placed.append(None)
                     if text:
                         parts.append({"type": "text", "text": text})
             elif kind in ("image", "image_url"):
                 parts.append({"type": "image"})
                 has_image = part.keys() - {"type", "text", "index"}
-                slots.append(reference(part, folder, config) if has_image else None)
+                placed.append(reference(part, folder, config) if has_image else None)
             elif kind in ("video", "video_url"):
                 raise UserError(NO_VIDEO)
             else:
@@ -120,20 +121,21 @@ def place_images(
         is_text = all(part["type"] == "text" for part in parts)
         message["content"] = "".join(part["text"] for part in parts) if is_text else parts
 
-    if column and not slots:  # TRL's rows have no marks
+    if column and not placed:  # TRL's rows have no marks
         for message in messages:
             if message["role"] == "user":
-                message["content"] = [*({"type": "image"} for _ in column), *_as_parts(message["content"])]
+                image_parts = [{"type": "image"} for _ in column]
+                message["content"] = image_parts + _as_parts(message["content"])
                 return column
-    if slots.count(None) != len(column):
+    if placed.count(None) != len(column):
         raise UserError(
-            f"it has {len(column)} images for {slots.count(None)} {IMAGE_MARK} marks or image parts."
+            f"it has {len(column)} images for {placed.count(None)} {IMAGE_MARK} marks or image parts."
         )
     remaining = iter(column)
-    return [next(remaining) if slot is None else slot for slot in slots]
+    return [next(remaining) if image is None else image for image in placed]
 
 
-def _as_parts(content: str | list[Any]) -> list[Any]:
+def _as_parts(content: str | list[ContentPart]) -> list[ContentPart]:
     if isinstance(content, list):
         return content
     return [{"type": "text", "text": content}] if content else []

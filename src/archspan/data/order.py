@@ -13,5 +13,10 @@ def _permutation(size: int, seed: int, epoch: int) -> numpy.ndarray:
 
 def rows_at(position: int, count: int, size: int, seed: int, shuffle: bool) -> list[int]:
     """The `count` indices that follow the first `position` ones. A batch may span epochs."""
-    places = (divmod(place, size) for place in range(position, position + count))
-    return [int(_permutation(size, seed, epoch)[index]) if shuffle else index for epoch, index in places]
+    rows = []
+    for place in range(position, position + count):
+        epoch, index = divmod(place, size)
+        if shuffle:
+            index = int(_permutation(size, seed, epoch)[index])
+        rows.append(index)
+    return rows

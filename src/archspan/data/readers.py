@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from archspan.data.folders import DataFile, folder_files, glob_files
 from archspan.data.formats import Rows, is_readable, numbered, read_file
 from archspan.data.tasks import TASKS
 from archspan.errors import UserError, suggest
+from archspan.types import JsonObject
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:]+){0,2}")
 IMAGE_FOLDER_COLUMNS = {"file_name": "image", "file_names": "images"}
@@ -52,7 +52,10 @@ def read_parts(source: str, key: str, default_split: str) -> list[Part]:
 def _split_source(source: str) -> tuple[str, str | None, str | None]:
     """The parts of `name[[:config]:split]`."""
     name, *rest = source.split(":")
-    return name, ":".join(rest[:-1]) or None, rest[-1] if rest else None
+    if not rest:
+        return name, None, None
+    *config, split = rest
+    return name, ":".join(config) or None, split
 
 
 def _local_files(source: str, default_split: str) -> list[DataFile] | None:
@@ -72,10 +75,12 @@ def _local_files(source: str, default_split: str) -> list[DataFile] | None:
 
 
 def _file_part(file: DataFile, key: str) -> Part:
-    origin, rows = file.origin.absolute(), read_file(file.path, key)
+    origin = file.origin.absolute()
+    rows = read_file(file.path, key)
     if origin.stem == "metadata":
         rows = _with_image_columns(rows)
-    return Part(str(file.path), origin.name if file.saved_in else origin.stem, origin.parent, rows)
+    data_source = origin.name if file.saved_in else origin.stem
+    return Part(str(file.path), data_source, origin.parent, rows)
 
 
 def _with_image_columns(rows: Rows) -> Rows:
@@ -87,12 +92,12 @@ def _with_image_columns(rows: Rows) -> Rows:
         yield place, row
 
 
-def _names_images(value: Any) -> bool:
+def _names_images(value: object) -> bool:
     names = value if isinstance(value, list) else [value]
     return all(re.search(r"(?i)\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", str(name)) for name in names)
 
 
-def _hub(source: str, key: str, default_split: str) -> Iterator[dict[str, Any]]:
+def _hub(source: str, key: str, default_split: str) -> Iterator[JsonObject]:
     import datasets
 
     from archspan.data.arrow import arrow_rows

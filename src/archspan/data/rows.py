@@ -1,15 +1,17 @@
 """verl's and TRL's rows, brought to one form."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from archspan.chat.messages import Messages, Options
 from archspan.config.schema import DataConfig
 from archspan.data.cells import chat_in_text, parse_cell
 from archspan.data.images import Reference, reference
 from archspan.data.messages import NO_VIDEO, place_images, read_messages, without_padding
 from archspan.errors import UserError, some, suggest
+from archspan.types import JsonObject, JsonValue, Task
 
 MAX_DEPTH = 32
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
@@ -22,14 +24,14 @@ SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass
 class Row:
-    messages: list[dict[str, Any]]
-    text: str | None = None  # the prompt, if the row gave it as a plain string
-    images: list[Reference] = field(default_factory=list)
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
-    task: dict[str, Any] = field(default_factory=dict)
+    messages: Messages
+    text: str | None  # the prompt, if the row gave it as a plain string
+    images: list[Reference]
+    template_kwargs: Options
+    task: Task
 
 
-def parse_row(row: Any, folder: Path, config: DataConfig) -> Row:
+def parse_row(row: object, folder: Path, config: DataConfig) -> Row:
     """Errors leave out where the row is; the caller adds that."""
     if not isinstance(row, dict):
         raise UserError(f"a row must be an object with a {config.prompt_key!r} key, not {row!r:.60}.")
@@ -51,26 +53,35 @@ def parse_row(row: Any, folder: Path, config: DataConfig) -> Row:
     else:
         messages = read_messages(prompt, row.get("system"), config.prompt_key)
     given = columns.get(config.image_key) or columns.get("image") or []
-    column = [reference(image, folder, config) for image in (given if isinstance(given, list) else [given])]
-    pictures = place_images(messages, column, folder, config)
-    text = prompt if is_text and not pictures else None
-    return Row(messages, text, pictures, _template_kwargs(columns), _task(row, columns, config))
+    if not isinstance(given, list):
+        given = [given]
+    image_column = [reference(image, folder, config) for image in given]
+    images = place_images(messages, image_column, folder, config)
+    text = prompt if is_text and not images else None
+    return Row(messages, text, images, _template_kwargs(columns), _task(row, columns, config))
 
 
-def check_answer(answer: Any) -> None:
+def check_answer(answer: object) -> None:
     """NaN equals nothing, so that every response would score 0."""
     if isinstance(answer, float) and math.isnan(answer):
         raise UserError(
             "its answer is or holds NaN, which is how pandas writes a missing value. Fill it in or remove the row."
         )
-    if isinstance(answer, dict | list):
-        for value in answer.values() if isinstance(answer, dict) else answer:
-            check_answer(value)
+    for value in _children(answer):
+        check_answer(value)
 
 
-def _parsed_cells(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
+def _children(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list):
+        return value
+    return ()
+
+
+def _parsed_cells(row: JsonObject, config: DataConfig) -> JsonObject:
     """The columns that must be lists or objects, where the row has them as text."""
-    parsed: dict[str, Any] = {}
+    parsed: JsonObject = {}
     for name, value in row.items():
         if not isinstance(value, str):
             continue
@@ -84,21 +95,16 @@ def _parsed_cells(row: dict[str, Any], config: DataConfig) -> dict[str, Any]:
     return parsed
 
 
-def _check_depth(row: dict[str, Any]) -> None:
-    level: list[Any] = [row]
+def _check_depth(row: JsonObject) -> None:
+    level: list[object] = [row]
     for _ in range(MAX_DEPTH):
-        level = [
-            value
-            for outer in level
-            for value in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(value, (dict, list))
-        ]
+        level = [child for parent in level for child in _children(parent) if isinstance(child, (dict, list))]
         if not level:
             return
     raise UserError(f"it nests deeper than {MAX_DEPTH} levels.")
 
 
-def _template_kwargs(columns: dict[str, Any]) -> dict[str, Any]:
+def _template_kwargs(columns: JsonObject) -> Options:
     variables = {key: columns[key] for key in ("tools", "enable_thinking") if columns.get(key) is not None}
     if isinstance(switch := variables.get("enable_thinking"), str):  # a CSV's "False" would count as true
         if switch.strip().lower() not in SWITCHES:
@@ -119,12 +125,14 @@ def _template_kwargs(columns: dict[str, Any]) -> dict[str, Any]:
     return variables
 
 
-def _tool(tool: Any) -> Any:
+def _tool(tool: JsonValue) -> JsonValue:
     """Tools of different shapes are often stored each as its own JSON text."""
-    return parse_cell(tool, "tool") if isinstance(tool, str) and tool.lstrip().startswith("{") else tool
+    if isinstance(tool, str) and tool.lstrip().startswith("{"):
+        return parse_cell(tool, "tool")
+    return tool
 
 
-def _task(row: dict[str, Any], columns: dict[str, Any], config: DataConfig) -> dict[str, Any]:
+def _task(row: JsonObject, columns: JsonObject, config: DataConfig) -> Task:
     """`columns` is the row with its cells parsed. Other columns reach the reward as they are in `row`."""
     extra = columns.get("extra_info") or {}
     if not isinstance(extra, dict):
@@ -138,7 +146,7 @@ def _task(row: dict[str, Any], columns: dict[str, Any], config: DataConfig) -> d
     }
 
 
-def _answer(row: dict[str, Any], config: DataConfig) -> Any:
+def _answer(row: JsonObject, config: DataConfig) -> JsonValue:
     if config.answer_key:
         if config.answer_key not in row:
             raise UserError(f"there is no column {config.answer_key!r}. {suggest(config.answer_key, row)}")

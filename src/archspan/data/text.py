@@ -7,7 +7,7 @@ import lzma
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import BinaryIO, TextIO, cast
 
 from archspan.errors import UserError
 
@@ -20,7 +20,7 @@ def _open_with_arrow(codec: str, path: Path) -> BinaryIO:
     return pyarrow.input_stream(path, compression=codec)
 
 
-DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[Path], BinaryIO | io.BufferedIOBase]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -35,7 +35,9 @@ def uncompressed_name(path: Path) -> Path:
 
 def open_bytes(path: Path) -> BinaryIO:
     decompress = DECOMPRESSORS.get(path.suffix.lower())
-    return decompress(path) if decompress else path.open("rb")
+    if decompress is None:
+        return path.open("rb")
+    return cast(BinaryIO, decompress(path))
 
 
 def open_text(path: Path, newline: str | None = None) -> TextIO:
