@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING
 
 from archspan.rewards.numbers import LATEX_SEPARATOR, TIMES_TEN, ascii_minus
+
+if TYPE_CHECKING:
+    import sympy
 
 # Without braces a box takes a number, a command or one letter, so that prose about \boxed is no answer.
 BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*(?=[-{\d\\]|[a-zA-Z]\b)")
@@ -64,7 +67,9 @@ def _readings(answer: object) -> list[str]:
     text = re.sub(rf"(?<=\d)(?:{LATEX_SEPARATOR})(?=\d{{3}}(?!\d))", "", text)
     text = POWER_OF_TEN.sub(_in_digits, text)
     plain = E_NOTATION.sub(_in_digits, text)
-    return [plain, text] if plain != text and re.search(r"\de[-+]", text) else [plain]
+    if plain != text and re.search(r"\de[-+]", text):
+        return [plain, text]
+    return [plain]
 
 
 def _decimals_written(reading: str) -> int:
@@ -76,7 +81,7 @@ def _in_digits(number: re.Match[str]) -> str:
     return f"{number['before']}{value:f}"
 
 
-def _tolerances(parsed: list[Any]) -> tuple[int, int]:
+def _tolerances(parsed: list[object]) -> tuple[int, int]:
     """math-verify's are absolute, so that all small numbers would be equal. These shrink with the numbers."""
     import sympy
 
@@ -88,7 +93,7 @@ def _tolerances(parsed: list[Any]) -> tuple[int, int]:
     )
 
 
-def _constants(expression: Any) -> Iterator[Any]:
+def _constants(expression: object) -> Iterator["sympy.Expr"]:
     """The largest parts that have no variable."""
     import sympy
 
@@ -102,7 +107,7 @@ def _constants(expression: Any) -> Iterator[Any]:
             yield from _constants(argument)
 
 
-def _leading_zeros(constant: Any) -> int:
+def _leading_zeros(constant: "sympy.Expr") -> int:
     import sympy
 
     try:

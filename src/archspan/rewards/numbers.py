@@ -33,7 +33,11 @@ def value_of(number: re.Match[str]) -> Fraction:
     digits = re.sub(r"[^\d.]", "", number["digits"])
     value = Fraction(Decimal(f"{digits}e{ascii_minus(number['exponent'] or '0')}"))
     value /= Fraction(Decimal(number["denominator"] or 1))
-    return -value if bool(number["minus"]) != bool(number["inner_minus"]) else value
+    if number["minus"]:
+        value = -value
+    if number["inner_minus"]:  # as in \frac{-1}{2}
+        value = -value
+    return value
 
 
 def expected_number(ground_truth: object) -> Fraction:

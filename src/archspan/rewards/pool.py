@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from archspan.children import Service
 from archspan.config.schema import RewardConfig
 from archspan.errors import UserError
+from archspan.types import JsonObject
 
 LOAD_TIMEOUT_S = 300
 
@@ -33,6 +34,7 @@ class _Process:
         return self.required
 
     def receive(self, timeout_s: float) -> Any:
+        """Whatever `rewards.process.serve` sends next."""
         try:
             return self.child.receive(timeout_s)
         except EOFError:
@@ -47,7 +49,9 @@ class RewardPool:
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
         self.threads = ThreadPoolExecutor(config.workers)
-        self.processes = {_Process(config) for _ in range(config.workers if config.functions else 0)}
+        self.processes: set[_Process] = set()
+        if config.functions:
+            self.processes = {_Process(config) for _ in range(config.workers)}
         self.idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
         self.closed = False
         self.required: set[str] = set()
@@ -61,10 +65,10 @@ class RewardPool:
                 raise UserError(f"The reward could not be loaded. {error}") from error
             raise
 
-    def submit(self, arguments: dict[str, Any]) -> Future[Score]:
+    def submit(self, arguments: JsonObject) -> Future[Score]:
         return self.threads.submit(self._score, arguments)
 
-    def _score(self, arguments: dict[str, Any]) -> Score:
+    def _score(self, arguments: JsonObject) -> Score:
         if not self.config.functions:  # a reward model gives the whole score
             return Score(0.0, {}, None)
         process = self.idle.get()
