@@ -3,20 +3,21 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from archspan.config.load import parse_yaml, read_sections
 from archspan.errors import UserError
+from archspan.types import JsonObject, JsonValue
 from archspan.verl.keys import find
 
 STOCK_CONFIGS = {"ppo_trainer": {}, "ppo_megatron_trainer": {"model_engine": "megatron"}}
 REFERENCE = re.compile(r"\$\{([^}]*)\}")
 
 
-def parse(arguments: Sequence[str]) -> dict[str, Any]:
+def parse(arguments: Sequence[str]) -> JsonObject:
     """Each dotted key that was given, with its value. A later one wins."""
-    options, remaining = {"--config-path": ".", "--config-name": "ppo_trainer"}, iter(arguments)
-    overrides: dict[str, Any] = {}
+    options = {"--config-path": ".", "--config-name": "ppo_trainer"}
+    remaining = iter(arguments)
+    overrides: JsonObject = {}
     for argument in remaining:
         key, separator, text = argument.partition("=")
         key = {"-cp": "--config-path", "-cn": "--config-name"}.get(key, key)
@@ -31,14 +32,18 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     return {key: _resolved(key, value, values) for key, value in values.items()}
 
 
-def _value(text: str, key: str) -> Any:
+def _value(text: str, key: str) -> JsonValue:
     if text.startswith("{"):
         text = re.sub(r"([{,]\s*\w+):(?=\S)", r"\1: ", text)  # Hydra needs no space after the colon
     is_plain = not text.startswith(("[", "{", "'", '"')) and not re.fullmatch(r"[\w.+-]*", text)
-    return text if is_plain else None if text == "None" else parse_yaml(text, key)
+    if is_plain:
+        return text
+    if text == "None":
+        return None
+    return parse_yaml(text, key)
 
 
-def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _flatten(key: str, value: JsonValue) -> Iterator[tuple[str, JsonValue]]:
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _flatten(f"{key}.{name}" if key else str(name), inner)
@@ -46,13 +51,14 @@ def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _config_file(folder: Path, name: str) -> dict[str, Any]:
+def _config_file(folder: Path, name: str) -> JsonObject:
     """One of verl's own, or a user's file that builds on one."""
     name = name.removesuffix(".yaml")
     if name in STOCK_CONFIGS:
         return dict(STOCK_CONFIGS[name])
     path = folder.expanduser() / f"{name}.yaml"
-    sections, values = read_sections(path), {}
+    sections = read_sections(path)
+    values: JsonObject = {}
     sections.pop("hydra", None)
     for base in sections.pop("defaults", ()):
         if base == {"override model_engine": "megatron"}:
@@ -64,8 +70,8 @@ def _config_file(folder: Path, name: str) -> dict[str, Any]:
     return values | dict(_flatten("", sections))
 
 
-def _resolved(key: str, value: Any, values: dict[str, Any]) -> Any:
-    def look_up(found: re.Match[str]) -> Any:
+def _resolved(key: str, value: JsonValue, values: JsonObject) -> JsonValue:
+    def look_up(found: re.Match[str]) -> JsonValue:
         target = values.get(found[1], getattr(find(found[1]), "default", None))
         if target is None or "${" in str(target):
             raise UserError(

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any
+
+from archspan.types import JsonValue
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Same:
 
     pattern: str
     native: str
-    default: Any = None
+    default: JsonValue = None
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Read:
 
     pattern: str
     meaning: str
-    default: Any = None
+    default: JsonValue = None
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Only:
     """Refused, unless it has one of these values."""
 
     pattern: str
-    allowed: tuple[Any, ...]
+    allowed: tuple[object, ...]
     reason: str
 
 
@@ -272,12 +273,16 @@ def spellings(pattern: str) -> tuple[str, ...]:
     choice = re.search(r"\{([^{}]*)\}", pattern)
     if choice is None:
         return (pattern.replace("~", "actor_rollout_ref"),)
-    options = (
-        pattern[: choice.start()] + option + pattern[choice.end() :] for option in choice[1].split(",")
-    )
-    return tuple(dict.fromkeys(spelling for option in options for spelling in spellings(option)))
+    before, after = pattern[: choice.start()], pattern[choice.end() :]
+    names: list[str] = []
+    for option in choice[1].split(","):
+        names += spellings(before + option + after)
+    return tuple(dict.fromkeys(names))
 
 
 def find(key: str) -> Key | None:
     rows: tuple[Key, ...] = (*TRANSLATED, *REFUSED, *HINTS)
-    return next((row for row in rows if any(fnmatchcase(key, one) for one in spellings(row.pattern))), None)
+    for row in rows:
+        if any(fnmatchcase(key, name) for name in spellings(row.pattern)):
+            return row
+    return None

@@ -45,8 +45,7 @@ def verl_metrics(config: Config, metrics: dict[str, float]) -> dict[str, float]:
     for key, value in metrics.items():
         if found := re.fullmatch(r"val/(.+)/([^/]+)/mean", key):
             source, name = found.groups()
-            is_core = name == ("acc" if f"val/{source}/acc/mean" in metrics else "reward")
-            named[f"val-{'core' if is_core else 'aux'}/{source}/{name}/mean@{config.rollout.val_samples}"] = (
-                value
-            )
+            core_name = "acc" if f"val/{source}/acc/mean" in metrics else "reward"
+            section = "val-core" if name == core_name else "val-aux"
+            named[f"{section}/{source}/{name}/mean@{config.rollout.val_samples}"] = value
     return named

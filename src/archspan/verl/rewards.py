@@ -1,14 +1,12 @@
 """Without a reward function, verl picks one by the row's `data_source`."""
 
-from typing import Any
-
 from archspan.rewards import builtin
 
 MATH_SETS = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
 DAPO_SETS = ("math", "math_dapo", "math_dapo_reasoning")
 
 
-def by_data_source(data_source: str, solution_str: str, ground_truth: Any) -> float | dict[str, float]:
+def by_data_source(data_source: str, solution_str: str, ground_truth: object) -> float | dict[str, float]:
     if data_source == "openai/gsm8k":
         return builtin.gsm8k(solution_str, ground_truth)
     if data_source in MATH_SETS:
