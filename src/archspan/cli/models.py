@@ -1,17 +1,17 @@
 """Commands that check and convert models."""
 
 import json
-import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from archspan.cli.output import print_table
 from archspan.cli.runs import AsJson
-from archspan.config.layout import Layout
+from archspan.config.layout import Layout, fewest_replicas
 from archspan.files import import_file, require_empty
+from archspan.types import JsonObject
 
 app = typer.Typer()
 
@@ -46,8 +46,9 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Compare Megatron with transformers on a model and a layout."""
-    fewest = max(1, ep * etp // (math.gcd(ep * etp, tp * cp) or 1))
-    layout = Layout(fewest if dp is None else dp, tp, pp, vpp, cp, ep, etp)
+    if dp is None:
+        dp = fewest_replicas(tp, cp, ep, etp)
+    layout = Layout(dp, tp, pp, vpp, cp, ep, etp)
     from archspan.verify import verify_model
 
     checks = verify_model(model, layout, shrink, families or [])
@@ -56,11 +57,11 @@ def verify(
         listed = [asdict(check) | {"passed": check.passed} for check in checks]
         print(json.dumps({"passed": passed, "layout": asdict(layout), "checks": listed}, indent=2))
     else:
-        rows = [
-            (c.name, "ok" if c.passed else "FAILED", f"{c.error:.1e}", f"{c.limit:.0e}", c.where)
-            for c in checks
-        ]
-        print_table([("check", "result", "error", "limit", "where"), *rows])
+        rows = [("check", "result", "error", "limit", "where")]
+        for check in checks:
+            result = "ok" if check.passed else "FAILED"
+            rows.append((check.name, result, f"{check.error:.1e}", f"{check.limit:.0e}", check.where))
+        print_table(rows)
     raise typer.Exit(0 if passed else 1)
 
 
@@ -71,14 +72,13 @@ def inspect(model: Model, families: Families = None, as_json: AsJson = False) ->
     from archspan.bridge.architecture import Architecture
     from archspan.bridge.source import Source
 
-    summary: dict[str, Any] = Architecture(Source(model, weights=False).folder).summary()
+    summary: JsonObject = Architecture(Source(model, weights=False).folder).summary()
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
-        megatron = summary.pop("megatron_config")
-        print_table(
-            [*summary.items(), ("megatron_config", ""), *((f"  {k}", v) for k, v in megatron.items())]
-        )
+        megatron_config = summary.pop("megatron_config")
+        indented = [(f"  {name}", value) for name, value in megatron_config.items()]
+        print_table([*summary.items(), ("megatron_config", ""), *indented])
 
 
 @app.command()
@@ -117,5 +117,8 @@ def export(
     from archspan.bridge.convert import to_hugging_face, to_peft
 
     bridge = AutoBridge.from_pretrained(checkpoint, any_family=True)
-    to_peft(bridge, out) if adapter else to_hugging_face(bridge, out, dtype and getattr(torch, dtype))
+    if adapter:
+        to_peft(bridge, out)
+    else:
+        to_hugging_face(bridge, out, getattr(torch, dtype) if dtype else None)
     print(f"Wrote {out}.")

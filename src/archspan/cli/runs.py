@@ -38,16 +38,20 @@ def _status_of_signal() -> Iterator[None]:
 def train(config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Train with reinforcement learning. The same command resumes a run."""
     with _status_of_signal():
-        api.dry_run(config, *overrides or ()) if dry_run else api.train(config, *overrides or ())
+        if dry_run:
+            api.dry_run(config, *overrides or ())
+        else:
+            api.train(config, *overrides or ())
 
 
 @app.command()
 def sft(config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Fine-tune on chats. The same command resumes a run."""
     with _status_of_signal():
-        api.dry_run(config, *overrides or (), supervised=True) if dry_run else api.sft(
-            config, *overrides or ()
-        )
+        if dry_run:
+            api.dry_run(config, *overrides or (), supervised=True)
+        else:
+            api.sft(config, *overrides or ())
 
 
 @app.command()

@@ -3,14 +3,14 @@
 import glob
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from archspan.files import split_function
 
 
-def _no_truth_value(value: Any) -> Any:
+def _no_truth_value(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
@@ -36,11 +36,17 @@ def _absolute_data(name: str) -> str:
 
 def _absolute_function(spec: str) -> str:
     path, name = split_function(spec)
-    return _absolute(path) + (f":{name}" if name else "") if path.endswith((".py", ".yaml", ".yml")) else spec
+    if not path.endswith((".py", ".yaml", ".yml")):
+        return spec
+    return f"{_absolute(path)}:{name}" if name else _absolute(path)
 
 
-def _listed(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) else value
+def _listed(value: object) -> object:
+    if value is None:
+        return []
+    if isinstance(value, str):
+        return [value]
+    return value
 
 
 Number = BeforeValidator(_no_truth_value)

@@ -1,8 +1,16 @@
 """How a model is spread over ranks. A plain dataclass, so that the bridge needs no pydantic."""
 
+import math
 from dataclasses import asdict, dataclass
 
 from archspan.errors import UserError
+
+
+def fewest_replicas(tp: int, cp: int, ep: int, etp: int) -> int:
+    """The smallest dp at which ep*etp divides dp*tp*cp."""
+    if min(tp, cp, ep, etp) < 1:  # Layout refuses these by name
+        return 1
+    return ep * etp // math.gcd(ep * etp, tp * cp)
 
 
 @dataclass(frozen=True)
@@ -23,10 +31,13 @@ class Layout:
                 raise UserError(f"parallel.{name} is {size}. It must be 1 or more.")
         if self.vpp > 1 and self.pp == 1:
             raise UserError(f"vpp={self.vpp} interleaves pipeline stages. Set pp to 2 or more, or vpp to 1.")
-        stage, experts = self.dp * self.tp * self.cp, self.ep * self.etp
-        if stage % experts:
-            dp = next(dp for dp in range(1, experts + 1) if dp * self.tp * self.cp % experts == 0)
-            raise UserError(f"ep*etp ({experts}) must divide dp*tp*cp ({stage}). dp={dp} would work.")
+        stage_ranks = self.dp * self.tp * self.cp
+        expert_ranks = self.ep * self.etp
+        if stage_ranks % expert_ranks != 0:
+            dp = fewest_replicas(self.tp, self.cp, self.ep, self.etp)
+            raise UserError(
+                f"ep*etp ({expert_ranks}) must divide dp*tp*cp ({stage_ranks}). dp={dp} would work."
+            )
 
     @property
     def ranks(self) -> int:

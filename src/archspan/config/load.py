@@ -1,15 +1,17 @@
 """A YAML file and `key=value` overrides become a checked config."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from archspan.errors import UserError, suggest
+from archspan.types import JsonObject, JsonValue
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
@@ -24,7 +26,7 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, JsonValue]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -40,18 +42,16 @@ _Loader.add_implicit_resolver(
 )
 
 
-def load_config[C: BaseModel](
-    kind: type[C], source: Path | dict[str, Any], overrides: Iterable[str] = ()
-) -> C:
+def load_config[C: BaseModel](kind: type[C], source: Path | JsonObject, overrides: Iterable[str] = ()) -> C:
     values = read_sections(source) if isinstance(source, Path) else dict(source)
     for override in overrides:
         _apply(values, override, kind)
     return validate(kind, values)
 
 
-def validate[C: BaseModel](kind: type[C], values: dict[str, Any]) -> C:
+def validate[C: BaseModel](kind: type[C], values: JsonObject) -> C:
     # An absent or empty section is taken as {}, so that the message names the key that it lacks.
-    required: dict[str, Any] = {name: {} for name, field in kind.model_fields.items() if field.is_required()}
+    required: JsonObject = {name: {} for name, field in kind.model_fields.items() if field.is_required()}
     values = required | {
         name: value for name, value in values.items() if value is not None or name not in kind.model_fields
     }
@@ -72,7 +72,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?$"), None)
 
 
-def read_sections(path: Path) -> dict[str, Any]:
+def read_sections(path: Path) -> JsonObject:
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     if path.stat().st_size > MAX_BYTES:
@@ -83,7 +83,7 @@ def read_sections(path: Path) -> dict[str, Any]:
     return values or {}
 
 
-def parse_yaml(text: bytes | str, where: str) -> Any:
+def parse_yaml(text: bytes | str, where: str) -> JsonValue:
     try:
         _check_size(yaml.compose(text, _Loader), where)
         return yaml.load(text, _Loader)
@@ -99,51 +99,55 @@ def parse_yaml(text: bytes | str, where: str) -> Any:
 def _check_size(root: yaml.Node | None, where: str) -> None:
     """Aliases can make a small file expand without bound."""
 
-    def walk(node: Any, depth: int) -> Iterator[None]:
-        if depth > MAX_DEPTH:
-            raise RecursionError
-        yield
-        if isinstance(node, yaml.CollectionNode):
-            for child in node.value:
-                for part in child if isinstance(child, tuple) else (child,):
-                    yield from walk(part, depth + 1)
-
-    for count, _ in enumerate(walk(root, 0)):
+    for count, _ in enumerate(_walk(root, depth=0)):
         if count > MAX_VALUES:
             raise UserError(f"{where} expands to more than {MAX_VALUES:,} values.")
 
 
-def _apply(values: dict[str, Any], override: str, kind: type[BaseModel]) -> None:
+def _walk(node: yaml.Node | None, depth: int) -> Iterator[yaml.Node | None]:
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    yield node
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            yield from _walk(key, depth + 1)
+            yield from _walk(value, depth + 1)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _walk(item, depth + 1)
+
+
+def _apply(values: JsonObject, override: str, kind: type[BaseModel]) -> None:
     key, separator, text = override.partition("=")
     if not separator or not key:
         raise UserError(f"{override!r} is not an override. Write key=value, such as optim.lr=1e-5.")
     *parents, name = key.split(".")
+    section = values
     for parent in parents:
-        inner = values.get(parent) or {}
+        inner = section.get(parent) or {}
         if not isinstance(inner, dict):
             raise UserError(f"{key}: {parent} is a value, not a section.")
-        values[parent] = values = dict(inner)  # a copy, since YAML aliases may share the section
+        section[parent] = dict(inner)  # a copy, since YAML aliases may share the section
+        section = section[parent]
     # A path is text even if it looks like a number or holds a # or a colon.
     is_text = _fields(kind, parents).get(name) is str and text[:1] not in "'\""
-    values[name] = text if is_text else parse_yaml(text, key)
+    section[name] = text if is_text else parse_yaml(text, key)
 
 
-def _fields(kind: Any, location: Iterable[Any]) -> dict[str, Any]:
+def _fields(kind: object, location: Sequence[str]) -> dict[str, object]:
     """The keys and types of the section at a location."""
-    members: dict[str, Any] = {}
+    members: dict[str, object] = {}
     for option in (kind, *get_args(kind)):
         if isinstance(option, type) and issubclass(option, BaseModel):
             members = {name: field.annotation for name, field in option.model_fields.items()}
         elif is_dataclass(option):
             members = {field.name: field.type for field in fields(option)}
-    match list(location):
-        case [name, *rest]:
-            return _fields(members.get(name), rest)
-        case _:
-            return members
+    if not location:
+        return members
+    return _fields(members.get(location[0]), location[1:])
 
 
-def _explain(kind: type[BaseModel], problem: Any) -> str:
+def _explain(kind: type[BaseModel], problem: ErrorDetails) -> str:
     location = [str(part) for part in problem["loc"]]
     key = ".".join(location)
     if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):

@@ -5,18 +5,18 @@ import random
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from archspan.config.load import load_config, read_sections
 from archspan.config.schema import Config, SftConfig
 from archspan.data.tasks import sums
 from archspan.errors import UserError, suggest
 from archspan.files import new_folder
+from archspan.types import JsonObject
 
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 
-def _locate(config: str | Path | dict[str, Any]) -> Path | dict[str, Any]:
+def _locate(config: str | Path | JsonObject) -> Path | JsonObject:
     if isinstance(config, dict):
         return config
     if (path := Path(config).expanduser()).is_file():
@@ -28,20 +28,21 @@ def _locate(config: str | Path | dict[str, Any]) -> Path | dict[str, Any]:
     )
 
 
-def load_rl(config: str | Path | dict[str, Any], overrides: Iterable[str] = ()) -> Config:
+def load_rl(config: str | Path | JsonObject, overrides: Iterable[str] = ()) -> Config:
     return load_config(Config, _locate(config), overrides)
 
 
-def load_sft(config: str | Path | dict[str, Any], overrides: Iterable[str] = ()) -> SftConfig:
+def load_sft(config: str | Path | JsonObject, overrides: Iterable[str] = ()) -> SftConfig:
     return load_config(SftConfig, _locate(config), overrides)
 
 
-def load_either(config: str | Path | dict[str, Any], overrides: Sequence[str] = ()) -> Config | SftConfig:
+def load_either(config: str | Path | JsonObject, overrides: Sequence[str] = ()) -> Config | SftConfig:
     """A config that has a reward is for RL."""
     located = _locate(config)
-    keys = [*(located if isinstance(located, dict) else read_sections(located)), *overrides]
-    is_rl = any(str(key).startswith("reward") for key in keys)
-    return (load_rl if is_rl else load_sft)(config, overrides)
+    sections = located if isinstance(located, dict) else read_sections(located)
+    if any(str(key).startswith("reward") for key in (*sections, *overrides)):
+        return load_rl(config, overrides)
+    return load_sft(config, overrides)
 
 
 def write_starter(folder: Path) -> None:

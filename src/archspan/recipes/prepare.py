@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import pyarrow
 import pyarrow.parquet
 
 from archspan.data.readers import read_rows
 from archspan.files import new_folder
+from archspan.types import JsonObject
 
-Row = dict[str, Any]
+Row = JsonObject
 
 
 def _row(question: str, answer: str) -> Row:
@@ -31,19 +32,25 @@ def _geometry3k(row: Row) -> Row:
     return _row(question, row["answer"]) | {"images": row["images"]}
 
 
-DATA_SETS: dict[str, tuple[Callable[[Row], Row], str, str]] = {
-    "gsm8k": (_gsm8k, "openai/gsm8k:main:train", "openai/gsm8k:main:test"),
-    "dapo": (_dapo, "BytedTsinghua-SIA/DAPO-Math-17k:train", "BytedTsinghua-SIA/AIME-2024:train"),
-    "geometry3k": (_geometry3k, "hiyouga/geometry3k:train", "hiyouga/geometry3k:test"),
+class DataSet(NamedTuple):
+    convert: Callable[[Row], Row]
+    train: str
+    val: str
+
+
+DATA_SETS = {
+    "gsm8k": DataSet(_gsm8k, "openai/gsm8k:main:train", "openai/gsm8k:main:test"),
+    "dapo": DataSet(_dapo, "BytedTsinghua-SIA/DAPO-Math-17k:train", "BytedTsinghua-SIA/AIME-2024:train"),
+    "geometry3k": DataSet(_geometry3k, "hiyouga/geometry3k:train", "hiyouga/geometry3k:test"),
 }
 
 
 def prepare(name: str, folder: Path) -> None:
     """Write train.parquet and val.parquet. Repeated rows, of which DAPO's sets have many, are kept once."""
-    convert, *sources = DATA_SETS[name]
+    data_set = DATA_SETS[name]
     with new_folder(folder) as draft:
-        for split, source in zip(("train", "val"), sources, strict=True):
-            rows = {repr(row): row for row in (convert(row) for _, row in read_rows(source, "", "train"))}
-            pyarrow.parquet.write_table(
-                pyarrow.Table.from_pylist(list(rows.values())), draft / f"{split}.parquet"
-            )
+        for split, source in (("train", data_set.train), ("val", data_set.val)):
+            converted = (data_set.convert(row) for _, row in read_rows(source, "", "train"))
+            distinct = {repr(row): row for row in converted}
+            table = pyarrow.Table.from_pylist(list(distinct.values()))
+            pyarrow.parquet.write_table(table, draft / f"{split}.parquet")
