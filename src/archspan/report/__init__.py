@@ -5,7 +5,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from plotly.offline import get_plotlyjs
 
@@ -14,6 +13,7 @@ from archspan.files import write_text
 from archspan.report.episodes import sample_episodes
 from archspan.report.findings import findings
 from archspan.trainer.run_files import METRICS, read_metrics
+from archspan.types import JsonObject
 
 HERE = Path(__file__).parent
 EPISODE_BYTES = 9_000_000  # for all runs together
@@ -49,24 +49,29 @@ def write_report(folders: Sequence[Path]) -> Path:
         if not (folder / METRICS).is_file():
             raise UserError(f"{folder} is not a run folder: it has no {METRICS}.")
     names = [folder.name for folder in folders]
-    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    if len(set(names)) < len(names):
+        names = [str(folder) for folder in folders]
     runs = [
         _run(folder, name, EPISODE_BYTES // len(folders)) for folder, name in zip(folders, names, strict=True)
     ]
     data = json.dumps({"titles": CURVES, "runs": runs}, separators=(",", ":")).replace("<", "\\u003c")
     scripts = [get_plotlyjs(), (HERE / "page.js").read_text("utf-8")]
-    hashes = " ".join(
-        f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts
-    )
+    hashes = " ".join(map(_script_hash, scripts))
     page = (HERE / "page.html").read_text("utf-8").replace("SCRIPT_HASHES", hashes)
     page += f'<script id="data" type="application/json">{data}</script>\n'
-    write_text(
-        folders[0] / "report.html", page + "".join(f"<script>{script}</script>\n" for script in scripts)
-    )
-    return folders[0] / "report.html"
+    page += "".join(f"<script>{script}</script>\n" for script in scripts)
+    path = folders[0] / "report.html"
+    write_text(path, page)
+    return path
 
 
-def _run(folder: Path, name: str, budget: int) -> dict[str, Any]:
+def _script_hash(script: str) -> str:
+    """As the page's Content-Security-Policy names a script that may run."""
+    digest = hashlib.sha256(script.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"
+
+
+def _run(folder: Path, name: str, budget: int) -> JsonObject:
     metrics = list(read_metrics(folder))
     curves = {}
     for key in (*CURVES, *(f"timing_s/{phase}" for phase in PHASES)):

@@ -6,23 +6,23 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from archspan.trainer.run_files import TOKENIZER, read_records, step_of
+from archspan.types import JsonObject
 
 MIN_STEPS = 60  # a step gets at most this share of the budget, but always one group
 IMAGE_NAME = re.compile(r"images/[0-9a-f]+\.jpg")
 REPEATS = re.compile(r"(<[^<>]{1,30}>)\1{3,}")  # an image's placeholders
 
 
-def sample_episodes(folder: Path, budget: int) -> dict[str, Any]:
+def sample_episodes(folder: Path, budget: int) -> JsonObject:
     files = {step: path for path in folder.glob("rollouts/step_*.jsonl") if (step := step_of(path))}
     tokenizer = Tokenizer.from_file(str(folder / TOKENIZER)) if (folder / TOKENIZER).exists() else None
     allowance = budget // max(1, min(len(files), MIN_STEPS))
-    steps: dict[int, list[Any]] = {}
+    steps: dict[int, list[JsonObject]] = {}
     images: dict[str, str] = {}
     for step in _coarse_to_fine(sorted(files)):
         spent = 0
@@ -45,15 +45,21 @@ def sample_episodes(folder: Path, budget: int) -> dict[str, Any]:
 def _coarse_to_fine(steps: list[int]) -> Iterator[int]:
     """The ends, then the middle, then the quarters: wherever the budget runs out, the sample is even."""
     yield from dict.fromkeys(steps[-1:] + steps[:1])
-    for index in sorted(range(1, len(steps) - 1), key=lambda index: -(index & -index)):
+    for index in sorted(range(1, len(steps) - 1), key=_largest_power_of_two_in, reverse=True):
         yield steps[index]
 
 
+def _largest_power_of_two_in(number: int) -> int:
+    return number & -number
+
+
 def _data_url(path: Path) -> str:
-    return f"data:image/jpeg;base64,{base64.b64encode(path.read_bytes()).decode()}" if path.is_file() else ""
+    if not path.is_file():
+        return ""
+    return f"data:image/jpeg;base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
-def _group(records: list[dict[str, Any]], tokenizer: Any) -> dict[str, Any]:
+def _group(records: list[JsonObject], tokenizer: Tokenizer | None) -> JsonObject:
     first = records[0]
     return {
         "row": first.get("row"),
@@ -63,17 +69,21 @@ def _group(records: list[dict[str, Any]], tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def _response(record: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+def _response(record: JsonObject, tokenizer: Tokenizer | None) -> JsonObject:
     shown = {key: record.get(key) for key in ("reward", "advantage", "finish_reason", "reward_error")}
     if tokenizer is None:
         return shown | {"tokens": [str(record.get("response"))], "logprobs": [0], "gaps": None}
     stream = DecodeStream(skip_special_tokens=False)
-    sampled, trained, mask = record["rollout_logprobs"], record.get("logprobs"), record["response_mask"]
-    return shown | {
-        "tokens": [stream.step(tokenizer, token) or "" for token in record["response_ids"]],
-        "logprobs": [
-            round(value or 0, 2) if kept else None for value, kept in zip(sampled, mask, strict=True)
-        ],
-        "gaps": trained
-        and [round(abs((a or 0) - (b or 0)), 3) for a, b in zip(sampled, trained, strict=True)],
-    }
+    tokens = [stream.step(tokenizer, token) or "" for token in record["response_ids"]]
+    sampler_logprobs = [logprob or 0 for logprob in record["rollout_logprobs"]]
+    logprobs = [
+        round(logprob, 2) if is_trained else None
+        for logprob, is_trained in zip(sampler_logprobs, record["response_mask"], strict=True)
+    ]
+    gaps = None
+    if trainer_logprobs := record.get("logprobs"):
+        gaps = [
+            round(abs(sampler - (trainer or 0)), 3)
+            for sampler, trainer in zip(sampler_logprobs, trainer_logprobs, strict=True)
+        ]
+    return shown | {"tokens": tokens, "logprobs": logprobs, "gaps": gaps}

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+
+from archspan.types import JsonObject
 
 WINDOW = 10  # steps
 
 
-def findings(metrics: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+def findings(metrics: Sequence[JsonObject]) -> list[dict[str, str]]:
     def values(key: str) -> list[float]:
         return [row[key] for row in metrics if isinstance(row.get(key), int | float)]
 
@@ -18,42 +19,38 @@ def findings(metrics: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
         return fmean(series[:size]), fmean(series[-size:])
 
     found = []
-    if (share := ends("response/cut_off")[1]) > 0.5:
-        found.append((f"Most responses are cut off: {share:.0%} lately.", "Raise rollout.max_new_tokens."))
-    if (share := ends("reward/equal_groups")[1]) > 0.5:
-        found.append(
-            (
-                f"Most groups have equal rewards, and teach nothing: {share:.0%} lately.",
-                "The prompts are too easy or too hard. Change them, raise rollout.samples_per_prompt, "
-                "or set algorithm.dynamic_sampling=score.",
-            )
+
+    def add(what: str, remedy: str) -> None:
+        found.append({"what": what, "remedy": remedy})
+
+    _, share = ends("response/cut_off")
+    if share > 0.5:
+        add(f"Most responses are cut off: {share:.0%} lately.", "Raise rollout.max_new_tokens.")
+    _, share = ends("reward/equal_groups")
+    if share > 0.5:
+        add(
+            f"Most groups have equal rewards, and teach nothing: {share:.0%} lately.",
+            "The prompts are too easy or too hard. Change them, raise rollout.samples_per_prompt, "
+            "or set algorithm.dynamic_sampling=score.",
         )
     first, last = ends("rollout/entropy")
     if last < first / 4:
-        found.append(
-            (
-                f"Entropy is collapsing: it fell from {first:.2f} to {last:.2f}.",
-                "If the task is not yet solved, lower optim.lr, "
-                "or raise algorithm.entropy_coef or algorithm.clip_high.",
-            )
+        add(
+            f"Entropy is collapsing: it fell from {first:.2f} to {last:.2f}.",
+            "If the task is not yet solved, lower optim.lr, "
+            "or raise algorithm.entropy_coef or algorithm.clip_high.",
         )
     if failed := sum(values("reward/failed")):
-        found.append(
-            (
-                f"Rewards are failing: {failed:,.0f} episodes were left out.",
-                "Each one's reward_error is in rollouts/. Mend reward.function, or raise reward.timeout_s.",
-            )
+        add(
+            f"Rewards are failing: {failed:,.0f} episodes were left out.",
+            "Each one's reward_error is in rollouts/. Mend reward.function, or raise reward.timeout_s.",
         )
     first, last = ends("rollout/logprob_gap")
     if last > max(3 * first, 0.05):
-        found.append(
-            (
-                f"The gap between the sampler and the trainer is growing: from {first:.3f} to {last:.3f} a token.",
-                "Set algorithm.importance=token, or lower rollout.max_staleness or optim.lr.",
-            )
+        add(
+            f"The gap between the sampler and the trainer is growing: from {first:.3f} to {last:.3f} a token.",
+            "Set algorithm.importance=token, or lower rollout.max_staleness or optim.lr.",
         )
     if skipped := sum(values("actor/skipped_updates")):
-        found.append(
-            (f"{skipped:,.0f} updates were skipped for a gradient that was not finite.", "Lower optim.lr.")
-        )
-    return [{"what": what, "remedy": remedy} for what, remedy in found]
+        add(f"{skipped:,.0f} updates were skipped for a gradient that was not finite.", "Lower optim.lr.")
+    return found
