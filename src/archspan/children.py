@@ -79,7 +79,10 @@ def forks_end_here() -> Iterator[None]:
     try:
         yield
     except SystemExit as stop:
-        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        if isinstance(stop.code, int):
+            status = stop.code
+        elif stop.code is not None:  # a message
+            status = 1
         raise
     except BaseException:
         status = 1
@@ -93,7 +96,7 @@ def forks_end_here() -> Iterator[None]:
             os._exit(status)
 
 
-def kill_tree(process: subprocess.Popen[Any]) -> None:
+def kill_tree(process: subprocess.Popen[bytes] | subprocess.Popen[str]) -> None:
     """Kill a process that is still running, and its descendants."""
     if process.poll() is not None:
         return

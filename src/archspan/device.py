@@ -1,8 +1,8 @@
 """Which device and number format a rank computes in."""
 
-from typing import Any
-
 import torch
+
+from archspan.types import HfModel
 
 
 def current_device() -> torch.device:
@@ -34,10 +34,11 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
-def choose_experts(model: Any, itemsize: int) -> None:
+def choose_experts(model: HfModel, itemsize: int) -> None:
     """transformers takes the grouped matmul for granted, but it needs rows that fill multiples of 16 bytes."""
     stacks = [
         tensor for name, tensor in model.named_parameters() if ".experts." in name and tensor.dim() == 3
     ]
-    if any(size * itemsize % 16 for stack in stacks for size in stack.shape[1:]):
+    row_bytes = [size * itemsize for stack in stacks for size in stack.shape[1:]]
+    if any(size % 16 != 0 for size in row_bytes):
         model.set_experts_implementation("eager")

@@ -28,4 +28,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def printable(text: str) -> str:
     """Text from a user or a model, with the characters that would steer a terminal spelled out."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+    return "".join(map(_escaped, text))
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable() or character in "\n\t":
+        return character
+    return character.encode("unicode_escape").decode()

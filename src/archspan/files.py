@@ -8,7 +8,7 @@ import sys
 import traceback
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -108,7 +108,9 @@ def import_file(path: Path, source: bytes | None = None) -> ModuleType:
     module.__file__ = str(path)
     sys.path.append(str(path.parent))
     try:
-        exec(compile(path.read_bytes() if source is None else source, path, "exec"), vars(module))
+        if source is None:
+            source = path.read_bytes()
+        exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         lines = [
@@ -119,7 +121,9 @@ def import_file(path: Path, source: bytes | None = None) -> ModuleType:
     return module
 
 
-def find_function(spec: str, builtins: dict[str, Any], what: str, default_name: str) -> Any:
+def find_function(
+    spec: str, builtins: Mapping[str, Callable[..., Any]], what: str, default_name: str
+) -> Callable[..., Any]:
     """Resolve a built-in's name, `file.py`, `file.py:function` or `package.module:function`."""
     if spec in builtins:
         return builtins[spec]
