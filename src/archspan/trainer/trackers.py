@@ -3,9 +3,14 @@
 import importlib.util
 import math
 import os
+import queue
 import re
+import threading
+import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from archspan.config.schema import RunConfig
@@ -14,6 +19,9 @@ from archspan.trainer import console
 
 Log = Callable[[dict[str, float], int], object]
 
+BACKLOG = 1024  # steps that may wait for a slow tracker; it misses later ones
+FLUSH_S = 60.0  # for all trackers to catch up and close, when the run ends
+
 
 def _tensorboard(config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -> Log:
     from torch.utils.tensorboard import SummaryWriter
@@ -21,7 +29,12 @@ def _tensorboard(config: RunConfig, run_id: str, first_step: int, stack: ExitSta
     writer = stack.enter_context(
         SummaryWriter(f"{config.trainer.output_dir}/tensorboard", purge_step=first_step)
     )
-    return lambda metrics, step: [writer.add_scalar(name, value, step) for name, value in metrics.items()]
+
+    def log(metrics: dict[str, float], step: int) -> None:
+        for name, value in metrics.items():
+            writer.add_scalar(name, value, step)
+
+    return log
 
 
 def _wandb(config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -> Log:
@@ -57,30 +70,81 @@ def _mlflow(config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -
         )
     )
     return lambda metrics, step: mlflow.log_metrics(
-        {re.sub(r"[^\w./ -]", "_", k): v for k, v in metrics.items()}, step
+        {re.sub(r"[^\w./ -]", "_", name): value for name, value in metrics.items()}, step
     )
 
 
 TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
 
 
+class _TrackerThread:
+    """It starts, feeds and closes one tracker, since a library may keep its run in a thread-local, as MLflow does."""
+
+    def __init__(self, name: str, start: Callable[[ExitStack], Log]) -> None:
+        self.name = name
+        self.waiting: queue.Queue[tuple[dict[str, float], int] | None] = queue.Queue()  # None ends the thread
+        self.is_dropping = False
+        self.started: Future[None] = Future()
+        self.thread = threading.Thread(target=self._run, args=(start,), name=name, daemon=True)
+        self.thread.start()
+
+    def put(self, metrics: dict[str, float], step: int) -> None:
+        is_full = self.waiting.qsize() >= BACKLOG
+        if not is_full:
+            self.waiting.put((metrics, step))
+        elif not self.is_dropping:
+            console.note(f"{self.name} is {BACKLOG} steps behind. It misses steps until it catches up.")
+        self.is_dropping = is_full
+
+    def _run(self, start: Callable[[ExitStack], Log]) -> None:
+        try:
+            with ExitStack() as stack:
+                log = start(stack)
+                self.started.set_result(None)
+                self._feed(log)
+        except BaseException as error:  # each library has its own kinds
+            if self.started.done():
+                console.note(f"{self.name} did not close: {error}")
+            else:
+                self.started.set_exception(error)
+
+    def _feed(self, log: Log) -> None:
+        while (item := self.waiting.get()) is not None:
+            metrics, step = item
+            try:
+                log(metrics, step)
+            except Exception as error:  # a dashboard's outage must not end a run
+                console.note(f"{self.name} did not take step {step}: {error}")
+
+
 class Trackers:
+    """`log` never waits for a tracker. Closing `stack` flushes them."""
+
     def __init__(self, config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -> None:
-        self.logs: dict[str, Log] = {}
-        for name in config.trainer.trackers:
+        self.threads: list[_TrackerThread] = []
+        stack.callback(self._close)
+        for name in dict.fromkeys(config.trainer.trackers):
             if importlib.util.find_spec(name) is None:
                 raise UserError(
                     f"trainer.trackers has {name}, which is not installed. Install Archspan's [{name}] extra."
                 )
-            try:
-                self.logs[name] = TRACKERS[name](config, run_id, first_step, stack)
-            except Exception as error:  # each library has its own kinds
+            tracker = _TrackerThread(name, partial(TRACKERS[name], config, run_id, first_step))
+            if error := tracker.started.exception():
                 raise UserError(f"The tracker {name} did not start: {error}") from error
+            self.threads.append(tracker)
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        for name, log in self.logs.items():
-            try:
-                log(finite, int(metrics["step"]))
-            except Exception as error:  # a dashboard's outage must not end a run
-                console.note(f"{name} did not take step {metrics['step']}: {error}")
+        for tracker in self.threads:
+            finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+            tracker.put(finite, int(metrics["step"]))
+
+    def _close(self) -> None:
+        deadline = time.monotonic() + FLUSH_S
+        for tracker in self.threads:
+            tracker.waiting.put(None)
+        for tracker in self.threads:
+            tracker.thread.join(max(0.0, deadline - time.monotonic()))
+            if tracker.thread.is_alive():
+                console.note(
+                    f"{tracker.name} did not finish within {FLUSH_S:g} s. metrics.jsonl has every step."
+                )
