@@ -16,8 +16,9 @@ from safetensors.torch import load_file, save_file
 from support import PP2, TP2, flags, tensors
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, MetadataIndex
 
-from archspan.bridge import AutoBridge, manifest
+from archspan.bridge import AutoBridge
 from archspan.bridge.convert import to_checkpoint, to_hugging_face
+from archspan.checkpoint import manifest
 from archspan.errors import RunError, UserError
 
 CHAT = [{"role": "user", "content": "hi"}]

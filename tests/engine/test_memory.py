@@ -374,7 +374,7 @@ def test_servers_that_share_the_gpu_find_it_empty(tmp_path, wide):
         assert torch.cuda.memory_allocated() - before == pytest.approx(4 * weights, rel=0.05)
         workers.save_pretrained(tmp_path / "weights")
         assert torch.cuda.memory_allocated() - before < 0.05 * weights
-        workers.save(tmp_path)
+        workers.start_save(tmp_path)
         workers.yield_to_servers()
         assert torch.cuda.memory_allocated() - before < 0.05 * weights
 

@@ -6,7 +6,7 @@ import pytest
 from support import write_lines
 
 import archspan
-from archspan.bridge import manifest
+from archspan.checkpoint import manifest
 from archspan.config.schema import RewardConfig
 from archspan.rewards import builtin
 from archspan.rewards.pool import RewardPool

@@ -3,6 +3,7 @@
 Both engines use it, and it imports nothing of Megatron's.
 """
 
+import copy
 import json
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -24,7 +25,7 @@ from archspan.bridge.peft_format import save_adapter
 from archspan.bridge.shards import Box, Piece, Shard
 from archspan.bridge.source import HF_FOLDER, TENSOR_LIST, Source, check_tensors, is_carried
 from archspan.bridge.state_dict_adapter import Part, Stored
-from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights
+from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights, write_weights_alone
 from archspan.device import current_device, dtype_name
 from archspan.errors import UserError
 
@@ -276,23 +277,17 @@ class Bridge:
     def save_hf_files(
         self, checkpoint: Path, dtype: torch.dtype | None = None, adapter: Adapter | None = None
     ) -> None:
-        """Add what lets a checkpoint be exported without its source."""
+        """Add what lets a checkpoint be exported without its source. One rank calls it, from any thread."""
         wanted, folder = self.exported(dtype), checkpoint / HF_FOLDER
-
-        def describe() -> None:
-            if dist.get_rank() == 0:
-                self.copy_tokenizer_files(folder, dtype)
-                listed = {name: [stored.shape, dtype_name(stored.dtype)] for name, stored in wanted.items()}
-                (checkpoint / TENSOR_LIST).write_text(json.dumps(listed))
-                if adapter:
-                    (checkpoint / ADAPTER_FOLDER).mkdir()
-                    copy_tokenizer_files(folder, checkpoint / ADAPTER_FOLDER, but=("config.json",))
-                    save_adapter(adapter, checkpoint / ADAPTER_FOLDER, self.source.base, self.source.revision)
-
-        def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
-            if dist.get_rank() != writer:
-                return {}
-            return {name: self.source.read(name).to(wanted[name].dtype, copy=True) for name in names}
-
-        together(describe)
-        write_weights(folder, {name: wanted[name] for name in sorted(self.carried)}, fetch, BUCKET_BYTES)
+        self.copy_tokenizer_files(folder, dtype)
+        listed = {name: [stored.shape, dtype_name(stored.dtype)] for name, stored in wanted.items()}
+        (checkpoint / TENSOR_LIST).write_text(json.dumps(listed))
+        if adapter:
+            (checkpoint / ADAPTER_FOLDER).mkdir()
+            copy_tokenizer_files(folder, checkpoint / ADAPTER_FOLDER, but=("config.json",))
+            save_adapter(adapter, checkpoint / ADAPTER_FOLDER, self.source.base, self.source.revision)
+        if self.carried:
+            tensors = copy.copy(self.source.tensors)
+            tensors.close()  # it now opens files of its own, which the training thread cannot close
+            carried = {name: wanted[name] for name in sorted(self.carried)}
+            write_weights_alone(folder, carried, tensors.read, BUCKET_BYTES)

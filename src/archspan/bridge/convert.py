@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from archspan.bridge import checkpoint, manifest
+from archspan.bridge import checkpoint
 from archspan.bridge.auto import AutoBridge
 from archspan.bridge.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from archspan.bridge.lora import ADAPTER_FOLDER
 from archspan.bridge.shards import Box, Shard
 from archspan.bridge.writer import BUCKET_BYTES, write_weights
+from archspan.checkpoint import manifest
 from archspan.distributed import init_distributed
 from archspan.errors import UserError
 from archspan.files import new_folder
@@ -22,7 +23,6 @@ def to_checkpoint(bridge: AutoBridge, out: Path) -> None:
         raise UserError(
             f"{bridge.source.name} is already a checkpoint. `archspan export` goes the other way."
         )
-    init_distributed()
     with new_folder(out) as draft:
         weights = [(weight, bridge.stored_dtype(weight)) for weight in bridge.architecture.weights]
         checkpoint.save_lazily(weights, bridge.read_weight, draft)

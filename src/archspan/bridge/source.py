@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from archspan.bridge import manifest
 from archspan.bridge.chat_defaults import has_template, remove_templates
 from archspan.bridge.folder import (
     ADAPTER_CONFIG,
@@ -28,6 +27,7 @@ from archspan.bridge.lora import ADAPTER_FOLDER, Adapter
 from archspan.bridge.mappings import Shape
 from archspan.bridge.peft_format import read_adapter
 from archspan.bridge.state_dict_adapter import Part, Stored
+from archspan.checkpoint import manifest
 from archspan.errors import UserError, some
 from archspan.files import checksum
 

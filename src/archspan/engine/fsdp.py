@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 from archspan.bridge import checkpoint
 from archspan.bridge.base import Bridge
-from archspan.bridge.exchange import current_values, together
+from archspan.bridge.exchange import current_values
 from archspan.bridge.shards import Box, Shard, weight_runs
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.bridge.unbridged import Unbridged
@@ -24,10 +24,10 @@ from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
 from archspan.engine.hugging_face import PackedTransformer
 from archspan.engine.microbatch import Collector
-from archspan.engine.optimizer import MOMENTS
 from archspan.engine.packing_check import WINDOW, check_packing
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
+from archspan.engine.saver import MOMENTS, STEPS_KEY, Saver, moment_prefix
 
 
 def _local(tensor: Any) -> Tensor:
@@ -53,6 +53,7 @@ class FsdpEngine:
             )
             gc.collect()  # that model goes before this one is built
         self.bridge, self.dtype, self.optim, self.steps = bridge, dtype, optim, 0
+        self.saver = Saver(bridge, dtype)
         self.weight_of = {rows.name: weight for weight in bridge.architecture.weights for rows in weight.rows}
         self.model: Any = PackedTransformer(
             bridge.architecture, torch.float32 if optim else dtype, max_window
@@ -189,7 +190,7 @@ class FsdpEngine:
     def _blocks(self) -> Iterator[tuple[Shard, checkpoint.Block]]:
         """Under the Megatron engine's keys, so that either engine resumes the other's run."""
         sets = {
-            f"optimizer.state.{moment}.": {
+            moment_prefix(moment): {
                 name: self.optimizer.state[own][moment] for name, own in self.trained.items()
             }
             for moment in MOMENTS
@@ -212,17 +213,12 @@ class FsdpEngine:
                         first_copy=dist.get_rank() == 0,
                     )
 
-    def save(self, folder: Path) -> None:
-        together(lambda: folder.mkdir(exist_ok=True))
-        checkpoint.save(
-            (block for shard, block in self._blocks() if shard.first_copy),
-            folder,
-            {"optimizer_steps": self.steps},
-        )
-        self.bridge.save_hf_files(folder, self.dtype, self.bridge.export_adapter(self.chunks))
+    def start_save(self, folder: Path) -> str:
+        blocks = (block for shard, block in self._blocks() if shard.first_copy)
+        return self.saver.start(folder, blocks, self.steps, self.bridge.export_adapter(self.chunks))
 
     def load(self, folder: Path) -> None:
-        self.steps = checkpoint.load((block for _, block in self._blocks()), folder)["optimizer_steps"]
+        self.steps = checkpoint.load((block for _, block in self._blocks()), folder)[STEPS_KEY]
         for state in self.optimizer.state.values():
             state["step"].fill_(self.steps)
 

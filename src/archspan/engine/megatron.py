@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from archspan.bridge import AutoBridge, checkpoint
-from archspan.bridge.exchange import current_values, together
+from archspan.bridge.exchange import current_values
 from archspan.bridge.megatron_shards import find_tensors
 from archspan.bridge.shards import Shard
 from archspan.bridge.state_dict_adapter import Stored
@@ -21,6 +21,7 @@ from archspan.engine.offload import Offloaded
 from archspan.engine.optimizer import Optimizer, gradient_buffers
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
+from archspan.engine.saver import STEPS_KEY, Saver
 from archspan.megatron import compat
 from archspan.megatron.compat.pipeline import KnownShapes
 
@@ -37,6 +38,7 @@ class MegatronEngine:
         is_frozen: Callable[[str], bool] = lambda name: False,
     ) -> None:
         self.bridge, self.dtype = bridge, dtype
+        self.saver = Saver(bridge, dtype)
         recompute = Recompute.from_setting(config.recompute)
         self.chunks = bridge.build_model(dtype, **recompute.megatron_settings() | config.megatron)
         for chunk in self.chunks:
@@ -174,26 +176,29 @@ class MegatronEngine:
         self._reload_weights()
         self.bridge.save_pretrained(self.chunks, folder, dtype)
 
-    def save(self, folder: Path) -> None:
-        """Trained weights are saved once, as the float32 masters, each rank writing the range it owns."""
+    def start_save(self, folder: Path) -> str:
         self._reload_weights()
         self.optimizer_state.reload()
-        blocks: list[checkpoint.Block] = []
+        adapter = self.bridge.export_adapter(self.chunks)
+        return self.saver.start(folder, self._blocks_to_save(), self.optimizer.steps, adapter)
+
+    def _blocks_to_save(self) -> Iterator[checkpoint.Block]:
+        """Trained weights are saved once, as the float32 masters, each rank writing the range it owns."""
         for shard in self.bridge.shards(self.chunks):
+            if not shard.first_copy:
+                continue
             replicas = self.groups.dp_cp if shard.expert_index is None else self.groups.expt_dp
-            if shard.first_copy and shard.tensor.requires_grad:
-                blocks += self.optimizer.blocks(shard)
-            elif shard.first_copy and replicas.rank() == 0:
-                blocks.append(checkpoint.Block(shard.weight, shard.box, current_values(shard)))
-        together(lambda: folder.mkdir(exist_ok=True))
-        checkpoint.save(blocks, folder, {"optimizer_steps": self.optimizer.steps})
-        self.bridge.save_hf_files(folder, self.dtype, self.bridge.export_adapter(self.chunks))
+            if shard.tensor.requires_grad:
+                yield from self.optimizer.blocks(shard)
+            elif replicas.rank() == 0:
+                yield checkpoint.Block(shard.weight, shard.box, current_values(shard))
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         for tensors in (self.frozen_weights, self.trained_weights, self.optimizer_state):
             tensors.reload(for_writing=True)
-        shards = self.bridge.shards(self.chunks)
-        checkpoint.load((checkpoint.Block(s.weight, s.box, current_values(s)) for s in shards), folder)
-        common = checkpoint.load((block for s in shards for block in self.optimizer.blocks(s)), folder)
-        self.optimizer.steps = common["optimizer_steps"]
+        blocks = []
+        for shard in self.bridge.shards(self.chunks):
+            blocks.append(checkpoint.Block(shard.weight, shard.box, current_values(shard)))
+            blocks += self.optimizer.blocks(shard)
+        self.optimizer.steps = checkpoint.load(blocks, folder)[STEPS_KEY]

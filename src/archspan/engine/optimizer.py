@@ -14,9 +14,8 @@ from archspan.bridge.checkpoint import Block
 from archspan.bridge.shards import Shard
 from archspan.config.schema import OptimConfig
 from archspan.device import current_device
+from archspan.engine.saver import MOMENTS, moment_prefix
 from archspan.megatron import compat
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ class Optimizer:
     def blocks(self, shard: Shard) -> Iterator[Block]:
         """This rank's part of a shard's master weights, under the weight's own key, and of its moments."""
         if held := self.ranges.get(shard.tensor):
-            moments = {f"optimizer.state.{name}.": getattr(held, name) for name in MOMENTS}
+            moments = {moment_prefix(name): getattr(held, name) for name in MOMENTS}
             for prefix, flat in ({"": held.master} | moments).items():
                 for box, data in shard.within(flat, held.start):
                     yield Block(shard.weight, box, data, prefix)

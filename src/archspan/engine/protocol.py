@@ -59,7 +59,11 @@ class Engine(Protocol):
 
     def save_pretrained(self, folder: Path, dtype: torch.dtype) -> None: ...
 
-    def save(self, folder: Path) -> None: ...
+    def start_save(self, folder: Path) -> str:
+        """Copy this rank's state to the host, and write it to a draft's `folder` in the background.
+
+        Gives the name under which the rank reports, as `checkpoint/reports.py` describes.
+        """
 
     def load(self, folder: Path) -> None: ...
 

@@ -14,7 +14,7 @@ from archspan.config.schema import Config
 from archspan.errors import RunError, UserError
 from archspan.files import new_folder, remove_folder
 from archspan.trainer import console
-from archspan.trainer.checkpoints import Checkpoints, Progress
+from archspan.trainer.checkpoints import Checkpointer
 from archspan.trainer.episode_records import whole_groups
 from archspan.trainer.job import Job
 from archspan.trainer.metrics import Metrics
@@ -22,6 +22,7 @@ from archspan.trainer.run_files import RUN_FILE, step_name
 from archspan.trainer.run_folder import RunFolder
 from archspan.trainer.settings_record import record_settings, report_unused_settings
 from archspan.trainer.signals import Interrupted, Signals
+from archspan.trainer.state import Progress
 from archspan.trainer.timer import Timer
 from archspan.trainer.trackers import Trackers
 from archspan.workers.executor import RankLost
@@ -39,7 +40,7 @@ class Run:
             self.folder = RunFolder(Path(self.config.output_dir), job.encoder)
             stack.callback(self.folder.close)
             self.folder.claim(job.identity())
-            self.checkpoints = Checkpoints(self.folder, self.config)
+            self.checkpoints = Checkpointer(self.folder, self.config)
             self._go_back_to(self.checkpoints.newest())
             if self.progress.step > job.steps:
                 raise UserError(
@@ -64,8 +65,12 @@ class Run:
         self.stack.close()
 
     def _go_back_to(self, progress: Progress) -> None:
-        self.progress, self.recorded, self.saved_step = progress, copy.deepcopy(progress), progress.step
+        self.progress, self.recorded = progress, copy.deepcopy(progress)
         self.between_steps = True  # the weights are those of the last recorded step
+
+    @property
+    def saved_step(self) -> int:
+        return self.checkpoints.saved_step
 
     @property
     def _first_unsaved(self) -> int:
@@ -123,19 +128,24 @@ class Run:
                 )
                 try:
                     loop(self.workers)
+                    self.checkpoints.wait(self.workers)
                 except RankLost:
                     raise
                 except (Interrupted, Exception):
                     self._save_before_stopping()
                     raise
+                finally:
+                    self.checkpoints.abandon()
             self._export()
 
     def _save_before_stopping(self) -> None:
         if self.between_steps and not self.workers.broken:
             try:
                 self._save()
+                self.checkpoints.wait(self.workers)
             except (RunError, OSError) as error:  # what stopped the run is the error to end with
                 console.note(f"Step {self.recorded.step} was not saved. {error}")
+        self.checkpoints.abandon()
         console.note(f"Stopped after step {self.saved_step}. The same command resumes the run.")
 
     def remaining_steps(
@@ -151,6 +161,7 @@ class Run:
         self._training.enter_context(self.signals.deferred())  # until now there was nothing to lose
         for step in range(self.progress.step + 1, self.job.steps + 1):
             self.signals.raise_if_received()
+            self.checkpoints.check()
             self.timer, self.workers.flops = Timer(), 0.0
             if step in self.config.profile_steps:
                 self.workers.start_profile()
@@ -228,9 +239,7 @@ class Run:
         self._show_progress(int(metrics["step"]))
 
     def _save(self) -> None:
-        if self.recorded.step > self.saved_step:
-            self.checkpoints.save(self.recorded, self.workers)
-            self.saved_step = self.recorded.step
+        self.checkpoints.start(self.recorded, self.workers)
 
     def _export(self) -> None:
         """The last checkpoint is complete by now, so a kill in here loses nothing."""

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -39,6 +40,7 @@ OURS = (CONFIG, METRICS, TOKENIZER, "checkpoints", "model", "adapter", "images",
 class RunFolder:
     def __init__(self, path: Path, encoder: Encoder) -> None:
         self.path, self.encoder = path, encoder
+        self._remembering = threading.Lock()
         try:
             path.mkdir(parents=True, exist_ok=True)
             self.lock = (path / ".lock").open("a")
@@ -85,8 +87,10 @@ class RunFolder:
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
     def remember(self, **values: Any) -> None:
-        self.state |= values
-        write_text(self.path / RUN_FILE, json.dumps(self.state, indent=1) + "\n")
+        """From any thread. `state` is replaced, never changed, so that a reader needs no lock."""
+        with self._remembering:
+            self.state = self.state | values
+            write_text(self.path / RUN_FILE, json.dumps(self.state, indent=1) + "\n")
 
     def rewind(self, first: int) -> None:
         """Drop the records of the steps that will be trained again."""

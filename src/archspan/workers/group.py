@@ -163,8 +163,12 @@ class Workers:
     def export(self, folder: Path) -> None:
         self.ranks.call(Worker.export, folder)
 
-    def save(self, folder: Path) -> None:
-        self.ranks.call(Worker.save, folder)
+    def start_save(self, draft: Path) -> list[str]:
+        """Gives the names of the writers that are now at work in the background."""
+        return [name for names in self.ranks.call(Worker.start_save, draft) for name in names]
+
+    def ping(self) -> None:
+        self.ranks.call(Worker.ping)
 
     def load(self, folder: Path) -> None:
         self.ranks.call(Worker.load, folder)

@@ -157,9 +157,11 @@ class Worker:
                 return ended
         return ended or None
 
-    def save(self, folder: Path) -> None:
-        for role in self.trained:
-            self._switch_to(role).save(folder / role)
+    def start_save(self, draft: Path) -> list[str]:
+        return [self._switch_to(role).start_save(draft / role) for role in self.trained]
+
+    def ping(self) -> None:
+        """An answer shows that this rank is alive."""
 
     def load(self, folder: Path) -> None:
         for role in self.trained:
