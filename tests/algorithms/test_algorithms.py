@@ -8,20 +8,28 @@ import torch
 from support import CP2, DP2, ONE, assert_same_tensors, flags
 
 from archspan.algorithms import kl
-from archspan.algorithms.advantages import ESTIMATORS, Rollouts, value_targets
+from archspan.algorithms.advantages import ESTIMATORS, Rollouts
 from archspan.algorithms.aggregation import token_weights
+from archspan.algorithms.estimation import estimate
 from archspan.algorithms.losses import LOSSES, Tokens, importance_weights, value_loss
 from archspan.config.schema import AlgorithmConfig, OptimConfig
 from archspan.errors import UserError
 from archspan.trainer.updates import learning_rate
 
 
-def rollouts(scores, lengths, groups, **more):
-    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).double()
-    rewards = torch.zeros_like(mask)
-    rewards[range(len(lengths)), [n - 1 for n in lengths]] = torch.tensor(scores, dtype=torch.float64)
+def rollouts(scores, lengths, groups, greedy_scores=None, mask=None, values=None):
+    scores, lengths = torch.tensor(scores, dtype=torch.float64), torch.tensor(lengths)
+    mask = torch.ones(int(lengths.sum())) if mask is None else torch.tensor(mask)
+    rewards = torch.zeros(len(mask), dtype=torch.float64).index_put([lengths.cumsum(0) - 1], scores)
     return Rollouts(
-        rewards, mask, torch.tensor(groups), **{k: torch.tensor(v).double() for k, v in more.items()}
+        scores,
+        lengths,
+        torch.stack([row.sum() for row in mask.split(lengths.tolist())]),
+        torch.tensor(groups),
+        greedy_scores and torch.tensor(greedy_scores),
+        load_rewards=lambda: rewards,
+        load_mask=lambda: mask,
+        load_values=values and (lambda: torch.tensor(values)),
     )
 
 
@@ -53,12 +61,11 @@ def test_estimator(name, options, expected):
 
 
 def test_gae_steps_over_tool_output():
-    batch = rollouts([2], [3], [0], values=[[1, 99, 0.5]])
-    batch.mask[0, 1] = 0
-    config = AlgorithmConfig(gamma=0.9, lam=0.5)
+    batch = rollouts([2], [3], [0], mask=[1, 0, 1], values=[1, 99, 0.5])
+    config = AlgorithmConfig(advantage="gae", gamma=0.9, lam=0.5)
     last = 2 - 0.5
     first = (0.9 * 0.5 - 1) + 0.45 * last
-    assert value_targets(batch, config)[0, ::2].tolist() == pytest.approx([first + 1, last + 0.5])
+    assert estimate(batch, config).value_targets[::2].tolist() == pytest.approx([first + 1, last + 0.5])
     assert ESTIMATORS["gae"](batch, config)[0].tolist() == pytest.approx([-(0.5**0.5), 0, 0.5**0.5])
 
 

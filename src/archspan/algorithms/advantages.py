@@ -1,27 +1,65 @@
 """Advantage estimators. Each gives one advantage a token; only those under the mask are used."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from archspan.algorithms.ragged import Ragged, Repeated
+from archspan.algorithms.scan import following, over_trained_tokens, suffix_sums
+from archspan.algorithms.segments import Segments
 from archspan.config.schema import AlgorithmConfig
 
+Load = Callable[[], Tensor]  # gives all episodes' tokens in one row, in any dtype
 
-@dataclass(frozen=True)
+
 class Rollouts:
-    """A step's episodes in float64, padded to [episodes, tokens]."""
+    """A step's episodes.
 
-    rewards: Tensor  # the score at an episode's last token, less any KL penalty at each token
-    mask: Tensor  # 1 at sampled tokens; 0 at tool output and padding
-    groups: Tensor  # [episodes], numbered from 0
-    values: Tensor | None = None  # the critic's
-    greedy_scores: Tensor | None = None  # [episodes]: the score of the prompt's greedy response
+    These act as float64 tensors of [episodes, tokens], padded with 0. Each is loaded when it is first used.
+        rewards: the score at an episode's last token, less any KL penalty at each token
+        mask: 1 at sampled tokens; 0 at tool output and padding
+        values: the critic's, or None
+
+    These are [episodes].
+        scores: the sum of an episode's rewards
+        lengths, trained_tokens: how many tokens its response has, and how many of them are under the mask
+        groups: numbered from 0
+        greedy_scores: the score of the prompt's greedy response, or None
+    """
+
+    def __init__(
+        self,
+        scores: Tensor,
+        lengths: Tensor,
+        trained_tokens: Tensor,
+        groups: Tensor,
+        greedy_scores: Tensor | None = None,
+        *,
+        load_rewards: Load,
+        load_mask: Load,
+        load_values: Load | None = None,
+    ) -> None:
+        self.segments = Segments(lengths)
+        self.lengths, self.trained_tokens = lengths.clone(), trained_tokens
+        self.groups: Tensor = groups.unique(return_inverse=True)[1]
+        self.greedy_scores = None if greedy_scores is None else greedy_scores.double()
+        self._scores, self._load_mask = scores.double(), cache(load_mask)
+        self.rewards = self._column(load_rewards)
+        self.mask = self._column(self._load_mask)
+        self.values = None if load_values is None else self._column(load_values)
+        self.gae_cache: dict[tuple[float, float], Tensor] = {}  # by gamma and lambda
+
+    def _column(self, load: Load) -> Ragged:
+        return Ragged(self.segments, torch.zeros(len(self.lengths), 1, dtype=torch.float64), load)
 
     @property
     def scores(self) -> Tensor:
-        return self.rewards.sum(1)
+        if self.rewards.may_have_changed:  # a user's function may shape them in place
+            return self.rewards.sum(1)
+        return self._scores.clone()
 
     def group_sum(self, values: Tensor) -> Tensor:
         """For each episode, the sum over its group."""
@@ -46,25 +84,31 @@ class Rollouts:
         return (self.group_sum(self.centered() ** 2) / (self.group_size - 1).clamp(min=1)).sqrt() + 1e-6
 
     def per_token(self, values: Tensor) -> Tensor:
-        return values.unsqueeze(1) * self.mask
+        """An episode's value at each of its sampled tokens. Returned as it is, it costs nothing per token."""
+        if values.shape != self.lengths.shape or self.mask.may_have_changed:
+            return values.unsqueeze(1) * self.mask
+        return Repeated(self.segments, values.detach().to(torch.float64, copy=True), self._load_mask)
 
 
 Estimator = Callable[[Rollouts, AlgorithmConfig], Tensor]
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    kept = values[mask > 0]
-    variance = kept.var() if len(kept) > 1 else kept.new_zeros(())
-    return (values - kept.mean()) * torch.rsqrt(variance + 1e-8) * mask
+    mean, variance = _moments(values[mask > 0])
+    whitened = values - mean
+    whitened *= torch.rsqrt(variance + 1e-8)  # in place, since a copy can take a gigabyte
+    whitened *= mask
+    return whitened
+
+
+def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    variance = values.var() if len(values) > 1 else values.new_zeros(())
+    return values.mean(), variance
 
 
 def discounted_sums(values: Tensor, mask: Tensor, discount: float) -> Tensor:
     """From each token to the end, stepping over masked tokens."""
-    sums, running = torch.zeros_like(values), torch.zeros_like(values[:, 0])
-    for token in reversed(range(values.shape[1])):
-        running = torch.where(mask[:, token] > 0, values[:, token] + discount * running, running)
-        sums[:, token] = running
-    return sums * mask
+    return over_trained_tokens(partial(suffix_sums, discount=discount), mask, values)
 
 
 def grpo(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
@@ -92,7 +136,11 @@ def reinforce_pp(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
 
 
 def reinforce_pp_baseline(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
-    return whiten(batch.per_token(batch.centered()), batch.mask)
+    """Centred scores, normalised over the whole batch's tokens."""
+    centered, tokens = batch.centered(), batch.trained_tokens
+    shifted = centered - (centered * tokens).sum() / tokens.sum()
+    variance = (shifted**2 * tokens).sum() / (tokens.sum() - 1).clamp(min=1)
+    return batch.per_token(shifted * torch.rsqrt(variance + 1e-8))
 
 
 def remax(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
@@ -103,7 +151,7 @@ def remax(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
 
 def opo(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
     """Hao et al. 2025: the baseline is the group's mean, weighted by length."""
-    return batch.per_token(batch.centered(batch.mask.sum(1)))
+    return batch.per_token(batch.centered(batch.trained_tokens.double()))
 
 
 def gpg(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
@@ -115,22 +163,21 @@ def gpg(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
 
 def gae(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
     """Schulman et al. 2015, normalised over the whole batch."""
-    return whiten(_raw_gae(batch, config), batch.mask)
+    return whiten(raw_gae(batch, config), batch.mask)
 
 
-def value_targets(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
+def raw_gae(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
+    """Before it is normalised. The critic's targets are this plus its values, so the batch keeps it."""
     assert batch.values is not None
-    return _raw_gae(batch, config) + batch.values
+    gamma, lam = config.gamma, config.lam
 
+    def formula(lengths: NDArray, rewards: NDArray, values: NDArray) -> NDArray:
+        errors = rewards + gamma * following(lengths, values) - values
+        return suffix_sums(lengths, errors, gamma * lam)
 
-def _raw_gae(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
-    assert batch.values is not None
-    following, value = torch.zeros_like(batch.values), torch.zeros_like(batch.values[:, 0])
-    for token in reversed(range(batch.values.shape[1])):
-        following[:, token] = value
-        value = torch.where(batch.mask[:, token] > 0, batch.values[:, token], value)
-    errors = batch.rewards + config.gamma * following - batch.values
-    return discounted_sums(errors, batch.mask, config.gamma * config.lam)
+    if (gamma, lam) not in batch.gae_cache:
+        batch.gae_cache[gamma, lam] = over_trained_tokens(formula, batch.mask, batch.rewards, batch.values)
+    return batch.gae_cache[gamma, lam]
 
 
 ESTIMATORS: dict[str, Estimator] = {

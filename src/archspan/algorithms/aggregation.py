@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 def token_weights(lengths: Sequence[int], aggregation: str, max_length: int) -> list[float]:
     """For each episode of an update, the weight of each of its `length` unmasked tokens."""
-    episodes = max(1, sum(length > 0 for length in lengths))
+    episodes = max(1, len([length for length in lengths if length > 0]))
     if aggregation == "seq-mean-token-mean":
         return [1 / (episodes * max(1, length)) for length in lengths]
     denominator = {

@@ -6,17 +6,15 @@ from dataclasses import replace
 import numpy
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from archspan.algorithms import kl
-from archspan.algorithms.advantages import ESTIMATORS, Rollouts, value_targets
+from archspan.algorithms.advantages import Rollouts
+from archspan.algorithms.estimation import estimate
 from archspan.algorithms.losses import LOSSES
 from archspan.algorithms.objectives import PolicyObjective, ValueObjective
 from archspan.batch.episode import Episode, by_group
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
-from archspan.errors import UserError
-from archspan.files import find_function
 from archspan.trainer.logprob_guard import check_gap
 from archspan.trainer.metrics import Metrics, spread
 from archspan.trainer.run import Run
@@ -29,9 +27,6 @@ class Algorithm:
     def __init__(self, config: Config, workers: Workers, run: Run) -> None:
         self.config, self.settings, self.workers, self.run = config, config.algorithm, workers, run
         self.head = Head(temperature=config.rollout.temperature)
-        self.estimator = find_function(
-            self.settings.advantage, ESTIMATORS, "algorithm.advantage", "advantage"
-        )
         self.importance = self.settings.importance
         if self.importance == "auto":
             self.importance = "token" if config.rollout.max_staleness else "none"
@@ -61,19 +56,16 @@ class Algorithm:
         if self.config.has_critic:
             self._annotate(scored, "old_values", "values", CRITIC, Head("values"))
 
-        batch = _padded(scored, rewards)
-        advantages = self.estimator(batch, settings)
-        if not isinstance(advantages, Tensor) or advantages.shape != batch.mask.shape:
-            raise UserError(
-                f"{settings.advantage} must give a tensor of [episodes, tokens]. See `batch.per_token`."
-            )
-        _unpad(scored, "advantages", advantages * batch.mask)
-        if self.config.has_critic:
-            _unpad(scored, "value_targets", value_targets(batch, settings))
+        advantages = estimate(_rollouts(scored, rewards), settings)
+        if advantages.per_episode is not None:
+            for episode, advantage in zip(scored, advantages.per_episode, strict=True):
+                episode.per_token["advantages"] = advantage * _mask(episode)
+        _split(scored, "advantages", advantages.per_token)
+        _split(scored, "value_targets", advantages.value_targets)
 
         if "old_logprobs" not in scored[0].per_token:
             self._annotate(self._scored_ahead(scored), "old_logprobs", "old_logprobs", ACTOR, self.head)
-        return metrics | spread("advantage", advantages[batch.mask > 0].numpy())
+        return metrics | {f"advantage/{name}": getattr(advantages, name) for name in ("mean", "min", "max")}
 
     def _scored_ahead(self, scored: list[Episode]) -> list[Episode]:
         """The episodes whose old log-probs need a pass of their own. The first update gives those of the rest."""
@@ -193,24 +185,25 @@ def _mask(episode: Episode) -> Tensor:
     return torch.tensor(episode.response_mask).long()
 
 
-def _padded(episodes: list[Episode], rewards: list[Tensor]) -> Rollouts:
-    def stack(rows: list[Tensor]) -> Tensor:
-        return pad_sequence(rows, batch_first=True).double()
-
+def _rollouts(episodes: list[Episode], rewards: list[Tensor]) -> Rollouts:
     first = episodes[0]
     return Rollouts(
-        rewards=stack(rewards),
-        mask=stack([_mask(episode) for episode in episodes]),
-        groups=torch.tensor([episode.group for episode in episodes]).unique(return_inverse=True)[1],
-        values=stack([torch.tensor(e.per_token["old_values"]) for e in episodes])
-        if "old_values" in first.per_token
-        else None,
+        scores=torch.stack([row.sum() for row in rewards]),
+        lengths=torch.tensor([len(row) for row in rewards]),
+        trained_tokens=torch.stack([_mask(episode).sum() for episode in episodes]),
+        groups=torch.tensor([episode.group for episode in episodes]),
         greedy_scores=None
         if first.greedy_reward is None
         else torch.tensor([e.greedy_reward for e in episodes], dtype=torch.float64),
+        load_rewards=lambda: torch.cat(rewards),
+        load_mask=lambda: torch.cat([_mask(episode) for episode in episodes]),
+        load_values=(lambda: torch.cat([torch.as_tensor(e.per_token["old_values"]) for e in episodes]))
+        if "old_values" in first.per_token
+        else None,
     )
 
 
-def _unpad(episodes: list[Episode], name: str, padded: Tensor) -> None:
-    for episode, row in zip(episodes, padded, strict=True):
-        episode.per_token[name] = row[: len(episode.response_ids)].to(torch.float32, copy=True).numpy()
+def _split(episodes: list[Episode], name: str, flat: Tensor | None) -> None:
+    if flat is not None:
+        for episode, row in zip(episodes, flat.split([len(e.response_ids) for e in episodes]), strict=True):
+            episode.per_token[name] = row.clone()
