@@ -54,14 +54,15 @@ class Broadcaster:
         if endpoint in self.groups:
             return
         device, name, size = current_device().type, f"archspan_{uuid.uuid4().hex}", 1 + self.tp
-        store = host_store(self.address)
+        host = host_store(self.address)
         place = {
             "master_address": self.address,
-            "master_port": store.port,
+            "master_port": host.port,
             "rank_offset": 1,
             "world_size": size,
         }
         body = place | {"group_name": name, "backend": "gloo" if device == "cpu" else "nccl"}
+        store: dist.Store = host
         for prefix in (name, f"{name}/", f"{device}/"):  # as the server's torch.distributed names its keys
             store = dist.PrefixStore(prefix, store)
         with ThreadPoolExecutor(1) as thread:
