@@ -55,7 +55,7 @@ def make_prompt(record: Record, encoder: Encoder) -> Prompt:
     """Images are decoded here, once for a whole group."""
     row = record.row
     prompt = Prompt(
-        record.ids.tolist(),
+        record.ids,
         row=record.number,
         messages=row.messages,
         task=dict(row.task),
@@ -252,7 +252,6 @@ class Dataset:
         # An image's tokens can merge with the white space on either side of them.
         slack = 2 * len(mark_positions)
         shifts = sorted(range(-slack, slack + 1), key=abs)
-        expanded_ids = numpy.asarray(prompt.ids)
         ranges = []
         for start, stop in record.trained:
             images_before = numpy.count_nonzero(mark_positions < start)
@@ -260,7 +259,7 @@ class Dataset:
             turn = record.ids[start:stop]
             for shift in shifts:
                 moved = expected + shift
-                if numpy.array_equal(expanded_ids[moved : moved + len(turn)], turn):
+                if numpy.array_equal(prompt.ids[moved : moved + len(turn)], turn):
                     ranges.append((moved, moved + len(turn)))
                     break
             else:
