@@ -7,6 +7,7 @@ full blocks, one for all the prefix's branches, whose results are merged in by t
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ class Call:
         key_runs = join([run for block in blocks for run in block.keys])
         self.queries = _rows(join([block.queries for block in blocks]), device)
         self.keys = _rows(key_runs, device)
-        self.repeats_keys = any(a.stop > b.start for a, b in pairwise(key_runs))
+        self.repeats_keys = any(earlier.stop > later.start for earlier, later in pairwise(key_runs))
         self.query_starts, self.key_starts = (
             to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
             for lengths in (self.query_lengths, self.key_lengths)
@@ -83,34 +84,68 @@ class Plan:
         return self._calls[with_dense]
 
 
+class _Run(NamedTuple):
+    """Consecutive tokens of the pack, each of which follows the one before it."""
+
+    tokens: range
+    ancestors: tuple[range, ...]
+
+
+class _Reader(NamedTuple):
+    queries: range
+    keys_stop: int
+
+
 def _blocks(trees: Sequence[Tree], window: int | None) -> Iterator[Block]:
     start = 0
     for root in trees:
-        fits_window = window is None or root.depth <= window
-        runs: list[tuple[range, tuple[range, ...]]] = []  # each with the tokens before it
-        for node in nodes([root], start):
-            # A first child goes on where its parent ends, so the two are one causal run.
-            if node.ancestors and node.ancestors[-1].stop == node.start and runs:
-                runs[-1] = (range(runs[-1][0].start, node.tokens.stop), runs[-1][1])
-            else:
-                runs.append((node.tokens, node.ancestors))
-        for tokens, ancestors in runs:
-            before = () if fits_window else _last(ancestors, window - 1)  # type: ignore[operator]
-            yield Block(tokens, tuple(join([*before, tokens])), causal=True)
-        if fits_window:
+        runs = _runs(root, start)
+        if window is None or root.depth <= window:
+            for run in runs:
+                yield Block(run.tokens, tuple(join([run.tokens])), causal=True)
             yield from _prefix_blocks(runs)
+        else:
+            for run in runs:
+                keys = join([*_last(run.ancestors, window - 1), run.tokens])
+                yield Block(run.tokens, tuple(keys), causal=True)
         start += root.size
 
 
-def _prefix_blocks(runs: Sequence[tuple[range, tuple[range, ...]]]) -> Iterator[Block]:
+def _runs(root: Tree, start: int) -> list[_Run]:
+    runs: list[_Run] = []
+    for node in nodes([root], start):
+        # A first child goes on where its parent ends, so the two are one causal run.
+        if node.ancestors and node.ancestors[-1].stop == node.start:
+            runs[-1] = _Run(range(runs[-1].tokens.start, node.tokens.stop), runs[-1].ancestors)
+        else:
+            runs.append(_Run(node.tokens, node.ancestors))
+    return runs
+
+
+def _prefix_blocks(runs: Sequence[_Run]) -> Iterator[Block]:
     """Neighbouring runs that see the same stretch of the pack share a block."""
-    readers: dict[range, list[range]] = {}
-    for tokens, ancestors in runs:
-        for keys in join(ancestors):
-            readers.setdefault(keys, []).append(tokens)
-    for keys, tokens_of_readers in readers.items():
-        for queries in join(tokens_of_readers):
-            yield Block(queries, (keys,), causal=False)
+    readers: dict[int, list[_Reader]] = {}  # by their first key
+    for run in runs:
+        for keys in run.ancestors:
+            readers.setdefault(keys.start, []).append(_Reader(run.tokens, keys.stop))
+    for keys_start, of_stretch in readers.items():
+        yield from _staircase(keys_start, of_stretch)
+
+
+def _staircase(keys_start: int, readers: Sequence[_Reader]) -> Iterator[Block]:
+    """Branches that leave one run at n places each see a different length of it.
+
+    A block for each would gather the run's keys n times, and a block for each step between them would take n
+    calls. Halving does with log n of both.
+    """
+    if not readers:
+        return
+    stops = sorted({reader.keys_stop for reader in readers})
+    middle = stops[len(stops) // 2]
+    for queries in join([reader.queries for reader in readers if reader.keys_stop >= middle]):
+        yield Block(queries, (range(keys_start, middle),), causal=False)
+    yield from _staircase(keys_start, [reader for reader in readers if reader.keys_stop < middle])
+    yield from _staircase(middle, [reader for reader in readers if reader.keys_stop > middle])
 
 
 def _last(runs: Sequence[range], count: int) -> tuple[range, ...]:

@@ -1,8 +1,7 @@
 """A pack is a row of prefix trees. A token sees its ancestors' tokens, and the earlier ones of its own node."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from itertools import product
 
 import torch
@@ -17,22 +16,21 @@ class Tree:
 
     length: int
     children: tuple["Tree", ...] = ()
+    size: int = field(init=False, repr=False)  # of the whole tree, in tokens
+    depth: int = field(init=False, repr=False)  # the length of the longest sequence
 
-    @cached_property
-    def size(self) -> int:
-        return self.length + sum(child.size for child in self.children)
-
-    @cached_property
-    def depth(self) -> int:
-        """The length of the longest sequence."""
-        return self.length + max((child.depth for child in self.children), default=0)
+    def __post_init__(self) -> None:
+        # Children are made first, so even the deepest tree needs no recursion.
+        deepest = max((child.depth for child in self.children), default=0)
+        object.__setattr__(self, "size", self.length + sum(child.size for child in self.children))
+        object.__setattr__(self, "depth", self.length + deepest)
 
 
 @dataclass(frozen=True)
 class Node:
     tree: Tree
     start: int  # in the pack
-    ancestors: tuple[range, ...]  # the tokens before it in its sequences
+    ancestors: tuple[range, ...]  # the tokens before it in its sequences, as the fewest runs
 
     @property
     def tokens(self) -> range:
@@ -43,13 +41,16 @@ class Node:
         return sum(map(len, self.ancestors))
 
 
-def nodes(trees: Sequence[Tree], start: int = 0, ancestors: tuple[range, ...] = ()) -> Iterator[Node]:
+def nodes(trees: Sequence[Tree], start: int = 0) -> Iterator[Node]:
     """In the pack's order."""
-    for tree in trees:
+    pending: list[tuple[Tree, tuple[range, ...]]] = [(tree, ()) for tree in reversed(trees)]
+    while pending:
+        tree, ancestors = pending.pop()
         node = Node(tree, start, ancestors)
         yield node
-        yield from nodes(tree.children, node.tokens.stop, (*ancestors, node.tokens))
-        start += tree.size
+        start += tree.length
+        path = tuple(join([*ancestors, node.tokens]))
+        pending += [(child, path) for child in reversed(tree.children)]
 
 
 def positions(trees: Sequence[Tree]) -> Tensor:
