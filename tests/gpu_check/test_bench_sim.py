@@ -32,7 +32,7 @@ def test_attention_counts_the_keys_that_are_seen(config, window, per_pair):
     counter, prompt = FlopCounter(configs.architecture_of(config)), Prompt([0] * 200)
     counter.per_token = counter.per_output = 0
     seen = visibility([Tree(200, (Tree(900), Tree(50)))], window).sum().item()
-    found = counter([Episode(prompt, [0] * 901), Episode(prompt, [0] * 51)])
+    found = counter([Episode(prompt, [0] * 901), Episode(prompt, [1] * 51)])
     assert found == pytest.approx(seen * per_pair, rel=0.01)
 
 

@@ -1,15 +1,31 @@
-"""A micro-batch without padding: each prompt once, followed by its responses."""
+"""A micro-batch without padding: a row of prefix trees, which holds what its sequences share only once."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from archspan.batch.episode import Episode, Prompt
+from archspan.batch.prefix_tree import ABSENT, PrefixTrees
+from archspan.errors import UserError
 from archspan.ops.attention import Tree
 
-MASKED = -1  # the source of a token that is outside the loss; its outputs are 0
+MASKED = ABSENT  # the source of a token that is outside the loss; its outputs are 0
+
+Indices = NDArray[numpy.int64]
+
+
+class ImageTokens(Protocol):
+    """What packing needs to know of a vision-language model."""
+
+    placeholder: int
+
+    def positions(self, prompt: Prompt) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -17,7 +33,8 @@ class Pack:
     trees: list[Tree]
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens], or [3, tokens] for three-axis positions
-    images: list[tuple[int, Prompt]]  # the prompts that have images, and where each starts
+    is_image: Tensor  # [tokens]; only a prompt's placeholders stand for images
+    images: list[Prompt]  # those whose images fill the placeholders, in that order
     # One entry for each response token, in the order of the episodes:
     sources: Tensor  # the index of the token whose output predicts it
     targets: Tensor  # its id
@@ -27,69 +44,82 @@ def text_positions(prompt: Prompt) -> Tensor:
     return torch.arange(len(prompt.ids))
 
 
-def _extended(tree: Tree, filler: int) -> Tree:
-    """No token sees a later one, so filler can continue the last sequence, and needs no attention call of its own."""
-    if not tree.children:
-        return Tree(tree.length + filler)
-    return Tree(tree.length, (*tree.children[:-1], _extended(tree.children[-1], filler)))
-
-
 def pack(
     episodes: Sequence[Episode],
     multiple: int = 1,
-    positions_of: Callable[[Prompt], Tensor] = text_positions,
-    shared_up_to: float = torch.inf,
+    vision: ImageTokens | None = None,
+    shared_up_to: float = math.inf,
     score_last: bool = False,
 ) -> Pack:
-    """Lay episodes out in a row. Neighbours with the same Prompt object share it.
+    """Lay episodes out in a row, filled up to a multiple that the ranks can divide.
 
-    A response's last token predicts nothing, so it is left out, unless `score_last` asks for the
-    output at that token alone. The row is filled up to a multiple that the ranks can divide.
-    Sequences longer than `shared_up_to` keep a prompt of their own, and their last token, because
-    some RoPE scalings make every position depend on the whole length.
+    `score_last` asks for the output at each episode's last token alone. `PrefixTrees` explains `shared_up_to`.
     """
+    if vision is None and any(episode.prompt.images for episode in episodes):
+        raise UserError("Images were given to a text model.")
+    placeholder = vision.placeholder if vision else None
+    positions_of = vision.positions if vision else text_positions
+    merged = PrefixTrees(episodes, placeholder, shared_up_to, keep_last=score_last)
+    filler = -merged.tokens % multiple if merged.tokens else multiple
 
-    def is_long(episode: Episode) -> bool:
-        return len(episode.prompt.ids) + len(episode.response_ids) - episode.overlap > shared_up_to
+    prompts = dict.fromkeys(episode.prompt for episode in episodes)
+    prompt_positions = {prompt: positions_of(prompt).numpy() for prompt in prompts}
+    positions = [_positions(episode, prompt_positions[episode.prompt]) for episode in episodes]
+    axes = positions_of(Prompt([0])).shape[:-1]
+    row_positions = [positions[episode][..., span] for episode, span in merged.pieces]
+    row_positions.append(numpy.zeros((*axes, filler), numpy.int64))
 
-    families: list[list[Episode]] = []
-    for episode in episodes:
-        last = families[-1][-1] if families else None
-        if last and last.prompt is episode.prompt and not (is_long(last) or is_long(episode)):
-            families[-1].append(episode)
+    row_keys = [merged.keys[episode][span] for episode, span in merged.pieces]
+    tokens = _joined([*row_keys, numpy.zeros(filler, numpy.int32)])
+    is_image, images = tokens < 0, []
+    if vision and merged.image_prompts:
+        images = [merged.image_prompts[~key] for key in tokens[is_image].unique_consecutive().tolist()]
+        tokens[is_image] = vision.placeholder
+
+    if score_last:
+        sources = _joined([merged.places(index)[-1:] for index in range(len(episodes))])
+        targets = torch.zeros_like(sources)
+    else:
+        sources = _joined([_sources(episode, merged.places(index)) for index, episode in enumerate(episodes)])
+        targets = _joined([episode.response_ids for episode in episodes])
+    return Pack(
+        trees=merged.trees(filler),
+        tokens=tokens,
+        positions=torch.from_numpy(numpy.concatenate(row_positions, axis=-1)),
+        is_image=is_image,
+        images=images,
+        sources=sources,
+        targets=targets,
+    )
+
+
+def _joined(parts: Sequence[NDArray[numpy.integer]]) -> Tensor:
+    return torch.from_numpy(numpy.concatenate([numpy.empty(0, numpy.int64), *parts]))
+
+
+def _positions(episode: Episode, of_prompt: Indices) -> Indices:
+    """Text goes on, on every axis, from the largest position before it in its sequence."""
+    prompt_tokens = of_prompt.shape[-1]
+    total = prompt_tokens + max(0, len(episode.response_ids) - episode.overlap)
+    positions = numpy.empty((*of_prompt.shape[:-1], total), numpy.int64)
+    positions[..., :prompt_tokens] = of_prompt
+
+    starts = [prompt_tokens, *(prompt_tokens + branch.start for branch in episode.branches)]
+    parents = [prompt_tokens - 1, *(branch.parent for branch in episode.branches)]
+    for start, stop, parent in zip(starts, [*starts[1:], total], parents, strict=True):
+        if parent < prompt_tokens:
+            first = of_prompt[..., : parent + 1].max(initial=-1) + 1
         else:
-            families.append([episode])
+            first = positions[..., parent].max() + 1
+        positions[..., start:stop] = numpy.arange(first, first + stop - start)
+    return positions
 
-    tokens: list[int] = []
-    sources: list[int] = []
-    targets: list[int] = []
-    trees, positions, images = [], [], []
-    for family in families:
-        prompt = family[0].prompt
-        if prompt.images:
-            images.append((len(tokens), prompt))
-        tokens += prompt.ids.tolist()
-        prompt_end, lengths = len(tokens) - 1, []
-        own = positions_of(prompt)
-        positions.append(own)
-        for episode in family:
-            ids = episode.response_ids.tolist()
-            fed = (ids if score_last or is_long(episode) else ids[:-1])[episode.overlap :]
-            chain = [
-                *range(prompt_end - episode.overlap, prompt_end + 1),
-                *range(len(tokens), len(tokens) + len(fed)),
-            ]
-            wanted = zip(chain, episode.response_mask, strict=False)
-            sources += chain[-1:] if score_last else [source if kept else MASKED for source, kept in wanted]
-            targets += [0] if score_last else ids
-            tokens += fed
-            positions.append((own.max() + 1 + torch.arange(len(fed))).expand(*own.shape[:-1], -1))
-            lengths.append(len(fed))
-        trees.append(Tree(len(prompt.ids), tuple(Tree(length) for length in lengths if length)))
 
-    if filler := -len(tokens) % multiple if tokens else multiple:
-        tokens += [0] * filler
-        positions.append(torch.zeros_like(positions_of(Prompt([0] * filler))))
-        trees.append(_extended(trees.pop() if trees else Tree(0), filler))
-    as_tensors = (torch.tensor(values, dtype=torch.long) for values in (sources, targets))
-    return Pack(trees, torch.tensor(tokens), torch.cat(positions, dim=-1), images, *as_tensors)
+def _sources(episode: Episode, places: Indices) -> Indices:
+    first = len(episode.prompt.ids) - episode.overlap
+    before = numpy.concatenate([[MASKED], places])  # for each token, the place of the one before it
+    sources = before[first : first + len(episode.response_ids)].copy()
+    for branch in episode.branches:
+        sources[branch.start] = before[branch.parent + 1]
+    sources[~episode.response_mask] = MASKED
+    return sources

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from archspan.batch.episode import Episode
-from archspan.batch.pack import MASKED, Pack, pack, text_positions
+from archspan.batch.pack import MASKED, Pack, pack
 from archspan.bridge.architecture import Architecture
 from archspan.device import choose_experts, current_device, to_device
 from archspan.engine.protocol import Head, Tensors
@@ -112,9 +112,7 @@ class PackedTransformer(nn.Module):
         if plainly:
             return self._plain_forward(episodes)
         vision, device = self.blueprint.vision, current_device()
-        packed = pack(
-            episodes, 1, vision.positions if vision else text_positions, score_last=head.last_token_only
-        )
+        packed = pack(episodes, vision=vision, score_last=head.last_token_only)
         self.trees, self.plans, self.adapters_on = packed.trees, dict[int | None, Plan](), head.adapters
         hidden = self.model.base_model(
             input_ids=to_device(packed.tokens[None], device),
@@ -168,7 +166,7 @@ class PackedTransformer(nn.Module):
 
 def _images(packed: Pack) -> Tensors:
     """The pack's images as those of one long prompt. Tiled models keep a leading axis for the batch."""
-    inputs = [prompt.images for _, prompt in packed.images]
+    inputs = [prompt.images for prompt in packed.images]
     return {
         name: torch.cat([own[name] for own in inputs], dim=int(first.dim() > 2)).to(current_device())
         for name, first in (inputs[0].items() if inputs else ())

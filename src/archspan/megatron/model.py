@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from archspan.batch.episode import Episode
-from archspan.batch.pack import Pack, pack, text_positions
+from archspan.batch.pack import Pack, pack
 from archspan.device import current_device, to_device
 from archspan.errors import UserError
 from archspan.megatron import adapters, compat
@@ -65,12 +65,9 @@ class PackedModel(compat.GPTModel):
                     adapters.attach(module, plan, self.adapters)
 
     def pack(self, episodes: Sequence[Episode], score_last: bool = False) -> Pack:
-        tp, cp, vision = self.tp_group.size(), self.cp_group.size(), self.blueprint.vision
-        if not vision and any(episode.prompt.images for episode in episodes):
-            raise UserError("Images were given to a text model.")
-        positions_of = vision.positions if vision else text_positions
+        tp, cp = self.tp_group.size(), self.cp_group.size()
         multiple = tp if cp == 1 else cp * math.lcm(tp, CHUNKS_A_RANK)
-        return pack(episodes, multiple, positions_of, self.rope.fixed_up_to, score_last)
+        return pack(episodes, multiple, self.blueprint.vision, self.rope.fixed_up_to, score_last)
 
     def forward(self, pack: Pack, output: Output = "logits", temperature: float = 1.0) -> Any:
         """The last stage gives a dict of tensors, with a row for each response token, on all its ranks.
@@ -100,51 +97,58 @@ class PackedModel(compat.GPTModel):
         return view.held.chunk(self.tp_group.size())[self.tp_group.rank()]
 
     def _embed(self, pack: Pack, view: PackView) -> tuple[Tensor, Tensor | None]:
-        tokens, own, device = pack.tokens, self.own_tokens(view), current_device()
+        """The embeddings, and any image features that are added after the first layers."""
+        tokens, local, device = pack.tokens, self.own_tokens(view), current_device()
         weight = self.embedding.word_embeddings.weight
         hidden = embedding(to_device(tokens[view.held], device), weight, self.tp_group).unsqueeze(1)
         if self.blueprint.pad_id is not None:  # transformers gives this id's embedding no gradient
-            is_pad = to_device(tokens[own] == self.blueprint.pad_id, device)
+            is_pad = to_device(tokens[local] == self.blueprint.pad_id, device)
             hidden = torch.where(is_pad[:, None, None], hidden.detach(), hidden)
         vision = self.blueprint.vision
         if vision is None or not pack.images:
             return hidden, None
 
-        # Only a prompt's placeholders stand for images; in a response that id is a plain token.
-        is_image = torch.zeros_like(tokens, dtype=torch.bool)
         encoded = []
-        for start, prompt in pack.images:
-            span = slice(start, start + len(prompt.ids))
-            is_image[span] = tokens[span] == vision.placeholder
+        for prompt in pack.images:
             encoded.append(torch.stack(vision.encode(self.vision, prompt, device)))
-            if encoded[-1].shape[1] != is_image[span].sum():
+            if encoded[-1].shape[1] != (prompt.ids == vision.placeholder).sum():
                 raise UserError(f"Row {prompt.row}: its image tokens do not match its images' features.")
-        feature_of_token = (is_image.cumsum(0) - 1).clamp_(min=0)
-        features = torch.cat(encoded, dim=1)[:, to_device(feature_of_token[own], device), None].to(
-            hidden.dtype
-        )
-        here = to_device(is_image[own, None, None], device)
-        return torch.where(here, features[0], hidden), features[1:] * here if len(features) > 1 else None
+        feature_of_token = (pack.is_image.cumsum(0) - 1).clamp_(min=0)
+        features = torch.cat(encoded, dim=1)[:, to_device(feature_of_token[local], device), None]
+        features = features.to(hidden.dtype)
+        is_image = to_device(pack.is_image[local, None, None], device)
+        hidden = torch.where(is_image, features[0], hidden)
+        if len(features) == 1:
+            return hidden, None
+        return hidden, features[1:] * is_image
 
     def _head(
-        self, pack: Pack, view: PackView, output: Output, temperature: float, **stage: Any
+        self,
+        pack: Pack,
+        view: PackView,
+        output: Output,
+        temperature: float,
+        *,
+        hidden_states: Tensor,
+        output_weight: Tensor | None,
+        **_: object,
     ) -> dict[str, Tensor]:
-        hidden, tp = stage["hidden_states"].squeeze(1), self.tp_group
+        hidden, tp = hidden_states.squeeze(1), self.tp_group
         device, vocab_size = hidden.device, self.blueprint.vocab_size
         held_at = torch.full((len(pack.tokens) + 1,), -1)  # the last entry is MASKED's
         held_at[view.held] = torch.arange(len(view.held))
         sources = held_at[pack.sources]
-        is_mine = sources >= 0
-        mine, rows, targets = (
-            to_device(indices[is_mine], device)
-            for indices in (torch.arange(len(sources)), sources, pack.targets)
-        )
+        # The response tokens that are predicted on this context rank, and the hidden states that predict them.
+        is_local = sources >= 0
+        predicted = to_device(torch.arange(len(sources))[is_local], device)
+        rows = to_device(sources[is_local], device)
+        targets = to_device(pack.targets[is_local], device)
 
         if output == "values":
             scores = mappings.gather_from_sequence_parallel_region(self.score(hidden).float(), False, tp)
             results = {"values": scores[rows]}
         else:
-            weight = self.output_layer.weight if stage["output_weight"] is None else stage["output_weight"]
+            weight = self.output_layer.weight if output_weight is None else output_weight
             if output == "logits":
                 shard = column_linear(hidden, weight, tp)[rows].float() / temperature
                 logits = mappings.gather_from_tensor_model_parallel_region(shard, tp)
@@ -157,7 +161,7 @@ class PackedModel(compat.GPTModel):
         # Every context rank gets whole sequences, and so the same loss. Its gradient reaches only the
         # rank's own tokens, and Megatron sums the ranks' gradients.
         def whole(part: Tensor) -> Tensor:
-            spread = part.new_zeros(len(sources), *part.shape[1:]).index_copy(0, mine, part)
+            spread = part.new_zeros(len(sources), *part.shape[1:]).index_copy(0, predicted, part)
             return mappings.reduce_from_tensor_model_parallel_region(spread, self.cp_group)
 
         return {name: whole(part) for name, part in results.items()}
