@@ -127,14 +127,16 @@ def test_an_update_during_sampling_loses_no_response(session):
 def test_a_killed_replica_is_survived_and_comes_back_with_current_weights(session):
     replicas = session.fleet.replicas
     pending = session.submit(4, 4)
-    wait_for(lambda: replicas[0].outstanding)
+    wait_for(lambda: session.fleet.client.connections[replicas[0].endpoint].outstanding)
     psutil.Process(replicas[0].host.child.pid).kill()
     assert torch.cat(session.gaps(pending)).max() < 2e-3
     session.train()
     session.fleet.load_weights()
     wait_for(lambda: list(session.fleet.work()) or all(replica.state == "live" for replica in replicas), 400)
     assert torch.cat(session.gaps(session.submit())).max() < 2e-3
-    assert set(session.fleet.client.homes.values()) == set(replicas)
+    assert {home.endpoint for home in session.fleet.client.homes.values()} == {
+        replica.endpoint for replica in replicas
+    }
 
 
 @pytest.mark.parametrize("session", SERVERS, indirect=True)
@@ -143,7 +145,7 @@ def test_servers_listen_on_loopback_and_want_the_key(session):
     assert len(replicas) == 2
     for replica in replicas:
         assert httpx.post(
-            replica.endpoint.url + session.fleet.dialect.pause[0], json={}, trust_env=False
+            replica.endpoint.url + session.fleet.dialect.pause.path, json={}, trust_env=False
         ).status_code in (401, 403)
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with contextlib.suppress(psutil.Error):

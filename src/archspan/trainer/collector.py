@@ -12,8 +12,9 @@ from typing import Self
 from archspan.batch.episode import Episode, Prompt
 from archspan.errors import RunError, UserError
 from archspan.rollout.backend import Backend, Builtin
-from archspan.rollout.request import Request, Sampling
+from archspan.rollout.request import Completion, Request, Sampling
 from archspan.rollout.runner import Runner
+from archspan.rollout.servers.client import Client
 from archspan.rollout.servers.fleet import Fleet
 from archspan.trainer import console
 from archspan.trainer.job import RlJob
@@ -119,6 +120,21 @@ class Collector:
             )
 
 
+class _Servers(Fleet):
+    """With one client, in this process."""
+
+    def __init__(self, job: RlJob, workers: Workers) -> None:
+        self.client = Client(job.config.rollout.backend, job.banned_ids)
+        super().__init__(job.config, workers, self.client, job.longest_episode, job.banned_ids, console.note)
+
+    async def generate(self, request: Request) -> Completion:
+        return await self.client.generate(request)
+
+    @property
+    def busy(self) -> bool:
+        return self.client.waiting > 0
+
+
 def _backend(job: RlJob, workers: Workers) -> Backend:
     rollout = job.config.rollout
     if rollout.backend != "builtin":
@@ -126,7 +142,7 @@ def _backend(job: RlJob, workers: Workers) -> Backend:
             raise UserError(
                 "Servers that share the GPUs cannot sample ahead. Set rollout.servers.placement=separate."
             )
-        return Fleet(job.config, workers, job.longest_episode, job.banned_ids, console.note)
+        return _Servers(job, workers)
     backend = Builtin(workers)
     backend.load_weights()
     return backend

@@ -19,7 +19,7 @@ from archspan.errors import UserError
 from archspan.files import split_function
 from archspan.ops import forms
 from archspan.rollout.request import Completion, Request
-from archspan.rollout.servers.replica import Endpoint
+from archspan.rollout.servers.endpoint import Endpoint
 from archspan.workers.executor import Call, Ranks
 from archspan.workers.flops import FlopCounter
 from archspan.workers.hardware import Hardware, Probe

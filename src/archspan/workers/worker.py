@@ -21,7 +21,7 @@ from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.sampler import Sampler
 from archspan.rollout.servers.broadcast import Broadcaster
-from archspan.rollout.servers.replica import Endpoint
+from archspan.rollout.servers.endpoint import Endpoint
 from archspan.workers import hardware
 from archspan.workers.engines import build_engine
 from archspan.workers.executor import explaining_memory

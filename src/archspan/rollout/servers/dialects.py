@@ -13,7 +13,10 @@ from archspan.rollout.request import Request
 HOST, PORT, SCRATCH = "{host}", "{port}", "{scratch}"
 KEY_VARIABLE = "ARCHSPAN_SERVER_KEY"
 
-Call = tuple[str, dict[str, Any]]  # a path, and the body to post
+
+class Call(NamedTuple):
+    path: str
+    body: dict[str, Any]  # posted as JSON
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Answer(NamedTuple):
 
 
 class Dialect(Protocol):
-    module: str
+    name: str
     pause: Call
     drop_caches: list[Call]
     resume: Call
@@ -45,7 +48,7 @@ class Dialect(Protocol):
     def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
         """Python's arguments, and further environment variables."""
 
-    def ask(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call: ...
+    def generate(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call: ...
 
     def read(self, reply: dict[str, Any]) -> Answer: ...
 
@@ -74,29 +77,33 @@ def _seed(request: Request) -> int:
 
 
 class Vllm:
-    module = "vllm"
-    pause: Call = ("/pause?mode=abort", {})
-    drop_caches: list[Call] = [("/reset_prefix_cache", {}), ("/reset_encoder_cache", {})]
-    resume: Call = ("/resume", {})
-    sleep: Call = ("/sleep?level=1", {})
-    wake: Call = ("/wake_up", {})
+    name = "vllm"
+    pause = Call("/pause?mode=abort", {})
+    drop_caches = [Call("/reset_prefix_cache", {}), Call("/reset_encoder_cache", {})]
+    resume = Call("/resume", {})
+    sleep = Call("/sleep?level=1", {})
+    wake = Call("/wake_up", {})
 
     def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
         config, servers = launch.config, launch.config.rollout.servers
         # Only the processed log-probs include the temperature, but they also include top-k and top-p.
         mode = "raw_logprobs" if config.rollout.temperature == 1 else "processed_logprobs"
         arguments = [
-            *(
-                "-m",
-                "vllm.entrypoints.openai.api_server",
-                f"--model={launch.model}",
-                f"--dtype={launch.dtype}",
-            ),
-            *(f"--host={HOST}", f"--port={PORT}", "--middleware=archspan_guard.RequireKey"),
-            *("--enable-scale-out", f"--logprobs-mode={mode}", "--generation-config=vllm"),
-            *(f"--tensor-parallel-size={servers.tp}", f"--max-model-len={launch.max_tokens}"),
-            *["--enable-sleep-mode"] * launch.sleeps,
+            "-m",
+            "vllm.entrypoints.openai.api_server",
+            f"--model={launch.model}",
+            f"--dtype={launch.dtype}",
+            f"--host={HOST}",
+            f"--port={PORT}",
+            "--middleware=archspan_guard.RequireKey",
+            "--enable-scale-out",
+            f"--logprobs-mode={mode}",
+            "--generation-config=vllm",
+            f"--tensor-parallel-size={servers.tp}",
+            f"--max-model-len={launch.max_tokens}",
         ]
+        if launch.sleeps:
+            arguments.append("--enable-sleep-mode")
         if config.data.processor_kwargs:
             arguments.append(f"--mm-processor-kwargs={json.dumps(config.data.processor_kwargs)}")
         variables = {
@@ -116,44 +123,55 @@ class Vllm:
         ]
         return arguments, variables | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
 
-    def ask(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call:
-        lengths = {"max_tokens": request.max_new_tokens, "min_tokens": request.min_new_tokens}
-        sampling = (
-            _sampling(request, banned)
-            | lengths
-            | {"seed": _seed(request), "logprobs": 0, "detokenize": False}
-        )
+    def generate(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call:
+        sampling = _sampling(request, banned) | {
+            "max_tokens": request.max_new_tokens,
+            "min_tokens": request.min_new_tokens,
+            "seed": _seed(request),
+            "logprobs": 0,
+            "detokenize": False,
+        }
         parts = [{"type": "image_url", "url": image} for image in images] or None
-        return "/inference/v1/generate", {
+        body = {
             "token_ids": ids,
             "sampling_params": sampling,
             "content_parts": parts,
         }
+        return Call("/inference/v1/generate", body)
 
     def read(self, reply: dict[str, Any]) -> Answer:
         (choice,) = reply["choices"]
-        logprobs = [entry["logprob"] for entry in (choice.get("logprobs") or {}).get("content") or ()]
+        entries = (choice.get("logprobs") or {}).get("content") or []
+        logprobs = [entry["logprob"] for entry in entries]
         return Answer(choice["token_ids"] or [], logprobs, reply["usage"]["prompt_tokens"])
 
     def load(self, folder: Path, version: int) -> Call:
-        return "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        return Call("/collective_rpc", body)
 
 
 class Sglang:
-    module = "sglang"
-    pause: Call = ("/pause_generation", {"mode": "abort"})
-    drop_caches: list[Call] = [("/flush_cache?timeout=60", {})]
-    resume: Call = ("/continue_generation", {})
-    sleep: Call = ("/release_memory_occupation", {})
-    wake: Call = ("/resume_memory_occupation", {})
+    name = "sglang"
+    pause = Call("/pause_generation", {"mode": "abort"})
+    drop_caches = [Call("/flush_cache?timeout=60", {})]
+    resume = Call("/continue_generation", {})
+    sleep = Call("/release_memory_occupation", {})
+    wake = Call("/resume_memory_occupation", {})
 
     def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
         config, servers = launch.config, launch.config.rollout.servers
         arguments = [
-            *("-m", "archspan_sglang", f"--model-path={launch.model}", f"--dtype={launch.dtype}"),
-            *(f"--host={HOST}", f"--port={PORT}", f"--tp-size={servers.tp}", "--sampling-defaults=openai"),
-            *["--enable-memory-saver"] * launch.sleeps,
+            "-m",
+            "archspan_sglang",
+            f"--model-path={launch.model}",
+            f"--dtype={launch.dtype}",
+            f"--host={HOST}",
+            f"--port={PORT}",
+            f"--tp-size={servers.tp}",
+            "--sampling-defaults=openai",
         ]
+        if launch.sleeps:
+            arguments.append("--enable-memory-saver")
         if config.data.processor_kwargs:
             arguments.append(f"--mm-process-config={json.dumps({'image': config.data.processor_kwargs})}")
         variables = {
@@ -167,36 +185,38 @@ class Sglang:
         arguments.append(f"--max-total-tokens={max(20_000, 2 * launch.max_tokens)}")
         return arguments, variables | {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
 
-    def ask(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call:
-        lengths = {"max_new_tokens": request.max_new_tokens, "min_new_tokens": request.min_new_tokens}
-        sampling = (
-            _sampling(request, banned)
-            | lengths
-            | {"no_stop_trim": True}  # its seeds need a kernel that a CPU lacks
-        )
-        return "/generate", {
+    def generate(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call:
+        # There is no seed: SGLang's need a kernel that a CPU lacks.
+        sampling = _sampling(request, banned) | {
+            "max_new_tokens": request.max_new_tokens,
+            "min_new_tokens": request.min_new_tokens,
+            "no_stop_trim": True,
+        }
+        body = {
             "input_ids": ids,
             "sampling_params": sampling,
             "return_logprob": True,
             "image_data": images or None,
         }
+        return Call("/generate", body)
 
     def read(self, reply: dict[str, Any]) -> Answer:
         info = reply["meta_info"]
-        drawn = info.get("output_token_logprobs") or []
+        entries = info.get("output_token_logprobs") or []
         return Answer(
-            [entry[1] for entry in drawn],
-            [entry[0] for entry in drawn],
-            info.get("prompt_tokens", 0),
-            info.get("weight_version"),
+            ids=[token_id for _, token_id, *_ in entries],
+            logprobs=[logprob for logprob, *_ in entries],
+            prompt_tokens=info.get("prompt_tokens", 0),
+            version=info.get("weight_version"),
         )
 
     def load(self, folder: Path, version: int) -> Call:
-        return "/update_weights_from_disk", {
+        body = {
             "model_path": str(folder),
             "keep_pause": True,
             "weight_version": str(version),
         }
+        return Call("/update_weights_from_disk", body)
 
 
 DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}

@@ -1,5 +1,6 @@
-"""The server back end: starts and supervises the replicas, and keeps their weights current."""
+"""Starts and supervises the replicas, keeps their weights current, and tells the clients where to send."""
 
+import itertools
 import os
 import secrets
 import shutil
@@ -7,187 +8,314 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Literal, Protocol
 
 from archspan.config.schema import Config
 from archspan.errors import RunError
 from archspan.files import PARTIAL
 from archspan.rollout.request import Completion, Request
-from archspan.rollout.servers.client import Client
+from archspan.rollout.servers import codec
 from archspan.rollout.servers.dialects import DIALECTS, KEY_VARIABLE, Call, Launch
-from archspan.rollout.servers.replica import Endpoint, Replica, ReplicaFailed, missed_update
+from archspan.rollout.servers.endpoint import Endpoint, ReplicaFailed, missed_update
+from archspan.rollout.servers.host import ServerHost
+from archspan.rollout.servers.routing import Clients, Routing
 
 CHECK_S = 1.0
 
 
+class Hardware(Protocol):
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+
 class Ranks(Protocol):
-    hardware: list[Any]
-    actor_version: int
+    """What the fleet needs of the trainer's ranks."""
+
+    @property
+    def hardware(self) -> Sequence[Hardware]: ...
+
+    @property
+    def actor_version(self) -> int: ...
 
     def save_pretrained(self, folder: Path) -> None: ...
 
     def broadcast_weights(self, endpoints: Sequence[Endpoint]) -> dict[Endpoint, str]: ...
 
-    def server_hosts(self) -> list[Any]: ...
+    def server_hosts(self) -> Sequence[ServerHost]: ...
+
+
+@dataclass
+class Replica:
+    """One server process. A restart makes a new one under the same number."""
+
+    number: int
+    host: ServerHost | None  # None for a server that somebody else runs
+    endpoint: Endpoint
+    state: Literal["starting", "live", "dead"] = "starting"
+    version: int = 0  # of the weights that it has acknowledged, or starts from
+    failure: str = ""
+    started_at: float = field(default_factory=time.monotonic)
+
+    def mark_dead(self, reason: str) -> None:
+        if self.state != "dead":
+            self.state, self.failure = "dead", reason
 
 
 class Fleet:
     def __init__(
-        self, config: Config, ranks: Ranks, max_tokens: int, banned: list[int], note: Callable[[str], None]
+        self,
+        config: Config,
+        ranks: Ranks,
+        clients: Clients,
+        max_tokens: int,
+        banned: list[int],
+        note: Callable[[str], None],
     ) -> None:
-        self.settings, self.ranks, self.note = config.rollout.servers, ranks, note
-        self.dialect, self.root = DIALECTS[config.rollout.backend], Path(config.trainer.output_dir)
-        self.restarts_left = config.trainer.max_restarts
+        self.settings = config.rollout.servers
+        self.dialect = DIALECTS[config.rollout.backend]
+        self.ranks = ranks
+        self.clients = clients
+        self.banned_ids = banned
+        self.note = note
+        self.run_folder = Path(config.trainer.output_dir)
+        self.weights_root = self.run_folder / f".weights.{uuid.uuid4().hex[:8]}{PARTIAL}"
+
         on_cpu = ranks.hardware[0].device == "cpu"
         self.sleeps = config.rollout.shares_gpus and not on_cpu
         # NCCL takes a GPU only once, and vLLM's collective needs vLLM's own code in the trainer.
         self.broadcasts = config.rollout.backend == "sglang" and not self.sleeps
         if self.settings.urls and not config.cluster.address:  # a local run's ranks listen on loopback only
             self.broadcasts = False
-        self.scratch = self.root / f".weights.{uuid.uuid4().hex[:8]}{PARTIAL}"
-        self.version, self.checked, self.asleep = 0, 0.0, False
-        key = os.environ.get(KEY_VARIABLE, "") if self.settings.urls else secrets.token_hex(24)
-        self.launch = Launch(
-            config, self.scratch / "0", ranks.hardware[0].dtype, on_cpu, self.sleeps, max_tokens, key
-        )
-        self.replicas = [Replica() for _ in self.settings.urls] or [
-            Replica(host) for host in ranks.server_hosts()
-        ]
-        self.client = Client(self.dialect, self.replicas, banned)
-        self.generate = self.client.generate
-        with ExitStack() as stack:
-            stack.callback(self.close)
-            for replica in self.replicas:
-                self._start(replica)
-            while any(replica.state == "starting" for replica in self.replicas):
-                self._supervise()
-                time.sleep(CHECK_S / 4)
-            stack.pop_all()
-        self.client.open.set()
 
-    @property
-    def busy(self) -> bool:
-        return self.client.waiting > 0
-
-    def _folder(self, version: int) -> Path:
-        """Written when it is first needed. Only the first, which replicas start from, and the newest are kept."""
-        folder = self.scratch / str(version)
-        if not folder.exists():
-            for old in self.scratch.glob("[1-9]*"):
-                shutil.rmtree(old)
-            self.ranks.save_pretrained(folder)
-        return folder
-
-    def _start(self, replica: Replica) -> None:
-        number = self.replicas.index(replica)
-        if replica.host:
-            self._folder(0)
-            arguments, variables = self.dialect.command(self.launch)
-            log = self.root / "logs" / f"{self.dialect.module}_{number}.log"
-            url = replica.host.start(self.settings.python, arguments + self.settings.args, variables, log)
+        self.hosts: Sequence[ServerHost | None]
+        if self.settings.urls:
+            self.hosts = [None] * len(self.settings.urls)
+            key = os.environ.get(KEY_VARIABLE, "")
         else:
-            url = self.settings.urls[number].rstrip("/")
-        replica.await_start(Endpoint(url, self.launch.key, self.settings.request_timeout_s))
+            self.hosts = ranks.server_hosts()
+            key = secrets.token_hex(24)
+        self.launch = Launch(
+            config=config,
+            model=self.weights_root / "0",
+            dtype=ranks.hardware[0].dtype,
+            on_cpu=on_cpu,
+            sleeps=self.sleeps,
+            max_tokens=max_tokens,
+            key=key,
+        )
+
+        self.restarts_left = config.trainer.max_restarts
+        self.serials = itertools.count()
+        self.syncs = 0  # how often `load_weights` was called
+        self.supervised_at = 0.0
+        self.asleep = False
+        self.is_open = False
+        self.routing: Routing | None = None  # the last that the clients were given
+        try:
+            self.replicas = [self._start(number) for number in range(len(self.hosts))]
+            self._wait_for_starts()
+            self._open_routing()
+        except BaseException:
+            self.close()
+            raise
 
     def work(self) -> Iterator[None]:
-        if time.monotonic() > self.checked + CHECK_S:
+        if time.monotonic() > self.supervised_at + CHECK_S:
             self._supervise()
-            self.checked = time.monotonic()
+            self.supervised_at = time.monotonic()
         for replica in self._live():
             if replica.version != self.ranks.actor_version:
                 raise missed_update(replica.endpoint, replica.version, self.ranks.actor_version)
         return iter(())
 
     def probe(self, requests: Sequence[Request]) -> list[Completion]:
-        """Every live replica answers every request."""
+        """Every live replica answers every request, ahead of those that wait in the clients."""
+        self._take_failures()
         with ThreadPoolExecutor(len(self.replicas) * len(requests)) as threads:
-            asked = [
-                threads.submit(self.client.probe, replica, request)
-                for replica in self._live()
-                for request in requests
-            ]
-        return [completion for future in asked if (completion := future.result())]
+            pairs = itertools.product(self._live(), requests)
+            futures = [threads.submit(self._probe, replica, request) for replica, request in pairs]
+        self._publish_routing()
+        completions = [future.result() for future in futures]
+        return [completion for completion in completions if completion is not None]
 
-    def _supervise(self) -> None:
-        for replica in self.replicas:
-            name = f"The {self.dialect.module} server at {replica.endpoint.url}"
-            if replica.host and (last_words := replica.host.last_words()) is not None:
-                last_words = last_words.replace(self.launch.key, "<key>")
-                if replica.state == "starting":
-                    raise RunError(
-                        f"{name} did not start. Is it installed for rollout.servers.python?\n{last_words}"
-                    )
-                replica.mark_dead(replica.endpoint, "Its process ended.")
-            if replica.state == "dead":
-                if (left := self.restarts_left) == 0:
-                    raise RunError(f"{name} failed, and trainer.max_restarts is used up. {replica.failure}")
-                self.restarts_left = left - 1
-                self.note(f"{name} failed, and its requests go elsewhere until it is back. {replica.failure}")
-                self._start(replica)
-            elif replica.state == "starting" and replica.endpoint.is_healthy():
-                if self.version or not replica.host:
-                    self._update([replica])
-                replica.state = "live" if replica.state == "starting" else replica.state
-            elif (
-                replica.state == "starting"
-                and time.monotonic() > replica.since + self.settings.start_timeout_s
-            ):
-                if replica.host or not self._live():
-                    raise RunError(f"{name} was not ready within rollout.servers.start_timeout_s.")
+    def make_room(self) -> None:
+        if self.sleeps:
+            self._wait_for_starts()  # a replica that is starting holds memory already
+            self._close_routing()
+            self._post(self._live(), [self.dialect.sleep])
+            self.asleep = True
+
+    def resume(self) -> None:
+        if self.asleep:
+            self._post(self._live(), [self.dialect.wake])
+            self.asleep = False
+        self._open_routing()
+
+    def load_weights(self) -> None:
+        self._close_routing()
+        self.syncs += 1
+        self._sync_weights(self._live())
+        self.asleep = False
+        self._open_routing()
+
+    def close(self) -> None:
+        for host in self.hosts:
+            if host is not None:
+                host.stop()
+        shutil.rmtree(self.weights_root, ignore_errors=True)
+
+    # Routing
 
     def _live(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.state == "live"]
 
-    def _tell(self, replicas: list[Replica], *calls: Call) -> None:
+    def _open_routing(self) -> None:
+        self.is_open = True
+        self._publish_routing()
+
+    def _close_routing(self) -> None:
+        self._take_failures()
+        self.is_open = False
+        self._publish_routing()
+
+    def _publish_routing(self) -> None:
+        routing = Routing(
+            versions=tuple((replica.endpoint, replica.version) for replica in self._live()),
+            is_open=self.is_open,
+            newest_version=self.ranks.actor_version,
+            client_count=self.clients.count,
+        )
+        if routing != self.routing:
+            self.clients.route(routing)
+            self.routing = routing
+
+    def _take_failures(self) -> None:
+        self._mark_dead(dict(self.clients.take_failures()))
+
+    def _mark_dead(self, failures: dict[Endpoint, str]) -> None:
+        """A late failure of an earlier process matches no replica, since its endpoint has another serial."""
+        for replica in self.replicas:
+            if replica.endpoint in failures:
+                replica.mark_dead(failures[replica.endpoint])
+
+    # Supervision
+
+    def _start(self, number: int) -> Replica:
+        host = self.hosts[number]
+        if host is None:
+            url = self.settings.urls[number].rstrip("/")
+        else:
+            self._weights_folder(0)
+            arguments, variables = self.dialect.command(self.launch)
+            log = self.run_folder / "logs" / f"{self.dialect.name}_{number}.log"
+            url = host.start(self.settings.python, arguments + self.settings.args, variables, log)
+        endpoint = Endpoint(url, self.launch.key, self.settings.request_timeout_s, next(self.serials))
+        return Replica(number, host, endpoint)
+
+    def _wait_for_starts(self) -> None:
+        while any(replica.state == "starting" for replica in self.replicas):
+            self._supervise()
+            time.sleep(CHECK_S / 4)
+
+    def _supervise(self) -> None:
+        self._take_failures()
+        for replica in self.replicas:
+            self._check_process(replica)
+            if replica.state == "dead":
+                self._restart(replica)
+            elif replica.state == "starting":
+                self._admit_if_ready(replica)
+        self._publish_routing()
+
+    def _describe(self, replica: Replica) -> str:
+        return f"The {self.dialect.name} server at {replica.endpoint.url}"
+
+    def _check_process(self, replica: Replica) -> None:
+        if replica.host is None:
+            return
+        log = replica.host.last_words()
+        if log is None:
+            return
+        if replica.state == "starting":
+            raise RunError(
+                f"{self._describe(replica)} did not start. Is it installed for rollout.servers.python?\n"
+                + log.replace(self.launch.key, "<key>")
+            )
+        replica.mark_dead("Its process ended.")
+
+    def _restart(self, replica: Replica) -> None:
+        server = self._describe(replica)
+        if self.restarts_left == 0:
+            raise RunError(f"{server} failed, and trainer.max_restarts is used up. {replica.failure}")
+        self.restarts_left -= 1
+        self.note(f"{server} failed, and its requests go elsewhere until it is back. {replica.failure}")
+        self._publish_routing()  # no client may reach its successor, which has old weights, at the same URL
+        self.replicas[replica.number] = self._start(replica.number)
+
+    def _admit_if_ready(self, replica: Replica) -> None:
+        is_attached = replica.host is None
+        if replica.endpoint.is_healthy():
+            if self.syncs > 0 or is_attached:
+                self._sync_weights([replica])
+            if replica.state != "dead":
+                replica.state = "live"
+        elif time.monotonic() > replica.started_at + self.settings.start_timeout_s:
+            if not is_attached or not self._live():
+                raise RunError(
+                    f"{self._describe(replica)} was not ready within rollout.servers.start_timeout_s."
+                )
+
+    # Calls to the replicas
+
+    def _post(self, replicas: list[Replica], calls: Sequence[Call]) -> None:
         """A replica that gives no answer is restarted later. One that refuses stops the run."""
 
-        def tell(replica: Replica) -> None:
+        def post_all(replica: Replica) -> None:
+            if replica.state == "dead":
+                return
             try:
-                for call in calls if replica.state != "dead" else ():
+                for call in calls:
                     replica.endpoint.post(call)
             except ReplicaFailed as error:
-                replica.mark_dead(replica.endpoint, error)
+                replica.mark_dead(str(error))
 
         with ThreadPoolExecutor(max(1, len(replicas))) as threads:
-            list(threads.map(tell, replicas))
+            list(threads.map(post_all, replicas))
 
-    def _update(self, replicas: list[Replica]) -> None:
+    def _probe(self, replica: Replica, request: Request) -> Completion | None:
+        """None if it gives no token."""
+        try:
+            reply = replica.endpoint.post(codec.encode(self.dialect, request, [], self.banned_ids))
+        except ReplicaFailed as error:
+            replica.mark_dead(str(error))
+            return None
+        answer = codec.decode(self.dialect, request, [], replica.endpoint, reply)
+        return Completion(answer.ids, answer.logprobs, "length") if answer.ids else None
+
+    def _sync_weights(self, replicas: list[Replica]) -> None:
         dialect, version = self.dialect, self.ranks.actor_version
-        loading = [] if self.broadcasts else [dialect.load(self._folder(self.version), version)]
-        self._tell(replicas, *[dialect.wake] * self.asleep, dialect.pause, *loading)
+        pause = [dialect.wake, dialect.pause] if self.asleep else [dialect.pause]
         if self.broadcasts:
-            listening = {replica.endpoint: replica for replica in replicas if replica.state != "dead"}
-            for endpoint, reason in self.ranks.broadcast_weights(list(listening)).items():
-                listening[endpoint].mark_dead(listening[endpoint].endpoint, reason)
+            self._post(replicas, pause)
+            listening = [replica.endpoint for replica in replicas if replica.state != "dead"]
+            self._mark_dead(self.ranks.broadcast_weights(listening))
+        else:
+            folder = self._weights_folder(self.syncs)
+            self._post(replicas, [*pause, dialect.load(folder, version)])
         for replica in replicas:
             replica.version = version
-        self._tell(replicas, *dialect.drop_caches, dialect.resume)
+        self._post(replicas, [*dialect.drop_caches, dialect.resume])
 
-    def make_room(self) -> None:
-        if self.sleeps:
-            while any(replica.state == "starting" for replica in self.replicas):  # it holds memory already
-                self._supervise()
-                time.sleep(CHECK_S)
-            self.client.open.clear()
-            self._tell(self._live(), self.dialect.sleep)
-            self.asleep = True
-
-    def resume(self) -> None:
-        self._tell(self._live(), *[self.dialect.wake] * self.asleep)
-        self.asleep = False
-        self.client.open.set()
-
-    def load_weights(self) -> None:
-        self.client.open.clear()
-        self.version += 1
-        self._update(self._live())
-        self.asleep, self.client.homes = False, {}
-        self.client.open.set()
-
-    def close(self) -> None:
-        for replica in self.replicas:
-            if replica.host:
-                replica.host.stop()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+    def _weights_folder(self, sync: int) -> Path:
+        """Written when it is first needed. Only the first, which replicas start from, and the newest are kept."""
+        folder = self.weights_root / str(sync)
+        if not folder.exists():
+            for old in self.weights_root.glob("[1-9]*"):
+                shutil.rmtree(old)
+            self.ranks.save_pretrained(folder)
+        return folder

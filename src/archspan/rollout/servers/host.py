@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from typing import Protocol
 
 from archspan.children import Child
 from archspan.errors import UserError
@@ -14,6 +15,22 @@ from archspan.scratch import ScratchFolder
 from archspan.stores import interface_settings
 
 LOG_TAIL = 3000
+
+
+class ServerHost(Protocol):
+    """A `Host`, or a handle on one that is on another node."""
+
+    def start(
+        self, python: str | None, arguments: list[str], variables: dict[str, str], log: Path
+    ) -> str: ...
+
+    def last_words(self) -> str | None: ...
+
+    def stop(self) -> None: ...
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 class Host:
@@ -46,9 +63,7 @@ class Host:
         if self.gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
         log.parent.mkdir(exist_ok=True)
-        with open(
-            log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)
-        ) as file:  # it shows the key
+        with open(log, "ab", opener=_open_privately) as file:  # the log shows the key
             command = [python, "-P", *map(filled, arguments)]
             self.child = Child(command, env=environment, stdout=file, stderr=subprocess.STDOUT)
         return f"http://{self.address}:{port}"

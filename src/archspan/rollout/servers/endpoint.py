@@ -1,0 +1,72 @@
+"""One server process as its callers see it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from archspan.errors import RunError
+from archspan.rollout.servers.dialects import Call
+
+CONNECT_TIMEOUT_S = 30
+HEALTH_TIMEOUT_S = 10
+
+
+class ReplicaFailed(RunError):
+    """It is dead, silent or broken. Another replica, or a restarted one, may do better."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    key: str = field(repr=False)
+    timeout_s: float
+    serial: int = 0  # tells a restarted replica from its earlier process, which may have had the same URL
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
+
+    @property
+    def timeout(self) -> httpx.Timeout:
+        return httpx.Timeout(self.timeout_s, connect=CONNECT_TIMEOUT_S)
+
+    def post(self, call: Call) -> Any:
+        url = self.url + call.path
+        try:
+            response = httpx.post(
+                url, json=call.body, headers=self.headers, timeout=self.timeout, trust_env=False
+            )
+        except httpx.HTTPError as error:
+            raise ReplicaFailed(f"{url} gave no answer: {error!r}") from None
+        return checked_json(response)
+
+    def is_healthy(self) -> bool:
+        try:
+            response = httpx.get(
+                f"{self.url}/health", headers=self.headers, timeout=HEALTH_TIMEOUT_S, trust_env=False
+            )
+        except httpx.HTTPError:
+            return False
+        return response.is_success
+
+
+def checked_json(response: httpx.Response) -> Any:
+    """Both servers can report a failure in the body of a successful reply."""
+    body = None
+    if response.headers.get("content-type", "").startswith("application/json"):
+        body = response.json()
+    reports_failure = isinstance(body, dict) and (body.get("success") is False or body.get("error"))
+    if response.is_success and not reports_failure:
+        return body
+    message = f"{response.url} answered {response.status_code}: {response.text:.500}"
+    if response.is_success or response.is_client_error:  # another replica would refuse it too
+        raise RunError(message)
+    raise ReplicaFailed(message)
+
+
+def missed_update(endpoint: Endpoint, found: object, expected: int) -> RunError:
+    return RunError(
+        f"The server at {endpoint.url} missed a weight update: it has version {found}, and the trainer has "
+        f"version {expected}."
+    )

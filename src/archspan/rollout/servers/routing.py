@@ -1,0 +1,47 @@
+"""All that passes between the fleet and its clients, which may be in other processes."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from archspan.rollout.servers.endpoint import Endpoint
+
+CONCURRENT_REQUESTS = 256  # to one replica, from all clients together
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The default has nowhere to send, so requests wait."""
+
+    versions: tuple[
+        tuple[Endpoint, int], ...
+    ] = ()  # the live replicas, and the weights that each acknowledged
+    is_open: bool = False  # false while weights change or the replicas sleep
+    newest_version: int = 0  # the trainer's. During an update, a replica has it before `versions` says so.
+    client_count: int = 1
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [endpoint for endpoint, _ in self.versions]
+
+    @property
+    def concurrent_requests(self) -> int:
+        """One client's share of a replica."""
+        return max(1, CONCURRENT_REQUESTS // self.client_count)
+
+    def version_of(self, endpoint: Endpoint) -> int | None:
+        """None if it is not live."""
+        return dict(self.versions).get(endpoint)
+
+
+class Clients(Protocol):
+    """All of a job's clients. One `Client` is such a set."""
+
+    @property
+    def count(self) -> int:
+        """The same for the whole job."""
+
+    def route(self, routing: Routing) -> None:
+        """Blocks until all have it. It is called only for a change, so a new client must be given the last one."""
+
+    def take_failures(self) -> list[tuple[Endpoint, str]]:
+        """The replicas that failed a request since the last call, and why."""
