@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_CHECK = (
+    Path(__file__).resolve().parents[1] / "src/archspan/gpu_check"
+)  # vLLM's environment cannot import it
 LEARNING_RATE = 1e-6
 WORDS = ("river", "stone", "light", "north", "paper", "green", "table", "music", "horse", "water")
 
@@ -25,17 +28,7 @@ SHAPES = {
         "moe_intermediate_size": 384,
         "tie_word_embeddings": True,
     },
-    "qwen3-1.7b": {
-        "model_type": "qwen3",
-        "vocab_size": 151936,
-        "hidden_size": 2048,
-        "intermediate_size": 6144,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "tie_word_embeddings": True,
-    },
+    "qwen3-1.7b": json.loads((GPU_CHECK / "qwen3_1_7b.json").read_text()),
 }
 
 

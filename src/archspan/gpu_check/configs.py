@@ -1,28 +1,16 @@
-"""The shapes of published models, as their config.json gives them."""
+"""The shapes of published models, under the keys of their config.json. Other settings are transformers' defaults."""
 
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from archspan.bridge.architecture import Architecture
+from archspan.types import JsonObject
 
-ModelConfig = dict[str, Any]
+ModelConfig = JsonObject
 
-QWEN3_1_7B: ModelConfig = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-}
+# In a file, because the benchmarks read it too, where this package cannot be imported.
+QWEN3_1_7B: ModelConfig = json.loads(Path(__file__).with_name("qwen3_1_7b.json").read_text())
 QWEN3_8B = QWEN3_1_7B | {
     "hidden_size": 4096,
     "intermediate_size": 12288,
