@@ -19,7 +19,8 @@ class Groups:
     """Consecutive runs of rows, one for each expert."""
 
     def __init__(self, counts: Tensor, sizes: list[int] | None = None) -> None:
-        self.counts, self.ends = counts, counts.cumsum(0, dtype=torch.int32)
+        self.counts = counts
+        self.ends = counts.cumsum(0, dtype=torch.int32)
         if sizes is not None:
             self.sizes = sizes
 
@@ -38,8 +39,9 @@ class Sorting:
         bounds = torch.searchsorted(ordered, torch.arange(experts + 1, device=choices.device))
         self.counts = bounds.diff()
         self.tokens = self.order // choices.shape[1]  # of each copy
-        places = torch.arange(len(ordered), device=choices.device)
-        self.copies = torch.empty_like(places).scatter_(0, self.order, places).view_as(choices)
+        # The inverse of `order`: where each token's copies lie.
+        positions = torch.arange(len(ordered), device=choices.device)
+        self.copies = torch.empty_like(positions).scatter_(0, self.order, positions).view_as(choices)
 
     def spread(self, rows: Tensor) -> Tensor:
         return _Spread.apply(rows, self)
@@ -58,7 +60,9 @@ def sum_copies(rows: Tensor, copies: Tensor) -> Tensor:
 
 
 def _summed(rows: Tensor, copies: Tensor) -> Tensor:
-    return rows.index_select(0, copies[:, 0]) if copies.shape[1] == 1 else sum_copies(rows, copies)
+    if copies.shape[1] == 1:
+        return rows.index_select(0, copies[:, 0])
+    return sum_copies(rows, copies)
 
 
 class _Spread(torch.autograd.Function):
@@ -103,11 +107,14 @@ def grouped_linear(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
 
 def _has_grouped_mm(weight: Tensor) -> bool:
     """Before Hopper, and in float32, torch's is a loop that waits for the device at every call."""
-    if any(size * weight.element_size() % 16 for size in weight.shape[1:]):
+    if any(size * weight.element_size() % 16 != 0 for size in weight.shape[1:]):
         return False
     if weight.is_cpu:
         return True
-    return weight.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
+    if weight.dtype != torch.bfloat16:
+        return False
+    generation, _ = torch.cuda.get_device_capability(weight.device)
+    return generation in (9, 10)
 
 
 def _check(like: Tensor, form: Callable[[Tensor, Tensor, Groups], Tensor]) -> None:
@@ -122,9 +129,10 @@ def _check(like: Tensor, form: Callable[[Tensor, Tensor, Groups], Tensor]) -> No
     )
 
 
-def _some_empty(probe: list[Any]) -> None:
-    probe[2][0] = 0
-    probe[1][0] = torch.nan
+def _some_empty(probe: list[Tensor]) -> None:
+    _, grad, counts = probe
+    counts[0] = 0
+    grad[0] = torch.nan
 
 
 @fused({}, probe=_some_empty)
@@ -143,7 +151,9 @@ class _GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (rows,), weight, groups, grad = ctx.saved_tensors, ctx.weight, ctx.groups, grads[0].contiguous()
+        (rows,) = ctx.saved_tensors
+        weight, groups = ctx.weight, ctx.groups
+        grad = grads[0].contiguous()
         grad_rows = _grouped_mm(grad, weight, groups)
         if not ctx.needs_input_grad[1]:
             return grad_rows, None, None

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class Choice:
     failures: tuple[str, ...]  # a line for each faster form that gave way
 
 
-_chosen: dict[Hashable, object] = {}
+_chosen: dict[tuple[str, torch.device, Hashable], object] = {}  # by operation, device and signature
 choices: list[Choice] = []
 _reported: set[str] = set()
 _warned: set[str] = set()
@@ -52,7 +53,7 @@ def choose[Form](
         failures: list[str] = []
         for name, form in forms.items():
             try:
-                _run_apart(lambda form=form: check(form), device)  # type: ignore[misc]
+                _run_apart(partial(check, form), device)
                 break
             except torch.OutOfMemoryError:
                 raise
@@ -70,7 +71,8 @@ def choose[Form](
 def forget(operation: str | None = None) -> None:
     """Check an operation's forms, or all operations', again at their next use."""
     for key in list(_chosen):
-        if operation in (None, key[0]):  # type: ignore[index]
+        chosen_for, _, _ = key
+        if operation is None or operation == chosen_for:
             del _chosen[key]
     choices[:] = [choice for choice in choices if operation not in (None, choice.operation)]
     if operation is None:
@@ -140,10 +142,12 @@ def require_same_function(
     fast: Callable[..., Tensor], definition: Callable[..., Tensor], inputs: Sequence[Tensor]
 ) -> None:
     """In value and in every input's gradient, with the definition in float32."""
-    dtype, results = inputs[0].dtype, []
-    for function, precision in ((fast, dtype), (definition, torch.float32)):
+    dtype = inputs[0].dtype
+
+    def value_and_gradients(function: Callable[..., Tensor], precision: torch.dtype) -> list[Tensor]:
         leaves = [tensor.to(precision, copy=True).requires_grad_() for tensor in inputs]
         out = function(*leaves)
         (grad,) = random_tensors([out.shape], dtype, out.device, seed=1)
-        results.append([out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))])
-    require_close(results[0], results[1], dtype)
+        return [out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
+
+    require_close(value_and_gradients(fast, dtype), value_and_gradients(definition, torch.float32), dtype)

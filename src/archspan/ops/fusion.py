@@ -41,11 +41,13 @@ class Fused:
         varying: Mapping[str, int | str],
         differentiable: Sequence[str],
         part: str | None,
-        probe: Callable[[list[Any]], None] | None,
+        probe: Callable[[list[Tensor]], object] | None,
     ) -> None:
         update_wrapper(self, definition)
         names = list(inspect.signature(definition).parameters)
-        self.definition, self.part, self.adjust_probe = definition, part, probe
+        self.definition = definition
+        self.part = part
+        self.adjust_probe = probe
         self.varying = [_labelled_axes(varying.get(name, 0)) for name in names]
         self.differentiable = [names.index(name) for name in differentiable]
         self.plain = Form(self._forward, self._backward)
@@ -70,7 +72,8 @@ class Fused:
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
     def _backward(self, *arguments_and_grads: Any) -> Outputs:
-        arguments, grads = arguments_and_grads[: len(self.varying)], arguments_and_grads[len(self.varying) :]
+        arguments = arguments_and_grads[: len(self.varying)]
+        grads = arguments_and_grads[len(self.varying) :]
         indices = self._with_gradients(arguments)
 
         def forward(*leaves: Tensor) -> Outputs:
@@ -79,21 +82,26 @@ class Fused:
                 merged[index] = leaf
             return self._forward(*merged)
 
-        return torch.func.vjp(forward, *[arguments[index] for index in indices])[1](grads)
+        differentiated = [arguments[index] for index in indices]
+        vjp = torch.func.vjp(forward, *differentiated)[1]
+        return vjp(grads)
 
     def _form(self, arguments: Sequence[Any]) -> Form:
-        first, signature, has_short_axis = arguments[0], list(arguments), False
+        first = arguments[0]
         if (
             first.is_cpu
             and first.numel() < CPU_MIN_ELEMENTS
             and prod(self._fixed_sizes(first)) < CPU_MIN_WIDTH
         ):
             return self.plain
+        signature = list(arguments)
+        has_short_axis = False
         for index, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
                 shape = list(argument.shape)
                 for axis in self.varying[index]:
-                    has_short_axis |= shape[axis] < 2
+                    if shape[axis] < 2:
+                        has_short_axis = True
                     shape[axis] = -1
                 signature[index] = (argument.dtype, *shape)
         form = forms.choose(
@@ -134,8 +142,10 @@ class Fused:
         first = arguments[0]
         labels = list(dict.fromkeys(label for axes in self.varying for label in axes.values()))
         sizes = dict(zip(labels[1:], PROBE_SIZES, strict=False))
-        row = prod(self._fixed_sizes(first)) * max(sizes.values(), default=1)
-        sizes |= dict.fromkeys(labels[:1], min(max(PROBE_ELEMENTS[first.device.type] // row, 32), 2048) + 3)
+        if labels:
+            row_elements = prod(self._fixed_sizes(first)) * max(sizes.values(), default=1)
+            rows = PROBE_ELEMENTS[first.device.type] // row_elements
+            sizes[labels[0]] = min(max(rows, 32), 2048) + 3  # so that it fills no kernel's blocks
         probe = list(arguments)
         for index, (argument, axes) in enumerate(zip(arguments, self.varying, strict=True)):
             if not isinstance(argument, Tensor):
@@ -156,7 +166,7 @@ def fused(
     varying: Mapping[str, int | str],
     differentiable: Sequence[str] = (),
     part: str | None = None,
-    probe: Callable[[list[Any]], None] | None = None,
+    probe: Callable[[list[Tensor]], object] | None = None,
 ) -> Callable[[Callable[..., Any]], Fused]:
     """`varying` says how many leading axes of an argument change from call to call, as tokens do.
     Where more than rows and columns vary, it gives each leading axis a letter, or a dot if it is fixed.
@@ -171,7 +181,7 @@ def _labelled_axes(axes: int | str) -> dict[int, str]:
     return {axis: label for axis, label in enumerate(labels) if label != "."}
 
 
-def _copy(argument: Any, dtype: torch.dtype) -> Any:
+def _copy(argument: object, dtype: torch.dtype) -> Any:
     if isinstance(argument, Tensor) and argument.is_floating_point():
         return argument.to(dtype, copy=True)
     return argument
@@ -197,7 +207,9 @@ def _compiled(
         for index, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
                 prepared[index] = argument = argument.detach().contiguous()
-                for axis, label in (varying[index] if index < len(varying) else {0: "r"}).items():
+                # After the arguments come the outputs' gradients, whose rows vary.
+                axes = varying[index] if index < len(varying) else {0: "r"}
+                for axis, label in axes.items():
                     hint = GPU_LENGTH if label == "r" and argument.is_cuda else None
                     torch._dynamo.mark_dynamic(argument, axis, hint_override=hint)
         with torch.no_grad():

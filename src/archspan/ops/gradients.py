@@ -31,22 +31,22 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     elif a.is_cpu:
         _add_rounded(total, a, b)
     else:
-        fast_forms = {"addmm into float32": _add_in_place}
-        forms.choose(
+        add = forms.choose(
             "weight gradient",
             a.dtype,
             a.device,
-            lambda: fast_forms,
+            lambda: {"addmm into float32": _add_in_place},
             lambda form: _check(form, a.dtype, a.device),
             _add_rounded,
-        )(total, a, b)
+        )
+        add(total, a, b)
 
 
 def _add_rounded(total: Tensor, a: Tensor, b: Tensor) -> None:
-    product = a @ b
+    result = a @ b
     # A CPU converts all of an operand before it adds, so a large one goes in parts that stay in its cache.
     rows = max(1, CPU_ADDED_ELEMENTS // total.shape[1] if total.is_cpu else len(total))
-    for part, addend in zip(total.split(rows), product.split(rows), strict=True):
+    for part, addend in zip(total.split(rows), result.split(rows), strict=True):
         part.add_(addend)
 
 

@@ -3,6 +3,7 @@
 One kernel reads a chunk's logits for both results, and one more turns them into their gradient.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -37,8 +38,8 @@ def logprobs_and_entropy(
 
     Every rank gets the whole result. The gradient of `hidden` is this shard's part of the sum.
     """
-    keeps = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _Head.apply(hidden, weight, targets, vocab_size, temperature, group, cap, keeps)
+    keeps_logits = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    return _Head.apply(hidden, weight, targets, vocab_size, temperature, group, cap, keeps_logits)
 
 
 def _tempered(logits: Tensor, temperature: float | Tensor, cap: float | None) -> Tensor:
@@ -48,8 +49,9 @@ def _tempered(logits: Tensor, temperature: float | Tensor, cap: float | None) ->
     return logits * (1 / temperature)
 
 
-def _positive_temperature(probe: list[Any]) -> None:
-    probe[2].fill_(0.7)
+def _positive_temperature(probe: list[Tensor]) -> None:
+    _logits, _columns, temperature, *_ = probe
+    temperature.fill_(0.7)
 
 
 @fused({"logits": 1, "columns": 1}, probe=_positive_temperature)
@@ -79,7 +81,9 @@ def softmax_gradient(
     return (grad * (1 / temperature)).to(logits.dtype)
 
 
-def _all_reduce(tensor: Tensor, group: ProcessGroup | None, op: Any = dist.ReduceOp.SUM) -> Tensor:
+def _all_reduce(
+    tensor: Tensor, group: ProcessGroup | None, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM
+) -> Tensor:
     if group is not None and group.size() > 1:
         dist.all_reduce(tensor, op, group)
     return tensor
@@ -89,8 +93,8 @@ def _chunks(tokens: int, vocabulary: int) -> list[slice]:
     """Of nearly equal size."""
     if not tokens or not vocabulary:
         return []
-    count = -(-tokens * vocabulary // CHUNK_LOGITS)
-    size = -(-tokens // count)
+    count = math.ceil(tokens * vocabulary / CHUNK_LOGITS)
+    size = math.ceil(tokens / count)
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
@@ -107,41 +111,44 @@ class _Head(torch.autograd.Function):
         cap: float | None,
         keeps_logits: bool,
     ) -> tuple[Tensor, Tensor]:
-        first = 0 if group is None else group.rank() * len(weight)
-        real = weight[: max(0, vocab_size - first)]  # padding rows are in no softmax
-        here = (targets >= first) & (targets < first + len(real))
-        columns = torch.where(here, targets - first, 0)
+        vocab_start = 0 if group is None else group.rank() * len(weight)
+        unpadded = weight[: max(0, vocab_size - vocab_start)]  # padding rows are in no softmax
+        in_shard = (targets >= vocab_start) & (targets < vocab_start + len(unpadded))
+        columns = torch.where(in_shard, targets - vocab_start, 0)
         divisor = torch.full((1,), temperature, device=hidden.device)  # a number would be compiled in
 
         sums = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
         sums[0].fill_(-torch.inf)
-        ctx.chunks, ctx.kept, room = _chunks(len(hidden), len(real)), {}, KEPT_BYTES
+        ctx.chunks = _chunks(len(hidden), len(unpadded))
+        ctx.kept = {}  # logits, by their chunk's first row
+        room = KEPT_BYTES
         for rows in ctx.chunks:
-            logits = hidden[rows] @ real.T
+            logits = hidden[rows] @ unpadded.T
             sums[:, rows] = torch.stack(softmax_sums(logits, columns[rows], divisor, cap))
             if keeps_logits and logits.nbytes <= room:
                 ctx.kept[rows.start] = logits
                 room -= logits.nbytes
             del logits
 
+        # Each shard's sums are relative to its own peak. Bring them to the group's, and add them up.
         peak, total, moment, chosen = sums
-        top = _all_reduce(peak.clone(), group, dist.ReduceOp.MAX)
-        shift = (peak - top).clamp_(min=-1e4)
-        shares = torch.stack([total * shift.exp(), (moment + shift * total) * shift.exp(), chosen * here])
+        group_peak = _all_reduce(peak.clone(), group, dist.ReduceOp.MAX)
+        shift = (peak - group_peak).clamp_(min=-1e4)
+        shares = torch.stack([total * shift.exp(), (moment + shift * total) * shift.exp(), chosen * in_shard])
         total, moment, chosen = _all_reduce(shares, group)
-        lse = top + total.log()
+        lse = group_peak + total.log()
         entropy = total.log() - moment / total
 
-        ctx.save_for_backward(hidden, weight, columns, here, lse, entropy, divisor)
-        ctx.parameter, ctx.real_rows, ctx.cap = weight, len(real), cap
+        ctx.save_for_backward(hidden, weight, columns, in_shard, lse, entropy, divisor)
+        ctx.parameter, ctx.unpadded_rows, ctx.cap = weight, len(unpadded), cap
         return chosen - lse, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, columns, here, lse, entropy, divisor = ctx.saved_tensors
+        hidden, weight, columns, in_shard, lse, entropy, divisor = ctx.saved_tensors
         grad_logprobs, grad_entropy = grads
         constant = -grad_logprobs - grad_entropy * entropy
-        factors = torch.stack([lse, constant, -grad_entropy, grad_logprobs * here], dim=1)
+        factors = torch.stack([lse, constant, -grad_entropy, grad_logprobs * in_shard], dim=1)
 
         total = grad_weight = None
         if ctx.needs_input_grad[1]:
@@ -151,13 +158,14 @@ class _Head(torch.autograd.Function):
             else:
                 grad_weight = gradients.placeholder(ctx.parameter)
 
-        real, grad_hidden = weight[: ctx.real_rows], hidden.new_zeros(hidden.shape)
+        unpadded = weight[: ctx.unpadded_rows]
+        grad_hidden = hidden.new_zeros(hidden.shape)
         for rows in ctx.chunks:
-            logits = ctx.kept.pop(rows.start) if rows.start in ctx.kept else hidden[rows] @ real.T
+            logits = ctx.kept.pop(rows.start) if rows.start in ctx.kept else hidden[rows] @ unpadded.T
             grad = softmax_gradient(logits, columns[rows], divisor, ctx.cap, factors[rows])
             del logits
-            torch.mm(grad, real, out=grad_hidden[rows])
+            torch.mm(grad, unpadded, out=grad_hidden[rows])
             if total is not None:
-                gradients.add_matmul(total[: len(real)], grad.T, hidden[rows])
+                gradients.add_matmul(total[: len(unpadded)], grad.T, hidden[rows])
             del grad
         return grad_hidden, grad_weight, None, None, None, None, None, None

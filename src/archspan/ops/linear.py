@@ -81,14 +81,16 @@ class _ColumnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, weight: Tensor, group: ProcessGroup) -> Tensor:
         hidden, out = _gather_and_multiply(shard, weight.T, group)
-        ctx.weight, ctx.group, ctx.gathers_again = weight, group, recompute.is_dropped(shard)
+        ctx.weight, ctx.group = weight, group
+        ctx.gathers_again = recompute.is_dropped(shard)
         if weight.requires_grad:
             ctx.save_for_backward(shard if ctx.gathers_again else hidden)
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (grad,), weight = grads, ctx.weight
+        (grad,) = grads
+        weight = ctx.weight
         if not ctx.needs_input_grad[1]:
             return _reduce_scatter(grad @ weight, ctx.group).wait(), None, None
         (saved,) = ctx.saved_tensors
@@ -120,17 +122,18 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, group: ProcessGroup) -> Tensor:
         rows = ids - group.rank() * len(weight)
-        elsewhere = ((rows < 0) | (rows >= len(weight))).unsqueeze(1)
+        outside_shard = ((rows < 0) | (rows >= len(weight))).unsqueeze(1)
         if group.size() > 1:
             rows = rows.clamp(0, len(weight) - 1)
         ctx.weight, ctx.group = weight, group
-        ctx.save_for_backward(rows, elsewhere)
-        return _reduce_scatter(weight.index_select(0, rows).masked_fill_(elsewhere, 0), group).wait()
+        ctx.save_for_backward(rows, outside_shard)
+        return _reduce_scatter(weight.index_select(0, rows).masked_fill_(outside_shard, 0), group).wait()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor, None]:
-        (rows, elsewhere), weight = ctx.saved_tensors, ctx.weight
-        grad = _gather(grads[0], ctx.group).wait().masked_fill(elsewhere, 0).float()
+        rows, outside_shard = ctx.saved_tensors
+        weight = ctx.weight
+        grad = _gather(grads[0], ctx.group).wait().masked_fill(outside_shard, 0).float()
         total = gradients.main_grad(weight)
         if total is None:
             return None, grad.new_zeros(weight.shape).index_add_(0, rows, grad), None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ _parts: ContextVar[Collection[str]] = ContextVar("recomputed_parts", default=())
 class _Recipe:
     """One recomputation serves all of an operation's outputs."""
 
-    def __init__(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any]) -> None:
+    def __init__(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[object]) -> None:
         self.function = function
         self.arguments = [value.detach() if isinstance(value, Tensor) else value for value in arguments]
         self.outputs: dict[int, Tensor] = {}
@@ -31,6 +31,15 @@ class _Origin:
     recipe: _Recipe
     index: int
     version: int  # of the output when it was made; a later change in place is not in the recipe
+
+
+class _Dropped(NamedTuple):
+    """What autograd saves in place of a view of a dropped output."""
+
+    origin: _Origin
+    shape: torch.Size
+    stride: tuple[int, ...]
+    storage_offset: int | torch.SymInt
 
 
 @contextmanager
@@ -51,7 +60,7 @@ def offer(
     part: str | None,
     outputs: Sequence[Tensor],
     function: Callable[..., Sequence[Tensor]],
-    arguments: Sequence[Any],
+    arguments: Sequence[object],
 ) -> None:
     """Say how `outputs` were made. The note is on their storage, so that it holds for their views too."""
     if part not in _parts.get():
@@ -70,14 +79,15 @@ def is_dropped(tensor: Tensor) -> bool:
     return origin is not None and origin.version == tensor._version
 
 
-def _pack(tensor: Tensor) -> Any:
+def _pack(tensor: Tensor) -> Tensor | _Dropped:
     if not is_dropped(tensor):
         return tensor.detach()
-    return vars(tensor.untyped_storage())["origin"], (tensor.shape, tensor.stride(), tensor.storage_offset())
+    origin = vars(tensor.untyped_storage())["origin"]
+    return _Dropped(origin, tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _unpack(packed: Any) -> Tensor:
+def _unpack(packed: Tensor | _Dropped) -> Tensor:
     if isinstance(packed, Tensor):
         return packed
-    origin, view = packed
-    return origin.recipe.take(origin.index).as_strided(*view)
+    output = packed.origin.recipe.take(packed.origin.index)
+    return output.as_strided(packed.shape, packed.stride, packed.storage_offset)

@@ -73,10 +73,11 @@ def _attention(
     )
     if hasattr(module, "q_norm"):
         query, key = module.q_norm(query), module.k_norm(key)
-    query, key = rotate(query, key, *(angles[0] for angles in position_embeddings))
+    cos, sin = position_embeddings
+    query, key = rotate(query, key, cos[0], sin[0])  # of the batch's one row
     attend = ALL_ATTENTION_FUNCTIONS[module.config._attn_implementation]
     heads_first = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-    has_window = module.config if type(module).__name__ in WINDOW_IN_CONFIG else module
-    window = getattr(has_window, "sliding_window", None)
+    window_holder = module.config if type(module).__name__ in WINDOW_IN_CONFIG else module
+    window = getattr(window_holder, "sliding_window", None)
     out, _ = attend(module, *heads_first, None, scaling=module.scaling, sliding_window=window)
     return module.o_proj(out.flatten(2)), None

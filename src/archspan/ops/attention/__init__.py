@@ -51,17 +51,17 @@ def _kernels(query: Tensor, value: Tensor, scoring: Scoring) -> dict[str, Kernel
     """Those that claim to take these inputs, fastest first."""
     if query.is_cpu or query.dtype != torch.bfloat16 or scoring.cap:
         return {}
-    generation = torch.cuda.get_device_capability(query.device)[0]
-    sizes = query.shape[-1], value.shape[-1]
+    generation, _ = torch.cuda.get_device_capability(query.device)
+    head_dims = query.shape[-1], value.shape[-1]
     kernels: dict[str, Kernel] = {}
-    if generation < 8 or max(sizes) > 256:
+    if generation < 8 or max(head_dims) > 256:
         return kernels
     if generation in LATER_FLASH:
         version, module = LATER_FLASH[generation]
         # Activating it again would also put it behind the signature for which it was wrong.
         if _is_installed(module) and not forms.has_given_way("attention", version):
             kernels[version] = _LaterFlash(version)
-    if generation in (9, 10) and sizes in ((64, 64), (128, 128), (192, 128)):
+    if generation in (9, 10) and head_dims in ((64, 64), (128, 128), (192, 128)):
         kernels["cuDNN"] = Cudnn()
     return kernels | {"flash": Flash()}
 

@@ -25,7 +25,7 @@ class _Rows:
 
     def __init__(self, length: int, dtype: torch.dtype) -> None:
         self.length, self.dtype = length, dtype
-        self.tensor: Any = None
+        self.tensor: Any = None  # until the first part comes
 
     def _starts_with(self, rows: Rows, part: Tensor) -> bool:
         if self.tensor is None and isinstance(rows, slice) and len(part) == self.length:
@@ -60,7 +60,8 @@ class PlannedAttention(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Scoring, kernel: Kernel
     ) -> Tensor:
         calls = plan.calls(kernel.takes_dense)
-        out, lse = _Rows(len(query), query.dtype), _Rows(len(query), torch.float32)
+        out = _Rows(len(query), query.dtype)
+        lse = _Rows(len(query), torch.float32)
         for call in calls:
             inputs = _take(query, call.queries), _take(key, call.keys), _take(value, call.keys)
             part, part_lse = kernel.forward(*inputs, call, scoring)
@@ -78,21 +79,31 @@ class PlannedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, out, lse), grad = ctx.saved_tensors, grads[0].contiguous()
+        query, key, value, out, lse = ctx.saved_tensors
+        grad = grads[0].contiguous()
         # A key that many blocks read gets a long sum, which bfloat16 would round at every term.
         has_long_sums = any(call.repeats_keys for call in ctx.calls)
         grad_query = _Rows(len(query), query.dtype)
-        grad_key, grad_value = (_Rows(len(key), torch.float32 if has_long_sums else key.dtype) for _ in "kv")
+        sum_dtype = torch.float32 if has_long_sums else key.dtype
+        grad_key = _Rows(len(key), sum_dtype)
+        grad_value = _Rows(len(key), sum_dtype)
         for call in ctx.calls:
-            by_query = [_take(tensor, call.queries) for tensor in (grad, query, out, lse)]
-            by_key = _take(key, call.keys), _take(value, call.keys)
-            parts = ctx.kernel.backward(*by_query[:2], *by_key, *by_query[2:], call, ctx.scoring)
+            query_part, key_part, value_part = ctx.kernel.backward(
+                _take(grad, call.queries),
+                _take(query, call.queries),
+                _take(key, call.keys),
+                _take(value, call.keys),
+                _take(out, call.queries),
+                _take(lse, call.queries),
+                call,
+                ctx.scoring,
+            )
             if call.causal:
-                grad_query.set(call.queries, parts[0])
+                grad_query.set(call.queries, query_part)
             else:
-                grad_query.add(call.queries, parts[0])
-            grad_key.add(call.keys, parts[1])
-            grad_value.add(call.keys, parts[2])
+                grad_query.add(call.queries, query_part)
+            grad_key.add(call.keys, key_part)
+            grad_value.add(call.keys, value_part)
         return (
             grad_query.tensor,
             grad_key.tensor.to(key.dtype),

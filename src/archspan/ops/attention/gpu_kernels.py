@@ -2,6 +2,8 @@
 ignore its gradient.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,10 +15,19 @@ aten = torch.ops.aten
 UNSEEN_LSE = 1e30  # gives a padded query no weight on any key
 
 
+def _round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
+
+
 def _widened(*tensors: Tensor) -> list[Tensor]:
     """Flash takes one head size, a multiple of 8, and latent attention has two. Zeros change no score."""
-    width = -(-max(tensor.shape[-1] for tensor in tensors) // 8) * 8
-    return [t if t.shape[-1] == width else functional.pad(t, (0, width - t.shape[-1])) for t in tensors]
+    head_dim = _round_up(max(tensor.shape[-1] for tensor in tensors), 8)
+    widened = []
+    for tensor in tensors:
+        if tensor.shape[-1] < head_dim:
+            tensor = functional.pad(tensor, (0, head_dim - tensor.shape[-1]))
+        widened.append(tensor)
+    return widened
 
 
 def _window(call: Call) -> dict[str, int]:
@@ -76,10 +87,14 @@ class Flash:
 
 def _padded_lengths(call: Call) -> tuple[int, int]:
     """cuDNN builds a graph for each shape, so lengths are rounded up: to 32 sizes an octave if causal, else 8."""
-    (queries,), (keys,) = call.query_lengths, call.key_lengths
-    step = max(256, 1 << max(0, queries.bit_length() - (6 if call.causal else 4)))
-    queries = -(-queries // step) * step
-    return queries, queries if call.causal else keys
+    (queries,) = call.query_lengths
+    (keys,) = call.key_lengths
+    sizes_per_octave = 32 if call.causal else 8
+    octave_start = 2 ** queries.bit_length() // 2
+    queries = _round_up(queries, max(256, octave_start // sizes_per_octave))
+    if call.causal:
+        return queries, queries
+    return queries, keys
 
 
 def _as_batch(tensor: Tensor, length: int) -> Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from math import prod
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -29,14 +28,14 @@ def capped(scores: Tensor, scoring: Scoring) -> Tensor:
 
 def _masked(scores: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
     columns = torch.arange(scores.shape[-1], device=scores.device, dtype=visible.dtype)
-    return torch.where(
-        (columns >= visible[..., :1]) & (columns < visible[..., 1:]), capped(scores, scoring), UNSEEN
-    )
+    is_visible = (columns >= visible[..., :1]) & (columns < visible[..., 1:])
+    return torch.where(is_visible, capped(scores, scoring), UNSEEN)
 
 
-def _some_visible(probe: list[Any]) -> None:
-    probe[1][:, 0] //= 2
-    probe[1][:, 1] += probe[1][:, 0] + 1
+def _some_visible(probe: list[Tensor]) -> None:
+    _scores, visible, *_ = probe
+    visible[:, 0] //= 2
+    visible[:, 1] += visible[:, 0] + 1
 
 
 def softmax(scores: Tensor, visible: Tensor, scoring: Scoring, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -126,7 +125,8 @@ def _bunches(call: Call) -> list[Bunch]:
 
 def _visible(bunch: Bunch, call: Call) -> Tensor:
     """For each of its queries, the range of its keys that the query sees."""
-    ranges, first = [], 0
+    ranges = []
+    first = 0
     for queries, keys in bunch:
         ends = torch.arange(keys - queries + 1, keys + 1) if call.causal else torch.full((queries,), keys)
         starts = (ends - (call.window or keys)).clamp(min=0)
@@ -138,7 +138,9 @@ def _visible(bunch: Bunch, call: Call) -> Tensor:
 def _cut_into_tiles(call: Call, heads: int, key_heads: int, device: torch.device) -> Iterator[_Tile]:
     first_query = first_key = 0
     for bunch, alike in groupby(_bunches(call)):
-        (queries, keys), remaining, visible = _sizes(bunch), len(list(alike)), _visible(bunch, call)
+        queries, keys = _sizes(bunch)
+        remaining = len(list(alike))
+        visible = _visible(bunch, call)
         rows = max(MIN_TILE_QUERIES, TILE_SCORES[device.type] // heads // keys)
         while remaining:
             count = min(remaining, max(1, rows // queries))
@@ -159,7 +161,8 @@ def _cut_into_tiles(call: Call, heads: int, key_heads: int, device: torch.device
                     seen,
                     to_device(by_row.reshape(-1, 2), device),
                 )
-            first_query, first_key, remaining = all_queries.stop, all_keys.stop, remaining - count
+            first_query, first_key = all_queries.stop, all_keys.stop
+            remaining -= count
 
 
 _known_tiles: WeakKeyDictionary[Call, dict[tuple[int, int], list[_Tile]]] = WeakKeyDictionary()
@@ -206,12 +209,17 @@ class Matmuls:
         call: Call,
         scoring: Scoring,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        heads, expected = query.shape[1], row_dots(grad, out)
+        heads = query.shape[1]
+        expected = row_dots(grad, out)
         grad_query = torch.empty_like(query)
         grad_key, grad_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
         for tile in _tiles(call, heads, key.shape[1], query.device):
-            grads, queries, lses, means = (_batched(tile.of_queries(t)) for t in (grad, query, lse, expected))
-            keys, values = (_batched(tile.of_keys(tensor)) for tensor in (key, value))
+            grads = _batched(tile.of_queries(grad))
+            queries = _batched(tile.of_queries(query))
+            lses = _batched(tile.of_queries(lse))
+            means = _batched(tile.of_queries(expected))
+            keys = _batched(tile.of_keys(key))
+            values = _batched(tile.of_keys(value))
             scores = queries @ keys.mT
             weights, grad_scores = attention_softmax_gradient(
                 scores.flatten(0, 1),

@@ -13,4 +13,5 @@ def settings_of(module: Any, query: Tensor, options: dict[str, Any]) -> tuple[Sc
     is_declared = hasattr(type(module.config), "sliding_window")  # a stray key in config.json changes nothing
     if is_declared and "sliding_window" not in options and not getattr(module.config, "layer_types", None):
         window = window or getattr(module.config, "sliding_window", None)  # some put it only in their mask
-    return Scoring(options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap")), window
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    return Scoring(scale, options.get("softcap")), window
