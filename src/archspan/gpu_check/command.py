@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -11,8 +12,14 @@ from archspan.errors import UserError
 from archspan.gpu_check.parts import results_apart, results_here
 from archspan.gpu_check.report import Report, describe_machine
 
+
+class Round(NamedTuple):
+    parts: tuple[str, ...]
+    limit_s: float
+
+
 # The parts of a round run side by side, since they mostly compile. Timing needs the GPU to itself.
-ROUNDS = ((("forms", "verify", "training"), 290), (("timing",), 280))  # with their limits in seconds
+ROUNDS = (Round(("forms", "verify", "training"), limit_s=290), Round(("timing",), limit_s=280))
 PARTS = [part for parts, _ in ROUNDS for part in parts]
 
 
@@ -22,11 +29,13 @@ def check_gpu(path: Path, wanted: Sequence[str] = (), small: bool = False, in_pr
         raise UserError(f"There is no part {unknown[0]}. The parts are {', '.join(PARTS)}.")
     if not torch.cuda.is_available():
         raise UserError(f"torch {torch.__version__} finds no GPU on this machine.")
-    started, report = time.monotonic(), Report(path, describe_machine() | {"small": small})
+    started = time.monotonic()
+    report = Report(path, describe_machine() | {"small": small})
 
     def run(part: str, limit_s: float) -> None:
         module = f"{__package__}.{part}"
-        for result in results_here(module, small) if in_process else results_apart(module, small, limit_s):
+        results = results_here(module, small) if in_process else results_apart(module, small, limit_s)
+        for result in results:
             report.add(part, result)
 
     for parts, limit_s in ROUNDS:
@@ -36,7 +45,8 @@ def check_gpu(path: Path, wanted: Sequence[str] = (), small: bool = False, in_pr
                 run(part, limit_s)
             continue
         with ThreadPoolExecutor() as threads:
-            for running in [threads.submit(run, part, limit_s) for part in chosen]:
-                running.result()
+            futures = [threads.submit(run, part, limit_s) for part in chosen]
+            for future in futures:
+                future.result()
     report.finish(time.monotonic() - started)
     return report.passed

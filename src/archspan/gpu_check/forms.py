@@ -60,8 +60,9 @@ def _activation(width: int) -> Tensor:
 
 
 def _rope(key_heads: int, head_dim: int, has_norms: bool) -> Tensor:
-    qkv, *norms = _leaves((TOKENS, key_heads, 4, head_dim), (head_dim,), (head_dim,))
-    outputs = split_and_rotate(qkv, *_angles(head_dim // 2), *(norms if has_norms else (None, None)), EPS)
+    qkv, query_norm, key_norm = _leaves((TOKENS, key_heads, 4, head_dim), (head_dim,), (head_dim,))
+    norms = (query_norm, key_norm) if has_norms else (None, None)
+    outputs = split_and_rotate(qkv, *_angles(head_dim // 2), *norms, EPS)
     return torch.cat(outputs, dim=1)
 
 
@@ -92,9 +93,9 @@ def _experts(hidden: int, width: int, experts: int = 8) -> Tensor:
 def _forward_and_backward(name: str, operation: Callable[[], Tensor]) -> Result:
     out = operation()
     out.float().square().mean().backward()
-    return (
-        Result(name, "ok", "") if out.isfinite().all() else Result(name, "FAILED", "its result is not finite")
-    )
+    if not out.isfinite().all():
+        return Result(name, "FAILED", "its result is not finite")
+    return Result(name, "ok", "")
 
 
 def _sample(name: str, config: ModelConfig) -> Result:

@@ -10,11 +10,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from archspan.files import write_text
+from archspan.types import JsonObject
 
 PACKAGES = ("archspan", "megatron-core", "transformers", "triton")
 PATH = re.compile(r"""(?<![\w.])(?:~|\.{1,2})?/[^\s'",:;()]+""")
@@ -25,18 +26,15 @@ class Result:
     name: str
     status: Literal["ok", "gave way", "skipped", "FAILED"]
     summary: str
-    figures: dict[str, Any] = field(default_factory=dict)
-    chosen: dict[str, str] = field(
-        default_factory=dict
-    )  # by operation, for sizes that were new to the process
+    figures: JsonObject = field(default_factory=dict)
+    # The form of each operation, for sizes that were new to the process.
+    chosen: dict[str, str] = field(default_factory=dict)
     gave_way: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.name}: {self.summary or ', '.join(dict.fromkeys(self.chosen.values()))}",
-            *self.gave_way,
-        ]
-        return "\n          ".join(lines)
+        distinct_forms = dict.fromkeys(self.chosen.values())
+        summary = self.summary or ", ".join(distinct_forms)
+        return "\n          ".join([f"{self.name}: {summary}", *self.gave_way])
 
 
 def failure(name: str, error: Exception) -> Result:
@@ -50,7 +48,7 @@ def is_simulated() -> bool:
     return "simulated" in torch.cuda.get_device_name()
 
 
-def _anonymous(value: Any) -> Any:
+def _anonymous(value: object) -> object:
     """An error's message can hold anything."""
     if isinstance(value, dict):
         return {key: _anonymous(item) for key, item in value.items()}
@@ -67,7 +65,7 @@ def _anonymous(value: Any) -> Any:
     return value
 
 
-def describe_machine() -> dict[str, Any]:
+def describe_machine() -> JsonObject:
     versions = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -90,7 +88,7 @@ def describe_machine() -> dict[str, Any]:
 class Report:
     """The file is written again after each result, so an interrupted check leaves what it had."""
 
-    def __init__(self, path: Path, header: dict[str, Any]) -> None:
+    def __init__(self, path: Path, header: JsonObject) -> None:
         self.path, self.header = path, header
         self.parts: dict[str, list[Result]] = {}
         self.is_finished = False

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from itertools import batched, groupby
-from typing import Any
 
 import torch
 from torch.nn import functional
@@ -19,6 +18,7 @@ from archspan.gpu_check.benchmark import DTYPE, Benchmark, episodes_of
 from archspan.gpu_check.configs import architecture_of
 from archspan.gpu_check.report import Result, is_simulated
 from archspan.gpu_check.rows import MODELLED, ROWS, Group, Row
+from archspan.types import JsonObject
 
 H100_FLOPS = 989e12
 REPEATS = 4  # in one call, as in an update, so that zeroing the gradient buffer counts for little
@@ -32,7 +32,7 @@ def _free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _measure(passes: Callable[[int], None], flops: float) -> dict[str, Any]:
+def _measure(passes: Callable[[int], None], flops: float) -> JsonObject:
     passes(1)  # compiles, and checks the fast forms
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
@@ -59,9 +59,8 @@ def _plain_passes(row: Row) -> Callable[[int], None]:
         longest = len(prompt.ids) + max(map(len, responses))
         for batch in batched(responses, max(1, PLAIN_BATCH_TOKENS // longest)):
             targets = pad_sequence(list(batch), batch_first=True, padding_value=IGNORED)
-            ids = torch.cat(
-                [torch.tensor(prompt.ids).long().expand(len(batch), -1), targets[:, :-1].clamp(min=0)], 1
-            )
+            prompts = torch.tensor(prompt.ids).long().expand(len(batch), -1)
+            ids = torch.cat([prompts, targets[:, :-1].clamp(min=0)], dim=1)
             batches.append((ids.to(device), targets.to(device)))
 
     def passes(repeats: int) -> None:

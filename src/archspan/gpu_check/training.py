@@ -36,12 +36,8 @@ SMALL = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-MODELS = {
-    "dense": configs.QWEN3_1_7B | SMALL,
-    "MoE": configs.QWEN3_30B_A3B
-    | SMALL
-    | {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 64},
-}
+SMALL_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+MODELS = {"dense": configs.QWEN3_1_7B | SMALL, "MoE": configs.QWEN3_30B_A3B | SMALL | SMALL_EXPERTS}
 
 
 def _sample(sampler: Sampler, prompts: list[Prompt], tokens: int, step: int) -> list[Episode]:
