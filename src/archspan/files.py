@@ -19,6 +19,7 @@ from archspan.errors import UserError, suggest
 
 PARTIAL = ".partial"
 USER_MODULE = "archspan_user_"
+RELOCATED: dict[Path, Path] = {}  # users' files that this node lacks, and their copies here
 
 
 def write_text(path: Path, text: str) -> None:
@@ -96,21 +97,20 @@ class _UserFileFinder:
 sys.meta_path.append(_UserFileFinder())
 
 
-def import_file(path: Path, source: bytes | None = None) -> ModuleType:
-    """Run a user's Python file once. It may import the files beside it. `source` stands in for its content."""
+def import_file(path: Path) -> ModuleType:
+    """Run a user's Python file once. It may import the files beside it."""
     path = path.expanduser().absolute()
+    path = RELOCATED.get(path, path)
     name = _module_name(path)
     if name in sys.modules:
         return sys.modules[name]
-    if source is None and not path.is_file():
+    if not path.is_file():
         raise UserError(f"There is no Python file {path}.")
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     sys.path.append(str(path.parent))
     try:
-        if source is None:
-            source = path.read_bytes()
-        exec(compile(source, path, "exec"), vars(module))
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         lines = [

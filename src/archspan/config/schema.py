@@ -88,7 +88,56 @@ class DataConfig(Section):
     """Allow images to be fetched from the http(s) addresses that rows name."""
 
 
-class RewardConfig(Section):
+class EngineConfig(Section):
+    backend: Literal["megatron", "fsdp"] = "megatron"
+    """What trains the model. `fsdp` needs no family in the bridge, and has only `parallel.dp`."""
+    max_tokens_per_microbatch: Literal["auto"] | Size = "auto"
+    """Bounds activation memory and changes no result. A longer sequence gets a micro-batch to itself.
+    `auto` is the fastest size that fits."""
+    recompute: RecomputeSetting = "auto"
+    """What the backward pass computes again instead of keeping: `false`; a list of cheap parts among
+    `activation`, `rope` and `norm`; a number n, for those parts and n whole layers of each pipeline stage; or
+    `true`, for all layers. `auto` is the least that fits."""
+    offload: list[Literal["parameters", "gradients", "optimizer"]] = []
+    """What waits in host memory while the sampler or another role has the device."""
+    optimizer_on: Literal["auto", "device", "host"] = "auto"
+    """Where the optimizer's state lives and is updated. `auto` is `host` only if nothing else fits."""
+    megatron: dict[str, Any] = {}
+    """Further settings for Megatron's `TransformerConfig`."""
+
+    @field_validator("max_tokens_per_microbatch", "recompute", mode="wrap")
+    @classmethod
+    def _explain_choices(
+        cls, value: object, check: Callable[[object], object], info: ValidationInfo
+    ) -> object:
+        """One message, in place of one for each member of the union."""
+        try:
+            return check(value)
+        except ValidationError:
+            if info.field_name == "recompute":
+                raise ValueError(
+                    f"expected auto, false, true, a number of layers, or a list among {', '.join(CHEAP_PARTS)}"
+                ) from None
+            raise ValueError("expected auto, or a number of tokens that is 1 or more") from None
+
+
+class RoleConfig(Section):
+    """Where a model other than the actor runs."""
+
+    parallel: Layout | None = None
+    """This model's [own layout](cluster.md#roles); by default the actor's. Sizes that it leaves out are 1."""
+    engine: EngineConfig | None = None
+    """This model's own `engine` section; by default the actor's. Keys that it leaves out have their defaults."""
+    placement: Literal["shared", "separate"] = "shared"
+    """`shared` takes turns on the actor's devices. `separate` reserves further ones."""
+
+
+class ReferenceConfig(RoleConfig):
+    path: Source | None = None
+    """The model that the KL is measured from; by default the initial policy. It must share its vocabulary."""
+
+
+class RewardConfig(RoleConfig):
     function: Function | dict[Function, Annotated[float, Number]] | None = None
     """`file.py:function` or a built-in's name; or several, each with its weight: `{gsm8k: 1, format: 0.1}`."""
     model: Source | None = None
@@ -184,37 +233,6 @@ class OptimConfig(Section):
     """The share of `lr` at which the schedule ends."""
 
 
-class EngineConfig(Section):
-    backend: Literal["megatron", "fsdp"] = "megatron"
-    """What trains the model. `fsdp` needs no family in the bridge, and has only `parallel.dp`."""
-    max_tokens_per_microbatch: Literal["auto"] | Size = "auto"
-    """Bounds activation memory and changes no result. A longer sequence gets a micro-batch to itself.
-    `auto` is the fastest size that fits."""
-    recompute: RecomputeSetting = "auto"
-    """What the backward pass computes again instead of keeping: `false`; a list of cheap parts among
-    `activation`, `rope` and `norm`; a number n, for those parts and n whole layers of each pipeline stage; or
-    `true`, for all layers. `auto` is the least that fits."""
-    offload: list[Literal["parameters", "gradients", "optimizer"]] = []
-    """What waits in host memory while the sampler or another role has the device."""
-    optimizer_on: Literal["auto", "device", "host"] = "auto"
-    """Where the optimizer's state lives and is updated. `auto` is `host` only if nothing else fits."""
-    megatron: dict[str, Any] = {}
-    """Further settings for Megatron's `TransformerConfig`."""
-
-    @field_validator("max_tokens_per_microbatch", "recompute", mode="wrap")
-    @classmethod
-    def _explain_choices(cls, value: Any, check: Callable[[Any], Any], info: ValidationInfo) -> Any:
-        """One message, in place of one for each member of the union."""
-        try:
-            return check(value)
-        except ValidationError:
-            if info.field_name == "recompute":
-                raise ValueError(
-                    f"expected auto, false, true, a number of layers, or a list among {', '.join(CHEAP_PARTS)}"
-                ) from None
-            raise ValueError("expected auto, or a number of tokens that is 1 or more") from None
-
-
 class TrainerConfig(Section):
     steps: Size = 100
     """Rounds of sampling and updating."""
@@ -258,7 +276,7 @@ class TrainerConfig(Section):
     """Steps for which each rank writes a torch profiler trace to `profiles/`."""
 
 
-class CriticConfig(Section):
+class CriticConfig(RoleConfig):
     path: Source | None = None
     """The model that the critic starts from; by default the policy. It must share the policy's vocabulary."""
     optim: OptimConfig = OptimConfig(lr=1e-5)
@@ -270,7 +288,7 @@ class CriticConfig(Section):
 
     @field_validator("optim", mode="before")
     @classmethod
-    def _keep_default_rate(cls, value: Any) -> Any:
+    def _keep_default_rate(cls, value: object) -> object:
         return {"lr": 1e-5} | value if isinstance(value, dict) else value
 
 
@@ -298,19 +316,28 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check_engine(self) -> Self:
-        if self.engine.backend == "fsdp" and self.parallel != Layout(dp=self.parallel.dp):
-            raise ValueError(
-                f"engine.backend=fsdp has only data parallelism; set parallel.dp={self.parallel.ranks} alone"
-            )
-        if self.engine.backend == "fsdp" and (self.engine.offload or self.engine.megatron):
-            raise ValueError("engine.offload and engine.megatron apply only to engine.backend=megatron")
-        if self.engine.backend == "fsdp" and self.engine.optimizer_on == "host":
-            raise ValueError("engine.optimizer_on=host applies only to engine.backend=megatron")
-        if self.engine.backend == "fsdp" and isinstance(self.engine.recompute, list):
-            raise ValueError(
-                "engine.backend=fsdp recomputes only whole layers; give engine.recompute a number"
-            )
+        _check_backend(self.engine, self.parallel)
         return self
+
+
+def _check_backend(engine: EngineConfig, layout: Layout, prefix: str = "") -> None:
+    """`prefix` is that of a role's keys, such as `critic.`."""
+    if engine.backend != "fsdp":
+        return
+    if layout != Layout(dp=layout.dp):
+        raise ValueError(
+            f"{prefix}engine.backend=fsdp has only data parallelism; set {prefix}parallel.dp={layout.ranks} alone"
+        )
+    if engine.offload or engine.megatron:
+        raise ValueError(
+            f"{prefix}engine.offload and {prefix}engine.megatron apply only to {prefix}engine.backend=megatron"
+        )
+    if engine.optimizer_on == "host":
+        raise ValueError(f"{prefix}engine.optimizer_on=host applies only to {prefix}engine.backend=megatron")
+    if isinstance(engine.recompute, list):
+        raise ValueError(
+            f"{prefix}engine.backend=fsdp recomputes only whole layers; give {prefix}engine.recompute a number"
+        )
 
 
 class SftDataConfig(DataConfig):
@@ -335,6 +362,14 @@ class Config(RunConfig):
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
+    reference: ReferenceConfig = ReferenceConfig()
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        for name, section in self:
+            if isinstance(section, RoleConfig):
+                _check_backend(section.engine or self.engine, section.parallel or self.parallel, f"{name}.")
+        return self
 
     @model_validator(mode="after")
     def _check_batch(self) -> Self:

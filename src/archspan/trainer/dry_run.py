@@ -9,6 +9,8 @@ from archspan.errors import UserError
 from archspan.trainer import console
 from archspan.trainer.job import Job, RlJob
 from archspan.workers.hardware import local_device
+from archspan.workers.memory import RoleChoice
+from archspan.workers.roles import group_roles
 
 SHOWN_CHARACTERS = 2000
 ASSUMED_GPU = Device("cuda", 79 * GIB)  # what torch finds on an 80 GB A100 or H100
@@ -55,7 +57,7 @@ def _arithmetic(job: Job) -> str:
     )
 
 
-def _expected_device(config: RunConfig) -> tuple[Device, torch.dtype, str]:
+def _expected_device(config: RunConfig, processes: int) -> tuple[Device, torch.dtype, str]:
     """What the ranks will probably have, and a sentence that says so."""
     cluster, name, has_gpu = config.cluster, config.model.dtype, torch.cuda.is_available()
     if cluster.device != "cpu" and has_gpu:
@@ -63,7 +65,7 @@ def _expected_device(config: RunConfig) -> tuple[Device, torch.dtype, str]:
     if cluster.device == "cuda" or (cluster.device == "auto" and cluster.address):
         dtype = torch.bfloat16 if name == "auto" else resolve_dtype(name)
         return ASSUMED_GPU, dtype, "This machine has no GPU, so this is for GPUs of 80 GB."
-    device = local_device("cpu", config.parallel.ranks)
+    device = local_device("cpu", processes)
     return (
         device,
         resolve_dtype(name, "cpu"),
@@ -72,18 +74,26 @@ def _expected_device(config: RunConfig) -> tuple[Device, torch.dtype, str]:
 
 
 def _memory(job: Job) -> str:
-    device, dtype, assumption = _expected_device(job.config)
-    planner, layout = job.memory_planner(), job.config.parallel
-    choice = planner.choose(device, dtype)
+    processes = sum(group.layout.ranks for group in group_roles(job.roles))
+    device, dtype, assumption = _expected_device(job.config, processes)
+    plan = job.memory_planner().choose(device, dtype)
+    lines = [f"Modelled GiB on each rank in {dtype_name(dtype)}, while it trains. {assumption}"]
+    for chosen in plan.choices:
+        if len(plan.choices) > 1:
+            roles = " and the ".join(chosen.role_set.roles)
+            lines.append(f"The {roles}, beside {chosen.others / GIB:.2f} GiB that other roles keep there:")
+        lines += _memory_table(chosen)
+    return "\n".join([*lines, str(plan)])
+
+
+def _memory_table(chosen: RoleChoice) -> list[str]:
     columns = ("weights", "gradients", "optimizer", "sampler", "activations", "peak", "host")
-    lines = [
-        f"Modelled GiB on each rank in {dtype_name(dtype)}, while it trains. {assumption}",
-        f"{'rank':>7}  " + "  ".join(f"{name:>7}" for name in columns),
-    ]
+    lines = [f"{'rank':>7}  " + "  ".join(f"{name:>7}" for name in columns)]
+    layout = chosen.role_set.group.layout
     per_stage = layout.ranks // layout.pp
-    for stage, footprint in enumerate(planner.model(device, dtype).stages(choice.engine)):
+    for stage, footprint in enumerate(chosen.stages):
         first = stage * per_stage
         ranks = f"{first}-{first + per_stage - 1}" if per_stage > 1 else str(first)
         cells = (f"{getattr(footprint, name) / GIB:{max(7, len(name))}.2f}" for name in columns)
         lines.append(f"{ranks:>7}  " + "  ".join(cells))
-    return "\n".join([*lines, str(choice)])
+    return lines

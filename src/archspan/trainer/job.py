@@ -23,7 +23,7 @@ from archspan.trainer import console
 from archspan.trainer.identity import meaning_of
 from archspan.trainer.reward_model import RewardModel
 from archspan.workers.memory import MemoryPlanner
-from archspan.workers.roles import ACTOR, CRITIC, REWARD_MODEL, roles_of
+from archspan.workers.roles import ACTOR, CRITIC, REFERENCE, REWARD_MODEL, roles_of
 
 MAX_LOGIT_BIASES = 1024  # in one request to a server, which may refuse more
 
@@ -58,13 +58,7 @@ class Job:
         new_tokens = config.rollout.max_new_tokens if isinstance(config, Config) else 0
         self.longest_row = max(self.train.longest, self.val.longest)
         self.longest_episode = self.longest_row + new_tokens
-        if self.longest_episode > (fixed := actor.architecture.fixed_up_to) and (
-            new_tokens or config.engine.backend == "fsdp"
-        ):
-            raise UserError(
-                f"Past {fixed} tokens this model's RoPE scaling moves the positions of earlier tokens, which neither a "
-                f"cache nor FSDP's packs can follow. Episodes here reach {self.longest_episode}; make them shorter."
-            )
+        self._check_rope(is_sampled=new_tokens > 0)
         self._check_positions(new_tokens)
         self._report_data()
 
@@ -79,18 +73,39 @@ class Job:
         return [*(vision.reserved_ids if vision else ()), *self.roles[ACTOR].spare_ids][:MAX_LOGIT_BIASES]
 
     def _check_role(self, name: str) -> None:
-        bridge, config = self.bridges[name], self.config
-        if config.engine.backend == "megatron":
-            megatron_settings(bridge.blueprint, config.parallel, torch.float32, config.engine.megatron)
+        bridge, role = self.bridges[name], self.roles[name]
+        if role.engine.backend == "megatron":
+            try:
+                megatron_settings(bridge.blueprint, role.layout, torch.float32, role.engine.megatron)
+            except UserError as error:
+                if role.section is None:
+                    raise
+                raise UserError(
+                    f"The {name} ({role.layout}): {error}\nIts own settings go in {role.section}.parallel and "
+                    f"{role.section}.engine."
+                ) from None
         architecture, labels = bridge.architecture.name, bridge.blueprint.labels
         if name == ACTOR and labels:
             raise UserError(
                 f"model.path is a classifier ({architecture}). The policy must be a language model."
             )
+        if name == REFERENCE and labels:
+            raise UserError(f"reference.path is a classifier ({architecture}). It must be a language model.")
         if name == REWARD_MODEL and not architecture.endswith("Classification"):
             raise UserError(f"reward.model is a {architecture}. It must be a sequence classifier.")
         if name in (CRITIC, REWARD_MODEL) and labels != 1:
             raise UserError(f"The {name} has {labels} labels. It must give one number.")
+
+    def _check_rope(self, is_sampled: bool) -> None:
+        for name, role in self.roles.items():
+            fixed = self.bridges[name].architecture.fixed_up_to
+            has_cache = is_sampled and name == ACTOR
+            if self.longest_episode > fixed and (has_cache or role.engine.backend == "fsdp"):
+                raise UserError(
+                    f"Past {fixed} tokens the {name}'s RoPE scaling moves the positions of earlier tokens, which "
+                    f"neither a cache nor FSDP's packs can follow. Episodes here reach {self.longest_episode}; "
+                    "make them shorter."
+                )
 
     def _check_positions(self, new_tokens: int) -> None:
         name = min(self.bridges, key=lambda role: self.bridges[role].architecture.max_positions)
@@ -185,17 +200,23 @@ class RlJob(Job):
             self._check_models()
             self.processes = stack.pop_all()
 
+    def _check_vocabulary(self, name: str) -> None:
+        with self.bridges[name].source.tokenizer_folder() as folder:
+            encoder = Encoder(folder, self.config.data, self.encoder.processor is not None)
+        if not self.encoder.tokenizer.get_vocab().items() <= encoder.tokenizer.get_vocab().items():
+            raise UserError(
+                f"{self.roles[name].section}.path has another vocabulary than model.path. "
+                f"The {name} reads the policy's ids."
+            )
+
     def _check_models(self) -> None:
         bridges, encoder = self.bridges, self.encoder
         self.reward_model = (
             RewardModel(bridges[REWARD_MODEL], self.config) if REWARD_MODEL in bridges else None
         )
-        if self.config.critic.path and CRITIC in bridges:
-            own = Encoder(bridges[CRITIC].source.folder, self.config.data, encoder.processor is not None)
-            if not encoder.tokenizer.get_vocab().items() <= own.tokenizer.get_vocab().items():
-                raise UserError(
-                    "critic.path has another vocabulary than model.path. The critic reads the policy's ids."
-                )
+        for name, role in self.roles.items():
+            if name not in (ACTOR, REWARD_MODEL) and role.path != self.config.model.path:
+                self._check_vocabulary(name)
         actor = bridges[ACTOR].architecture
         varies = actor.fixed_up_to < torch.inf or any(".experts." in name for name in actor.shapes)
         if self.config.rollout.cuda_graphs and varies:

@@ -2,31 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, Self
-
-import torch
+from typing import Self
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.batch.planning import CPU_FILL, plan
 from archspan.bridge import AutoBridge
 from archspan.config.schema import ClusterConfig, Config, RunConfig
-from archspan.engine.auto import Choice
-from archspan.engine.memory import Device
 from archspan.engine.protocol import Head, Loss, Microbatches, Result, Tensors
 from archspan.errors import UserError
-from archspan.files import split_function
-from archspan.ops import forms
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.endpoint import Endpoint
-from archspan.workers.executor import Call, Ranks
+from archspan.rollout.servers.host import Host
+from archspan.workers.executor import Call
 from archspan.workers.flops import FlopCounter
-from archspan.workers.hardware import Hardware, Probe
 from archspan.workers.launcher import Launcher
-from archspan.workers.memory import MemoryPlanner
-from archspan.workers.placement import server_hosts
-from archspan.workers.roles import ACTOR, REWARD_MODEL, Role
+from archspan.workers.memory import MemoryPlan, MemoryPlanner
+from archspan.workers.placement import RemoteHost, server_hosts
+from archspan.workers.rank_groups import RankGroups, warn_of_failures
+from archspan.workers.roles import ACTOR, REWARD_MODEL, Role, group_roles
+from archspan.workers.user_files import UserFiles
 from archspan.workers.worker import Worker
 
 
@@ -39,7 +35,7 @@ class Workers:
         shared: Path | None = None,
         cluster: ClusterConfig | None = None,
         planner: MemoryPlanner | None = None,
-        on_choice: Callable[[Choice], None] = lambda choice: None,
+        on_choice: Callable[[MemoryPlan], None] = lambda choice: None,
         rollout_workers: int = 0,
     ) -> None:
         """Every rank must see the file `shared`. `cluster` stands in for the config's.
@@ -49,52 +45,34 @@ class Workers:
         `rollout_workers`, even a lone rank runs on Ray, and a private Ray has a CPU for each of them.
         """
         planner = planner or MemoryPlanner(config, roles, bridges, config.data.max_prompt_tokens)
-        self.config, self.layout = config, config.parallel
+        self.config, self.roles = config, roles
+        self.cluster = cluster or config.cluster
         self.counters = {role: FlopCounter(bridge.architecture) for role, bridge in bridges.items()}
         self.max_positions = {role: bridge.architecture.max_positions for role, bridge in bridges.items()}
-        self.roles, self.flops = roles, 0.0
+        self.flops = 0.0
         self.actor_version = 0  # its updates since these ranks started
-        self.cluster, timeout_s = cluster or config.cluster, config.trainer.worker_timeout_s
+        self.user_files = UserFiles.of(config)
+
+        groups = group_roles(roles)
         self.launcher = Launcher(
-            self.cluster, timeout_s, self.layout.ranks, rollout_workers > 0, spare_cpus=rollout_workers
+            self.cluster,
+            config.trainer.worker_timeout_s,
+            devices=sum(group.layout.ranks for group in groups if group.reserves_devices),
+            needs_ray=len(groups) > 1 or rollout_workers > 0,
+            spare_cpus=rollout_workers,
         )
         self.ray = self.launcher.ray  # None if nothing uses Ray
         try:
-            self.executor = self.launcher.start(self.layout)
-            probes = Ranks(self.executor, Probe)
-            if shared and config.cluster.address:
-                self._require_shared(probes, shared)
-            device, self.dtype = self._probe(probes)
+            self.groups = RankGroups(self.launcher, groups)
+            device, self.dtype = self.groups.probe(
+                config.model.dtype, shared if self.cluster.address else None
+            )
             self.choice = planner.choose(device, self.dtype)
             on_choice(self.choice)
-            sources = _user_sources(config)
-            self.ranks = Ranks(self.executor, Worker, config, self.choice.engine, self.dtype, roles, sources)
-            self.hardware: list[Hardware] = self.ranks.call(Worker.describe)
-            if device.kind == "cuda":  # a CPU compiles only for large tensors, so its checks come with those
-                self.ranks.call(Worker.warm_up)
-            self._warn_of_failures()
+            self.hardware = self.groups.build(config, self.user_files, self.choice, self.dtype)
         except BaseException:
             self.launcher.close()
             raise
-
-    def _probe(self, probes: Ranks[Probe]) -> tuple[Device, torch.dtype]:
-        """The smallest of the ranks' devices, and a dtype that suits them all."""
-        nodes = [place.node for place in self.executor.places]
-        devices = probes.call_each([Call(Probe.device, nodes.count(node)) for node in nodes])
-        dtypes = probes.call(Probe.dtype, self.config.model.dtype)
-        return min(devices, key=lambda device: device.memory), max(dtypes, key=lambda dtype: dtype.itemsize)
-
-    def _require_shared(self, probes: Ranks[Probe], path: Path) -> None:
-        if blind := [rank for rank, found in enumerate(probes.call(Probe.sees, path)) if not found]:
-            raise UserError(
-                f"Rank {blind[0]} cannot see {path.parent}. Every rank writes its part of each checkpoint, "
-                "so put trainer.output_dir on a file system that all nodes share."
-            )
-
-    def _warn_of_failures(self) -> None:
-        """Of fast forms that gave way on any rank. Nobody reads a rank's own log."""
-        for lines in self.ranks.call(Worker.new_failures):
-            forms.warn(lines)
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +83,7 @@ class Workers:
     @property
     def broken(self) -> bool:
         """After a failure, some ranks may be stuck in a collective."""
-        return self.executor.broken
+        return self.groups.broken
 
     def forward(self, role: str, episodes: Sequence[Episode], head: Head) -> list[Tensors]:
         if role == REWARD_MODEL:  # it has its own template and tokenizer, so only now are its lengths known
@@ -133,21 +111,23 @@ class Workers:
         passes: int,
     ) -> Result:
         """The outputs come in the order of `episodes`."""
-        layout, sent = self.layout, _essentials(episodes)
-        budget = int(self.choice.engine.max_tokens_per_microbatch)
+        layout, sent = self.roles[role].layout, _essentials(episodes)
+        budget = int(self.choice.engine(role).max_tokens_per_microbatch)
         fill = CPU_FILL * layout.tp * layout.cp if self.hardware[0].device == "cpu" else None
         planned = plan(
             [episode.size() for episode in sent], layout.dp, budget, layout.microbatch_multiple, fill
         )
         shares = [[[sent[index] for index in batch] for batch in share] for share in planned]
-        own = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
-        results = self.ranks.call_each([call(share) for share in own])
-        self._warn_of_failures()
+        rank_shares = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
+        ranks = self.groups.use(role)
+        results = ranks.call_each([call(share) for share in rank_shares])
+        warn_of_failures(ranks)
 
-        total, outputs = Result(grad_norm=results[0].grad_norm), dict[Episode, Tensors]()
-        for share, result in zip(own, results, strict=True):
+        total = Result(grad_norm=results[0].grad_norm)
+        outputs: dict[Episode, Tensors] = {}
+        for share, result in zip(rank_shares, results, strict=True):
             if result.outputs:
-                outputs |= dict(zip((e for batch in share for e in batch), result.outputs, strict=True))
+                outputs.update(zip(chain.from_iterable(share), result.outputs, strict=True))
             for name, value in result.sums.items():
                 total.sums[name] = total.sums.get(name, 0.0) + value
         total.outputs = [outputs[episode] for episode in sent]
@@ -155,62 +135,73 @@ class Workers:
         return total
 
     def refresh_sampler(self) -> None:
-        self.ranks.call(Worker.refresh_sampler)
+        self.groups.use(ACTOR).call(Worker.refresh_sampler)
 
     def yield_to_servers(self) -> None:
-        self.ranks.call(Worker.yield_to_servers)
+        self.groups.use(ACTOR).call(Worker.yield_to_servers)
 
     def export(self, folder: Path) -> None:
-        self.ranks.call(Worker.export, folder)
+        self.groups.use(ACTOR).call(Worker.export, folder)
 
     def start_save(self, draft: Path) -> list[str]:
         """Gives the names of the writers that are now at work in the background."""
-        return [name for names in self.ranks.call(Worker.start_save, draft) for name in names]
+        writers = []
+        for ranks in self.groups.use_trained():
+            for names in ranks.call(Worker.start_save, draft):
+                writers += names
+        return writers
 
     def ping(self) -> None:
-        self.ranks.call(Worker.ping)
+        for ranks in self.groups.workers.values():
+            ranks.call(Worker.ping)
 
     def load(self, folder: Path) -> None:
-        self.ranks.call(Worker.load, folder)
+        for ranks in self.groups.use_trained():
+            ranks.call(Worker.load, folder)
 
     def start_profile(self) -> None:
-        self.ranks.call(Worker.start_profile)
+        for ranks in self.groups.workers.values():
+            ranks.call(Worker.start_profile)
 
     def stop_profile(self, stem: Path) -> None:
-        self.ranks.call(Worker.stop_profile, stem)
+        """The ranks of other groups than the actor's add their group's name to the stem."""
+        for name, ranks in self.groups.workers.items():
+            suffix = "" if name == ACTOR else f"_{name.replace(' ', '_')}"
+            ranks.call(Worker.stop_profile, stem.with_name(stem.name + suffix))
 
     def peak_memory(self) -> int:
         """Bytes on the fullest device."""
-        return max(self.ranks.call(Worker.peak_memory))
+        return self.groups.peak_memory()
 
     def save_pretrained(self, folder: Path) -> None:
-        self.ranks.call(Worker.save_pretrained, folder)
+        self.groups.use(ACTOR).call(Worker.save_pretrained, folder)
 
     def broadcast_weights(self, endpoints: Sequence[Endpoint]) -> dict[Endpoint, str]:
         assert isinstance(self.config, Config)
-        address = self.executor.places[0].address
-        return self.ranks.call(
+        address = self.groups.actor_places[0].address
+        return self.groups.use(ACTOR).call(
             Worker.broadcast_weights, list(endpoints), address, self.config.rollout.servers.tp
         )[0]
 
-    def server_hosts(self) -> list[Any]:
+    def server_hosts(self) -> list[Host | RemoteHost]:
         assert isinstance(self.config, Config)
-        return server_hosts(self.config.rollout, self.executor.places, self.cluster)
+        return server_hosts(self.config.rollout, self.groups.actor_places, self.groups.places, self.cluster)
 
     def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]:
         """Groups are dealt to the ranks in turn. Completions come with their requests' indices."""
-        shares: list[list[int]] = [[] for _ in range(self.executor.size)]
+        ranks = self.groups.use(ACTOR)
+        shares: list[list[int]] = [[] for _ in range(ranks.executor.size)]
         for _, group in groupby(range(len(requests)), lambda index: requests[index].prompt):
             min(shares, key=len).extend(group)
         sent = _essentials(requests)
         calls = [Call(Worker.start_sampling, [sent[index] for index in share]) for share in shares]
-        self.ranks.call_each(calls, collective=False)
+        ranks.call_each(calls, collective=False)
         done: dict[int, Episode] = {}
-        for rank, completions in self.ranks.drain(Worker.sample):
+        for rank, completions in ranks.drain(Worker.sample):
             ended = [(shares[rank][place], completion) for place, completion in completions]
             done |= {index: Episode(requests[index].prompt, completion.ids) for index, completion in ended}
             yield ended
-        self._warn_of_failures()
+        warn_of_failures(ranks)
         self.flops += self.counters[ACTOR]([done[index] for index in sorted(done)])
 
 
@@ -218,11 +209,3 @@ def _essentials[T: (Episode, Request)](items: Sequence[T]) -> list[T]:
     """Copies whose prompts hold only what a model reads."""
     prompts = {item.prompt: Prompt(item.prompt.ids, item.prompt.images, item.prompt.row) for item in items}
     return [replace(item, prompt=prompts[item.prompt]) for item in items]
-
-
-def _user_sources(config: RunConfig) -> dict[str, bytes]:
-    paths = [
-        *config.model.families,
-        *([split_function(config.algorithm.loss)[0]] if isinstance(config, Config) else []),
-    ]
-    return {path: Path(path).read_bytes() for path in paths if path.endswith(".py")}

@@ -57,7 +57,8 @@ def matrix_rate(dtype: torch.dtype) -> float:
     """The best of a few large matmuls: the yardstick for utilisation."""
     device = current_device()
     size = 8192 if device.type == "cuda" else 1536
-    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), list[float]()
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    seconds: list[float] = []
     while len(seconds) < 6 and sum(seconds[1:]) < 0.2:
         started = time.perf_counter()
         torch.nn.functional.linear(matrix, matrix)[0, 0].item()
@@ -68,4 +69,5 @@ def matrix_rate(dtype: torch.dtype) -> float:
 def peak_memory() -> int:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if platform.system() == "Darwin" else peak * 1024  # Linux counts KiB

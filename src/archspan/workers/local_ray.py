@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
-from typing import Any
 
 from archspan.children import Child
 from archspan.errors import RunError
@@ -62,7 +61,7 @@ class LocalRay:
         self.stack.close()
 
 
-def run_node(**settings: Any) -> None:
+def run_node(**settings: object) -> None:
     """Start a node, print the cluster's address, and wait to be killed."""
     from ray._private.node import Node
     from ray._private.parameter import RayParams

@@ -3,7 +3,8 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,39 +14,49 @@ from archspan.errors import UserError
 from archspan.rollout.servers.host import Host
 from archspan.workers.executor import Place, RankLost
 
+if TYPE_CHECKING:
+    from ray import ObjectRef
+
 HOST_TIMEOUT_S = 300
 
 
-def server_hosts(config: RolloutConfig, places: Sequence[Place], cluster: ClusterConfig) -> list[Any]:
-    servers, on_cluster, wait_s = config.servers, cluster.address is not None, cluster.wait_s
-    if config.shares_gpus and places[0].gpus:
-        sets = _beside_ranks(places, servers.tp)
-    elif on_cluster:
-        return [
-            RemoteHost(None, servers.tp * bool(places[0].gpus), wait_s) for _ in range(servers.replicas or 1)
-        ]
-    elif places[0].gpus:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(
-            map(str, range(torch.cuda.device_count()))
-        )
-        free = [gpu for gpu in visible.split(",") if all(gpu not in place.gpus for place in places)]
-        sets = _beside_ranks([Place("", places[0].address, [gpu]) for gpu in free], servers.tp)[
-            : servers.replicas or 1
-        ]
+def server_hosts(
+    config: RolloutConfig, actor_places: Sequence[Place], taken: Sequence[Place], cluster: ClusterConfig
+) -> "list[Host | RemoteHost]":
+    """`taken` has the places of all ranks, including those of roles with devices of their own."""
+    servers = config.servers
+    replicas, has_gpus = servers.replicas or 1, bool(actor_places[0].gpus)
+    if config.shares_gpus and has_gpus:
+        places = _gpu_sets(actor_places, servers.tp)[: servers.replicas]  # by default, all that fit
+    elif cluster.address:
+        gpus = servers.tp if has_gpus else 0
+        return [RemoteHost(None, gpus, cluster.wait_s) for _ in range(replicas)]
+    elif has_gpus:
+        free = Place("", actor_places[0].address, _free_gpus(taken))
+        places = _gpu_sets([free], servers.tp)[:replicas]
     else:
-        sets = [places[0]] * (servers.replicas or 1)
-    if len(sets) < (servers.replicas or 1):
+        places = [actor_places[0]] * replicas
+    if len(places) < replicas:
         raise UserError(
-            f"rollout.servers needs {servers.replicas or 1} x {servers.tp} GPUs, each replica's on one node. "
-            f"With placement={servers.placement} there is room for {len(sets)} replicas."
+            f"rollout.servers needs {replicas} x {servers.tp} GPUs, each replica's on one node. "
+            f"With placement={servers.placement} there is room for {len(places)} replicas."
         )
-    chosen = sets[: servers.replicas]
-    return [
-        RemoteHost(place, 0, wait_s) if on_cluster else Host(place.address, place.gpus) for place in chosen
-    ]
+    if cluster.address:
+        return [RemoteHost(place, 0, cluster.wait_s) for place in places]
+    return [Host(place.address, place.gpus) for place in places]
 
 
-def _beside_ranks(places: Sequence[Place], tp: int) -> list[Place]:
+def _free_gpus(taken: Sequence[Place]) -> list[str]:
+    """On this machine."""
+    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        visible = listed.split(",")
+    else:
+        visible = [str(index) for index in range(torch.cuda.device_count())]
+    in_use = {gpu for place in taken for gpu in place.gpus}
+    return [gpu for gpu in visible if gpu not in in_use]
+
+
+def _gpu_sets(places: Sequence[Place], tp: int) -> list[Place]:
     """Sets of `tp` GPUs that share a node."""
     sets = []
     for node, address in dict.fromkeys((place.node, place.address) for place in places):
@@ -67,30 +78,33 @@ class RemoteHost:
     def __init__(self, place: Place | None, gpus: int, wait_s: float) -> None:
         import ray
 
-        self.ray, strategies = ray, ray.util.scheduling_strategies
+        strategies = ray.util.scheduling_strategies
         if place:
             strategy = strategies.NodeAffinitySchedulingStrategy(place.node, soft=False)
         else:
-            group = ray.util.placement_group([{"GPU": gpus} if gpus else {"CPU": 1}])
+            resource, count = ("GPU", gpus) if gpus else ("CPU", 1)
+            group = ray.util.placement_group([{resource: count}])
             if not group.wait(wait_s):
                 raise UserError(
-                    f"The cluster has no node with {gpus or 1} free {'GPU' if gpus else 'CPU'}s for a rollout server."
+                    f"The cluster has no node with {count} free {resource}s for a rollout server."
                 )
             strategy = strategies.PlacementGroupSchedulingStrategy(group)
-        self.actor = ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)(_ActorHost).remote(
-            place and place.gpus
-        )
+        remote_host = ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)(_ActorHost)
+        self.actor = remote_host.remote(place.gpus if place else None)
 
-    def _get(self, call: Any) -> Any:
+    def _get(self, call: "ObjectRef") -> Any:
+        """Ray does not type an actor's results."""
+        import ray
+
         try:
-            return self.ray.get(call, timeout=HOST_TIMEOUT_S)
-        except self.ray.exceptions.RayTaskError as error:
+            return ray.get(call, timeout=HOST_TIMEOUT_S)
+        except ray.exceptions.RayTaskError as error:
             raise error.cause from None
-        except self.ray.exceptions.RayError as error:
+        except ray.exceptions.RayError as error:
             raise RankLost(f"A rollout server's node was lost ({type(error).__name__}).") from None
 
-    def start(self, *arguments: Any) -> str:
-        return self._get(self.actor.start.remote(*arguments))
+    def start(self, python: str | None, arguments: list[str], variables: dict[str, str], log: Path) -> str:
+        return self._get(self.actor.start.remote(python, arguments, variables, log))
 
     def last_words(self) -> str | None:
         return self._get(self.actor.last_words.remote())

@@ -1,13 +1,14 @@
-"""Which models a run needs. All are built by the same engine, and share the same ranks."""
+"""Which models a run needs, and on which ranks each one lives."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 from archspan.bridge import AutoBridge
 from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.lora import Lora
 from archspan.bridge.source import Source
-from archspan.config.schema import Config, OptimConfig, RunConfig
+from archspan.config.layout import Layout
+from archspan.config.schema import Config, EngineConfig, OptimConfig, ReferenceConfig, RoleConfig, RunConfig
+from archspan.errors import UserError
 
 ACTOR, REFERENCE, CRITIC, REWARD_MODEL = "actor", "reference", "critic", "reward model"
 
@@ -15,50 +16,118 @@ ACTOR, REFERENCE, CRITIC, REWARD_MODEL = "actor", "reference", "critic", "reward
 @dataclass(frozen=True)
 class Role:
     path: str
+    layout: Layout
+    engine: EngineConfig
+    section: str | None = None  # of the config, which has its `parallel`, `engine` and `placement`
+    is_separate: bool = False  # it has devices of its own
     optim: OptimConfig | None = None  # None if it is not trained
     value_head: bool = False
     lora: Lora | None = None
     frozen: tuple[str, ...] = ()  # parts of the keys of tensors that are not trained
-    any_family: bool = False
     spare_ids: tuple[int, ...] = ()  # embeddings that the tokenizer has no token for
     chat_defaults: ChatDefaults | None = None
 
     def open(self) -> AutoBridge:
-        bridge = AutoBridge.from_pretrained(self.path, self.value_head, self.lora, self.any_family)
+        any_family = self.engine.backend == "fsdp"
+        bridge = AutoBridge.from_pretrained(self.path, self.value_head, self.lora, any_family)
         bridge.chat_defaults = self.chat_defaults
         return bridge
 
     def is_frozen(self, key: str) -> bool:
-        return (
-            self.optim is None
-            or any(part in key for part in self.frozen)
-            or bool(self.lora and ".lora_" not in key)
-        )
+        if self.optim is None or any(part in key for part in self.frozen):
+            return True
+        return self.lora is not None and ".lora_" not in key
 
 
 def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
-    role = partial(Role, any_family=config.engine.backend == "fsdp")
-    model, frozen = config.model, list[str]()
+    """The actor comes first."""
+    actor = _actor(config, training)
+    roles = {ACTOR: actor}
+    if not isinstance(config, Config):
+        return roles
+
+    def role(path: str, section: str, settings: RoleConfig) -> Role:
+        layout, engine = settings.parallel or config.parallel, settings.engine or config.engine
+        return Role(path, layout, engine, section, is_separate=settings.placement == "separate")
+
+    if training and config.algorithm.kl_coef and not _actor_is_its_own_reference(config):
+        path = config.reference.path or config.model.path
+        roles[REFERENCE] = replace(role(path, "reference", config.reference), lora=_adapter_of(path))
+    if training and config.has_critic:
+        critic = role(config.critic.path or config.model.path, "critic", config.critic)
+        roles[CRITIC] = replace(critic, optim=config.critic.optim, value_head=True, frozen=actor.frozen)
+    if config.reward.model:
+        roles[REWARD_MODEL] = role(config.reward.model, "reward", config.reward)
+    return roles
+
+
+def _actor(config: RunConfig, training: bool) -> Role:
+    model = config.model
+    frozen = []
     if model.freeze_router:
         frozen += [".router.", ".mlp.gate."]
     if model.freeze_vision:
         frozen.append("vision.")
-    # An adapter that the model comes with stays apart from its weights, which in bfloat16 could not hold it.
-    start = Source(model.path).adapter
-    as_loaded = Lora(start.rank, start.alpha, targets=()) if start else None
-    lora = as_loaded
+    lora = _adapter_of(model.path)
     if training and model.lora.rank:
         targets = tuple(model.lora.targets) if model.lora.targets else None
         lora = Lora(model.lora.rank, model.lora.alpha, targets, config.trainer.seed)
-    roles = {ACTOR: role(model.path, config.optim if training else None, False, lora, tuple(frozen))}
-    if isinstance(config, Config):
-        # With new adapters, the reference is the actor less them.
-        if training and config.algorithm.kl_coef and (start or not lora):
-            roles[REFERENCE] = role(model.path, lora=as_loaded)
-        if training and config.has_critic:
-            roles[CRITIC] = role(
-                config.critic.path or model.path, config.critic.optim, True, None, tuple(frozen)
+    optim = config.optim if training else None
+    return Role(model.path, config.parallel, config.engine, optim=optim, lora=lora, frozen=tuple(frozen))
+
+
+def _adapter_of(path: str) -> Lora | None:
+    """An adapter that a model comes with stays apart from its weights, which in bfloat16 could not hold it."""
+    adapter = Source(path).adapter
+    return Lora(adapter.rank, adapter.alpha, targets=()) if adapter else None
+
+
+def _actor_is_its_own_reference(config: Config) -> bool:
+    """It is, with its new adapters turned off, unless the config asks for another."""
+    has_new_adapters = config.model.lora.rank > 0 and _adapter_of(config.model.path) is None
+    return has_new_adapters and config.reference == ReferenceConfig()
+
+
+@dataclass(frozen=True)
+class RoleGroup:
+    """Roles that live in the same rank processes, since Megatron has one layout in a process."""
+
+    roles: dict[str, Role]
+    layout: Layout
+    is_separate: bool
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.roles))
+
+    @property
+    def is_trained(self) -> bool:
+        return any(role.optim for role in self.roles.values())
+
+    @property
+    def reserves_devices(self) -> bool:
+        """Any other group sits on the first of the actor's devices."""
+        return self.is_separate or ACTOR in self.roles
+
+
+def group_roles(roles: dict[str, Role]) -> list[RoleGroup]:
+    """The actor's group comes first."""
+    groups: list[RoleGroup] = []
+    for name, role in roles.items():
+        alike = [group for group in groups if group.layout == role.layout and not group.is_separate]
+        if alike and not role.is_separate:
+            alike[0].roles[name] = role
+        else:
+            groups.append(RoleGroup({name: role}, role.layout, role.is_separate))
+    return groups
+
+
+def require_room_on_gpus(roles: dict[str, Role]) -> None:
+    """NCCL refuses two ranks of one group on the same GPU."""
+    gpus = roles[ACTOR].layout.ranks
+    for name, role in roles.items():
+        if not role.is_separate and role.layout.ranks > gpus:
+            raise UserError(
+                f"The {name}'s layout ({role.layout}) has {role.layout.ranks} ranks, and the actor has {gpus} "
+                f"GPU(s) to share. Shrink {role.section}.parallel, or set {role.section}.placement=separate."
             )
-        if config.reward.model:
-            roles[REWARD_MODEL] = role(config.reward.model)
-    return roles

@@ -6,12 +6,12 @@ The controller imports this module to name them, so Megatron is imported only on
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from archspan.config.schema import Config, EngineConfig, RunConfig
+from archspan.config.rollout import RolloutConfig
+from archspan.config.schema import Config, RunConfig
 from archspan.device import current_device, dtype_name
 from archspan.engine.protocol import Engine, Head, Loss, Microbatches, Result
 from archspan.errors import RunError
@@ -26,6 +26,7 @@ from archspan.workers import hardware
 from archspan.workers.engines import build_engine
 from archspan.workers.executor import explaining_memory
 from archspan.workers.roles import ACTOR, Role
+from archspan.workers.user_files import UserFiles
 from archspan.workers.warm_up import warm_up_engine, warm_up_sampler
 
 REPORT_S = 0.2  # how often a sampling rank hands over what has ended
@@ -33,21 +34,16 @@ REPORT_S = 0.2  # how often a sampling rank hands over what has ended
 
 class Worker:
     def __init__(
-        self,
-        config: RunConfig,
-        settings: EngineConfig,
-        dtype: torch.dtype,
-        roles: dict[str, Role],
-        sources: dict[str, bytes],
+        self, config: RunConfig, files: UserFiles, roles: dict[str, Role], dtype: torch.dtype
     ) -> None:
-        """`settings` has no `auto` left. `sources` holds the user's Python files, which a node may not have."""
+        """The roles have one layout, and no `auto` left in their engines' settings."""
         from archspan.megatron import ranks
 
         hardware.keep_freed_memory()
-        for path, source in sources.items():
-            import_file(Path(path), source)
-        ranks.initialize(config.parallel, config.trainer.worker_timeout_s)
-        self.dtype, self.layout = dtype, config.parallel
+        for path in files.install(config).model.families:
+            import_file(Path(path))
+        self.dtype, self.layout = dtype, next(iter(roles.values())).layout
+        ranks.initialize(self.layout, config.trainer.worker_timeout_s)
         self.bridges = {name: role.open() for name, role in roles.items()}
         self.shares_gpu = (
             isinstance(config, Config) and config.rollout.shares_gpus and torch.cuda.is_available()
@@ -55,22 +51,27 @@ class Worker:
         self.engines: dict[str, Engine] = {}
         for name, role in roles.items():
             self._offload_engines()
-            self.engines[name] = build_engine(self.bridges[name], dtype, settings, role.optim, role.is_frozen)
+            self.engines[name] = build_engine(
+                self.bridges[name], dtype, role.engine, role.optim, role.is_frozen
+            )
         self.trained = [name for name, role in roles.items() if role.optim]
-        self.has_sampler = False
         self.actor_version = 0  # its updates since this rank started
         self.sampler_version: int | None = None
-        if isinstance(config, Config) and config.rollout.backend == "builtin":
+        self.has_sampler = False
+        if ACTOR in roles and isinstance(config, Config) and config.rollout.backend == "builtin":
             self.has_sampler = True
-            architecture = self.bridges[ACTOR].architecture
-            unmerged = architecture.adapted if dtype != torch.float32 else []
-            model = SamplingModel(
-                architecture.skeleton, architecture.blueprint.vision, dtype, architecture.lora, unmerged
-            )
-            graphs = config.rollout.cuda_graphs and torch.cuda.is_available()
-            self.sampler = Sampler(model, config.rollout.cache_gib, graphs, roles[ACTOR].spare_ids)
+            self.sampler = self._build_sampler(config.rollout, roles[ACTOR])
         self.broadcaster: Broadcaster | None = None
         self.sampling: Iterator[list[tuple[int, Completion]]] = iter(())
+
+    def _build_sampler(self, config: RolloutConfig, actor: Role) -> Sampler:
+        architecture = self.bridges[ACTOR].architecture
+        unmerged = architecture.adapted if self.dtype != torch.float32 else []
+        model = SamplingModel(
+            architecture.skeleton, architecture.blueprint.vision, self.dtype, architecture.lora, unmerged
+        )
+        graphs = config.cuda_graphs and torch.cuda.is_available()
+        return Sampler(model, config.cache_gib, graphs, actor.spare_ids)
 
     def describe(self) -> hardware.Hardware:
         return hardware.Hardware(
@@ -101,11 +102,16 @@ class Worker:
         self._offload_engines(keep=role)
         return self.engines[role]
 
+    def release_device(self) -> int:
+        """For another process, which cannot use memory that torch has cached. Gives the bytes that stay."""
+        self._offload_engines()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_allocated()
+
     def yield_to_servers(self) -> None:
-        """Servers that share the GPU are about to wake. They cannot use memory that torch has cached."""
+        """Servers that share the GPU are about to wake."""
         if self.shares_gpu:
-            self._offload_engines()
-            torch.cuda.empty_cache()
+            self.release_device()
 
     @explaining_memory("forward", "Lower engine.max_tokens_per_microbatch.")
     def forward(self, role: str, microbatches: Microbatches, head: Head) -> Result:
@@ -181,11 +187,11 @@ class Worker:
         self.yield_to_servers()  # they load this folder next
 
     def start_profile(self) -> None:
-        self.profiler: Any = torch.profiler.profile(activities=torch.profiler.supported_activities())
+        self.profiler = torch.profiler.profile(activities=torch.profiler.supported_activities())
         self.profiler.start()
 
     def stop_profile(self, stem: Path) -> None:
         self.profiler.stop()
         stem.parent.mkdir(exist_ok=True)
         self.profiler.export_chrome_trace(f"{stem}_rank_{dist.get_rank()}.json.gz")
-        self.profiler = None
+        del self.profiler
