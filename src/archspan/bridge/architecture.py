@@ -1,5 +1,7 @@
 """What a config means: the family, every tensor, and the blueprint of the Megatron model."""
 
+from __future__ import annotations
+
 import copy
 import re
 from pathlib import Path
@@ -10,8 +12,8 @@ import transformers
 
 from archspan.bridge.family import CLASSIFIER, find_family
 from archspan.bridge.folder import architecture_of, read_config
-from archspan.bridge.lora import Adapter, Lora, factor_name
-from archspan.bridge.mappings import Shape
+from archspan.bridge.lora import Adapter, Lora
+from archspan.bridge.mappings import Shape, Weight
 from archspan.bridge.state_dict_adapter import Part, find_parts
 from archspan.bridge.unbridged import Unbridged
 from archspan.errors import UserError, some
@@ -52,15 +54,10 @@ class Architecture:
             name for name, tensor in self.skeleton.named_parameters() if tensor is embedding
         )
         self.head_is_embedding = not self.is_classifier and self.skeleton.lm_head.weight is embedding
-        in_memory = self.find_parts({name: tuple(t.shape) for name, t in self.skeleton.state_dict().items()})
-        self.shapes = {part.name: part.shape for parts in in_memory.values() for part in parts}
+        self.shapes = self._tensor_shapes()  # by the families' names
         self.new_head: dict[str, Shape] = {}
         if value_head and not self.is_classifier:
-            self.shapes = {
-                name: shape for name, shape in self.shapes.items() if not name.startswith("lm_head.")
-            }
-            self.new_head = {"score.weight": (1, self.text_config.hidden_size), "score.bias": (1,)}
-            self.shapes |= self.new_head
+            self._replace_head()
 
         self.weights = list(self.family.weights(self.shapes))
         mapped = {rows.name for weight in self.weights for rows in weight.rows}
@@ -74,20 +71,30 @@ class Architecture:
         if lora:
             self._add_adapters(lora)
 
+    def _tensor_shapes(self) -> dict[str, Shape]:
+        in_memory = {name: tuple(tensor.shape) for name, tensor in self.skeleton.state_dict().items()}
+        return {part.name: part.shape for parts in self.find_parts(in_memory).values() for part in parts}
+
+    def _replace_head(self) -> None:
+        self.new_head = {"score.weight": (1, self.text_config.hidden_size), "score.bias": (1,)}
+        body = {name: shape for name, shape in self.shapes.items() if not name.startswith("lm_head.")}
+        self.shapes = body | self.new_head
+
+    def _adaptable_weights(self) -> list[Weight]:
+        return [weight for weight in self.weights if self.family.takes_adapter(weight)]
+
     def _fit_adapter(self, adapter: Adapter) -> Adapter:
         """The adapter under today's names, if this model has a place for all of it."""
         parts_of = self.find_parts(dict.fromkeys(adapter.weight_names, ()))
         adapter = adapter.renamed({stored: part.name for stored, (part,) in parts_of.items()})
-        places = {
-            rows.name for weight in filter(self.family.takes_adapter, self.weights) for rows in weight.rows
-        }
+        places = {rows.name for weight in self._adaptable_weights() for rows in weight.rows}
         if unplaced := [name.removesuffix(".weight") for name in adapter.weight_names if name not in places]:
             raise UserError(
                 f"The adapter is on modules of {self.name} that take none here: {some(unplaced)}. "
                 "Merge it with PEFT's merge_and_unload, and name the merged model."
             )
         for name in adapter.weight_names:
-            a, b = (adapter.tensors[factor_name(name, letter)] for letter in "AB")
+            a, b = adapter.factors(name)
             if (len(b), a.shape[1]) != self.shapes[name] or b.shape[1] != len(a):
                 raise UserError(
                     f"The adapter's factors for {name} are {list(b.shape)} and {list(a.shape)}, but the weight is "
@@ -102,21 +109,23 @@ class Architecture:
                 f"model.lora.rank is {lora.rank}, but the adapter in model.path has rank {start.rank}. "
                 f"Set {start.rank} or more, or leave model.lora out to train it as it is."
             )
-        linear = filter(self.family.takes_adapter, self.weights)
-        for weight, names in lora.adapted(linear, set(start.weight_names) if start else ()).items():
+        already_adapted = set(start.weight_names) if start else set()
+        for weight, names in lora.adapted(self._adaptable_weights(), already_adapted).items():
             self.weights += lora.factors(weight, names)
             self.adapted += names
             for name in names:
                 self.adapter_shapes |= lora.shapes(name, self.shapes[name])
             owners = []
             for rows in weight.rows:
-                owners += [names.index(rows.name) if rows.name in names else -1] * rows.count
+                owner = names.index(rows.name) if rows.name in names else -1
+                owners += [owner] * rows.count
             self.blueprint.adapters[weight.key] = AdapterPlan(lora.rank, lora.scale, len(names), owners)
 
     def find_parts(self, shapes: dict[str, Shape]) -> dict[str, list[Part]]:
-        renames = self.family.renames | (
-            {f"^{re.escape(HEAD)}$": self.embedding} if self.head_is_embedding else {}
-        )
+        """The family's tensors inside each of these stored ones."""
+        renames = dict(self.family.renames)
+        if self.head_is_embedding:
+            renames[f"^{re.escape(HEAD)}$"] = self.embedding
         return find_parts(shapes, renames, self.text_config.hidden_size)
 
     @property
@@ -160,7 +169,8 @@ class Architecture:
         keys = {weight.key for weight in self.weights}
         layers = range(config.num_hidden_layers)
         sparse = [f"decoder.layers.{index}.mlp.router.weight" in keys for index in layers]
-        labels = self.shapes.get("score.weight", [None])[0]
+        biases = [key for key in keys if key.endswith(".bias") and not key.startswith("vision.")]
+        labels = self.shapes["score.weight"][0] if "score.weight" in self.shapes else None
         language_model = family.prefix.split(".")[1]
         return Blueprint(
             settings=family.configure(),
@@ -168,14 +178,10 @@ class Architecture:
             tied=self.head_is_embedding and not labels,
             pad_id=self.skeleton.get_input_embeddings().padding_idx,
             rope=family.rope,
-            attention_scale=next(
-                (m.scaling for m in family.language_model.modules() if hasattr(m, "scaling")), 1.0
-            ),
+            attention_scale=_attention_scale(family.language_model),
             windows=[family.window(index) for index in layers],
             sparse=sparse,
-            biases={
-                key.split(".")[-2] for key in keys if key.endswith(".bias") and not key.startswith("vision.")
-            },
+            biases={key.split(".")[-2] for key in biases},
             labels=labels,
             vision=family.vision(self.skeleton.model, language_model) if family.vision else None,
             attention_options=family.attention_options(),
@@ -183,7 +189,15 @@ class Architecture:
         )
 
 
-def _skeleton(architecture: str, config: Any) -> Any:
+def _attention_scale(language_model: transformers.PreTrainedModel) -> float:
+    """transformers' attention layers work it out, with any correction that a RoPE scaling asks for."""
+    for module in language_model.modules():
+        if hasattr(module, "scaling"):
+            return module.scaling
+    return 1.0
+
+
+def _skeleton(architecture: str, config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel:
     """transformers' model without storage. It says which tensors exist, and their shapes."""
     kind = getattr(transformers, architecture, None)
     if kind is None or not isinstance(config, kind.config_class):

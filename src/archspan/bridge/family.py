@@ -1,16 +1,22 @@
 """What a model family declares, and the registry of families."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from archspan.bridge.mappings import Mapping, Same, Shape, Weight
+from archspan.bridge.mappings import OUTPUT_LAYER, Mapping, Same, Shape, Weight
 from archspan.errors import UserError, suggest
 from archspan.modeling.rope import Rope
 from archspan.modeling.vision import Vision
 
-FAMILIES: dict[str, type["Family"]] = {}
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+FAMILIES: dict[str, type[Family]] = {}
 CLASSIFIER = re.compile(r"For(Sequence|Token)Classification$")
+HEADS = (Same(OUTPUT_LAYER, "lm_head.weight"), Same("score.weight", "score.weight"))
 
 
 def register[F: type[Family]](*architectures: str) -> Callable[[F], F]:
@@ -35,7 +41,7 @@ class Family:
     layer: tuple[Mapping, ...] = ()  # the tensors of a layer
     vision: type[Vision] | None = None  # how images enter; with the tables above, one registration
 
-    def __init__(self, skeleton: Any) -> None:
+    def __init__(self, skeleton: PreTrainedModel) -> None:
         """`skeleton` is transformers' model, without storage."""
         self.config = skeleton.config.get_text_config()
         self.language_model = skeleton.get_submodule(self.prefix.rstrip("."))
@@ -82,26 +88,37 @@ class Family:
                 yield from mapping.weights(
                     f"decoder.layers.{index}.", f"{self.prefix}layers.{index}.", shapes, self.config
                 )
-        for head in (Same("output_layer.weight", "lm_head.weight"), Same("score.weight", "score.weight")):
-            yield from head.weights("", "", shapes, self.config)
-        for name in shapes if self.vision else ():
-            if name.startswith("model.") and not name.startswith(self.prefix) and not name.endswith(".bias"):
-                yield from Same(name.replace("model.", "vision.", 1), name).weights(
-                    "", "", shapes, self.config
-                )
+        for mapping in HEADS:
+            yield from mapping.weights("", "", shapes, self.config)
+        if self.vision:
+            for mapping in self._vision_mappings(shapes):
+                yield from mapping.weights("", "", shapes, self.config)
+
+    def _vision_mappings(self, shapes: dict[str, Shape]) -> Iterator[Mapping]:
+        """The tower is transformers' own, so its tensors keep their names."""
+        for name in shapes:
+            in_tower = name.startswith("model.") and not name.startswith(self.prefix)
+            if in_tower and not name.endswith(".bias"):  # a weight's mapping covers its bias
+                yield Same(name.replace("model.", "vision.", 1), name)
 
 
 def find_family(architecture: str, has_vision: bool, fallback: type[Family] | None = None) -> type[Family]:
-    """A classifier belongs to the family of the language model that it is built on."""
-    family = FAMILIES.get(CLASSIFIER.sub("ForCausalLM", architecture), None if has_vision else fallback)
+    """A classifier belongs to the family of the language model that it is built on.
+
+    `fallback` serves a text model that has no family.
+    """
+    family = FAMILIES.get(CLASSIFIER.sub("ForCausalLM", architecture))
+    if family is None and not has_vision:
+        family = fallback
     if family is None:
         kind = "vision-language model" if has_vision else "architecture"
-        raise UserError(
+        message = (
             f"The {kind} {architecture} has no family in the bridge. {suggest(architecture, FAMILIES)}\n"
             "docs/bridge.md shows how to add one from a file of your own."
-            + " Or train it as it is, with engine.backend=fsdp."
-            * (not has_vision)
         )
+        if not has_vision:
+            message += " Or train it as it is, with engine.backend=fsdp."
+        raise UserError(message)
     if has_vision and family.vision is None:
         raise UserError(
             f"{architecture} has a vision config here, but {family.__name__} is a text family. "

@@ -1,6 +1,9 @@
 """A Hugging Face model folder: finding it, its config, its safetensors, and the files that travel with it."""
 
+from __future__ import annotations
+
 import json
+import math
 import shutil
 from collections.abc import Container
 from functools import cache
@@ -22,6 +25,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# With them travel the model's, the processor's and generation's configs, and the licence.
 TOKENIZER_FILES = (
     "*.json",
     "*.jinja",
@@ -49,7 +53,9 @@ def locate(name: str | Path, weights: bool = True, revision: str | None = None) 
         return path.resolve()
     if path.exists() or str(name).startswith(("/", ".", "~")):
         raise UserError(f"There is no model folder {path}. Give a folder with a config.json, or a hub name.")
-    patterns = [*TOKENIZER_FILES, *(["model*.safetensors", ADAPTER_WEIGHTS] if weights else [])]
+    patterns = list(TOKENIZER_FILES)
+    if weights:
+        patterns += ["model*.safetensors", ADAPTER_WEIGHTS]
     try:
         return _download(str(name), tuple(patterns), revision)
     except (OSError, ValueError, huggingface_hub.errors.HfHubHTTPError) as error:
@@ -86,7 +92,7 @@ def architecture_of(folder: Path) -> tuple[str, bool]:
     return values["architectures"][0], values.get("vision_config") is not None
 
 
-def read_config(folder: Path) -> Any:
+def read_config(folder: Path) -> transformers.PreTrainedConfig:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a bad value
@@ -115,11 +121,13 @@ def copy_tokenizer_files(source: Path, target: Path, but: Container[str] = ()) -
 def record_dtype(target: Path, dtype: torch.dtype | None) -> None:
     """Make a copied config describe the weights that we write, which are never quantised."""
     config = read_json(target / "config.json")
-    if config.pop("quantization_config", None) or dtype:
+    was_quantised = config.pop("quantization_config", None)
+    if dtype:
         for section in (config, config.get("text_config"), config.get("vision_config")):
-            if dtype and section:
+            if section:
                 section.pop("torch_dtype", None)
                 section["dtype"] = dtype_name(dtype)
+    if was_quantised or dtype:
         write_json(target / "config.json", config)
 
 
@@ -135,8 +143,8 @@ class Safetensors:
         self.fp8_block = fp8_block
         self.paths: dict[str, Path] = {}
         self.stored: dict[str, Stored] = {}  # as they read: FP8 as bfloat16, and without its scales
-        self._open: dict[Path, Any] = {}
-        self._mapped = 0
+        self._open: dict[Path, safe_open] = {}
+        self._mapped_bytes = 0
         for path in _weight_files(folder):
             try:
                 self._add(path)
@@ -169,8 +177,13 @@ class Safetensors:
         tensor = self.map(name)
         if tensor.dtype != torch.float8_e4m3fn or self.fp8_block is None:
             return tensor
-        scales, (height, width) = self.map(name + SCALE).float(), self.fp8_block
-        blocks = (*tensor.shape[:-2], -(-tensor.shape[-2] // height), -(-tensor.shape[-1] // width))
+        scales = self.map(name + SCALE).float()
+        height, width = self.fp8_block
+        blocks = (
+            *tensor.shape[:-2],
+            math.ceil(tensor.shape[-2] / height),
+            math.ceil(tensor.shape[-1] / width),
+        )
         if scales.shape != blocks:
             raise UserError(f"{name + SCALE} is {list(scales.shape)}, but its blocks need {list(blocks)}.")
         result = tensor.float()
@@ -179,17 +192,19 @@ class Safetensors:
         return result
 
     def map(self, name: str) -> Tensor:
-        if self._mapped > REOPEN_BYTES:  # pages that were read stay resident for as long as the map does
+        if (
+            self._mapped_bytes > REOPEN_BYTES
+        ):  # pages that were read stay resident for as long as the map does
             self.close()
         path = self.paths[name]
         if path not in self._open:
             self._open[path] = safe_open(path, "pt")
         tensor = self._open[path].get_tensor(name)
-        self._mapped += tensor.nbytes
+        self._mapped_bytes += tensor.nbytes
         return tensor
 
     def close(self) -> None:
-        self._open, self._mapped = {}, 0
+        self._open, self._mapped_bytes = {}, 0
 
 
 def has_weights(folder: Path) -> bool:

@@ -4,6 +4,7 @@ Padding is zeros at the end of a dimension. A padded head or MLP column has zero
 weights, so it adds nothing, gets a zero gradient, and stays zero. It is in no checkpoint or export.
 """
 
+import math
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -32,7 +33,9 @@ ENGINE_SETTINGS = {
 def megatron_settings(
     blueprint: Blueprint, layout: Layout, dtype: torch.dtype, overrides: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    derived = blueprint.settings | _tensor_settings(blueprint.settings, layout)
+    overrides = overrides or {}
+    _check_divisible(blueprint.settings, layout)
+    derived = blueprint.settings | _padded_sizes(blueprint.settings, layout)
     derived |= {
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
@@ -46,56 +49,63 @@ def megatron_settings(
         "expert_tensor_parallel_size": layout.etp,
     }
     owned = {*derived, "variable_seq_lengths", "calculate_per_token_loss", "perform_initialization"}
-    if taken := sorted(owned & set(overrides or {})):
+    if taken := sorted(owned & set(overrides)):
         raise UserError(
             f"{some(taken)} cannot be passed to Megatron: the model's config, model.dtype and parallel set that."
         )
-    for name in overrides or {}:
+    for name in overrides:
         if name.startswith("moe_") and not derived.get("num_moe_experts"):
             raise UserError(f"{name} cannot be passed to Megatron: this model has no experts.")
-    if (overrides or {}).get("moe_aux_loss_coeff"):
+    if overrides.get("moe_aux_loss_coeff"):
         derived["moe_router_load_balancing_type"] = "aux_loss"
     if layout.pp > 1:
         derived["pipeline_model_parallel_layout"] = _stages(blueprint, layout)
-    return ENGINE_SETTINGS | derived | (overrides or {})
+    return ENGINE_SETTINGS | derived | overrides
 
 
 def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return math.ceil(size / multiple) * multiple
 
 
 def _divisors(*sizes: int) -> str:
-    return some((n for n in range(1, min(sizes) + 1) if not any(size % n for size in sizes)), 12)
+    common = math.gcd(*sizes)
+    return some((divisor for divisor in range(1, common + 1) if common % divisor == 0), 12)
 
 
-def _tensor_settings(settings: dict[str, Any], layout: Layout) -> dict[str, Any]:
+def _padded_sizes(settings: dict[str, Any], layout: Layout) -> dict[str, int]:
     tp, heads, groups = layout.tp, settings["num_attention_heads"], settings["num_query_groups"]
+    split_across = {
+        "ffn_hidden_size": tp,
+        "moe_shared_expert_intermediate_size": tp,
+        "moe_ffn_hidden_size": layout.etp,
+    }
     padded = {
-        name: _round_up(settings[name], ranks)
-        for name, ranks in (
-            ("ffn_hidden_size", tp),
-            ("moe_shared_expert_intermediate_size", tp),
-            ("moe_ffn_hidden_size", layout.etp),
-        )
-        if settings.get(name)
+        name: _round_up(settings[name], ranks) for name, ranks in split_across.items() if settings.get(name)
     }
     # Megatron itself lets several ranks share a key head, when everything divides.
     qkv_rows = (heads + 2 * groups) * settings["kv_channels"]
     if not (tp % groups == 0 and heads % tp == 0 and qkv_rows % tp == 0):
         padded["num_query_groups"] = _round_up(groups, tp)
         padded["num_attention_heads"] = padded["num_query_groups"] * heads // groups
+    return padded
 
+
+def _check_divisible(settings: dict[str, Any], layout: Layout) -> None:
+    """The sizes that cannot be padded."""
     if settings.get("multi_latent_attention"):
-        latents = [settings["kv_lora_rank"] + settings["qk_pos_emb_head_dim"], settings["q_lora_rank"]]
-        if any(size % tp for size in latents if size):
-            sizes = _divisors(*filter(None, latents))
-            raise UserError(f"tp={tp} does not divide this model's attention latents. tp can be {sizes}.")
+        latents = [settings["kv_lora_rank"] + settings["qk_pos_emb_head_dim"]]
+        if settings["q_lora_rank"]:
+            latents.append(settings["q_lora_rank"])
+        if any(size % layout.tp for size in latents):
+            raise UserError(
+                f"tp={layout.tp} does not divide this model's attention latents. "
+                f"tp can be {_divisors(*latents)}."
+            )
     experts = settings.get("num_moe_experts")
     if not experts and layout.ep * layout.etp > 1:
         raise UserError("This model has no experts. Set ep and etp to 1, and use dp or tp for more ranks.")
     if experts and experts % layout.ep:
         raise UserError(f"ep={layout.ep} does not divide {experts} experts. ep can be {_divisors(experts)}.")
-    return padded
 
 
 def chunk_layers(blueprint: Blueprint, layout: Layout) -> list[range]:
@@ -107,6 +117,7 @@ def chunk_layers(blueprint: Blueprint, layout: Layout) -> list[range]:
 
 
 def _stages(blueprint: Blueprint, layout: Layout) -> list[list[str]]:
+    """Megatron's `pipeline_model_parallel_layout`: what each stage or virtual stage holds."""
     layers, stages = blueprint.settings["num_layers"], layout.pp * layout.vpp
     # Image features are added to the first layers, and exist only on the first stage.
     pinned = blueprint.vision.injected_layers if blueprint.vision else 0
@@ -116,9 +127,10 @@ def _stages(blueprint: Blueprint, layout: Layout) -> list[list[str]]:
             f"pp*vpp is {stages}, but this model's {layers} layers fill at most {most} stages. "
             f"Lower pp*vpp to {most} or less, and use tp, cp or dp for more ranks."
         )
-    first = max(pinned, -(-layers // stages))
-    size, larger = divmod(layers - first, stages - 1)
-    contents = [["decoder"] * count for count in [first, *(size + (n < larger) for n in range(stages - 1))]]
+    on_first = max(pinned, math.ceil(layers / stages))
+    on_each, remainder = divmod(layers - on_first, stages - 1)
+    counts = [on_first] + [on_each + 1] * remainder + [on_each] * (stages - 1 - remainder)
+    contents = [["decoder"] * count for count in counts]
     contents[0].insert(0, "embedding")
     contents[-1].append("loss")
     return contents

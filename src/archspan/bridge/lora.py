@@ -39,28 +39,27 @@ class Lora:
 
     def adapted(self, weights: Iterable[Weight], also: Container[str] = ()) -> dict[Weight, list[str]]:
         """The weights that get adapters, each with the Hugging Face tensors in it that are targeted or in `also`."""
-        linear = {weight: list(dict.fromkeys(rows.name for rows in weight.rows)) for weight in weights}
-        known = sorted({_projection(name) for names in linear.values() for name in names})
+        fused = {weight: list(dict.fromkeys(rows.name for rows in weight.rows)) for weight in weights}
+        known = sorted({_projection(name) for names in fused.values() for name in names})
         targets = known if self.targets is None else self.targets
-        for target in set(targets) - set(known):
-            raise UserError(
-                f"model.lora.targets: no {target} here can take an adapter. {suggest(target, known)}"
-            )
-        chosen = {
-            weight: [name for name in names if _projection(name) in targets or name in also]
-            for weight, names in linear.items()
-        }
-        return {weight: names for weight, names in chosen.items() if names}
+        for target in targets:
+            if target not in known:
+                raise UserError(
+                    f"model.lora.targets: no {target} here can take an adapter. {suggest(target, known)}"
+                )
+        adapted = {}
+        for weight, names in fused.items():
+            if chosen := [name for name in names if _projection(name) in targets or name in also]:
+                adapted[weight] = chosen
+        return adapted
 
     def factors(self, weight: Weight, names: list[str]) -> Iterator[Weight]:
         """Fused projections keep an A each, stacked. B has the weight's own rows, so it shards as they do."""
-        stem, stacked = (
-            weight.key.removesuffix("weight"),
-            [Rows(factor_name(n, "A"), 0, self.rank) for n in names],
-        )
-        yield Weight(f"{stem}lora_A", (len(names) * self.rank, weight.shape[1]), tuple(stacked))
-        rows = tuple(replace(rows, name=factor_name(rows.name, "B")) for rows in weight.rows)
-        yield Weight(f"{stem}lora_B", (weight.shape[0], self.rank), rows)
+        stem = weight.key.removesuffix("weight")
+        a_rows = tuple(Rows(factor_name(name, "A"), 0, self.rank) for name in names)
+        yield Weight(f"{stem}lora_A", (len(names) * self.rank, weight.shape[1]), a_rows)
+        b_rows = tuple(replace(rows, name=factor_name(rows.name, "B")) for rows in weight.rows)
+        yield Weight(f"{stem}lora_B", (weight.shape[0], self.rank), b_rows)
 
     def shapes(self, name: str, shape: Shape) -> dict[str, Shape]:
         return {factor_name(name, "A"): (self.rank, shape[1]), factor_name(name, "B"): (shape[0], self.rank)}
@@ -78,7 +77,7 @@ class Lora:
         if start and name in start.tensors:
             trained = start.tensors[name]
             if not is_a:
-                trained = trained * (start.alpha / start.rank / self.scale)
+                trained = trained * (start.scale / self.scale)
             Box.whole(trained.shape).of(factor).copy_(trained)
         return factor
 
@@ -91,21 +90,28 @@ class Adapter:
     alpha: float
     tensors: dict[str, Tensor]
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def adapts(self, name: str) -> bool:
+        return factor_name(name, "A") in self.tensors
+
+    def factors(self, name: str) -> tuple[Tensor, Tensor]:
+        """A and B of the weight `name`."""
+        return self.tensors[factor_name(name, "A")], self.tensors[factor_name(name, "B")]
+
     def merge_(self, parts: Sequence[Part], stored: Tensor) -> None:
         for part in parts:
-            if factor_name(part.name, "A") in self.tensors:
-                a, b = (
-                    self.tensors[factor_name(part.name, letter)].to(stored.device).float() for letter in "AB"
-                )
-                weight = part.of(stored)
-                weight.copy_(torch.addmm(weight.float(), b, a, alpha=self.alpha / self.rank))
+            self.add_to_(part.name, Box.whole(part.shape), part.of(stored))
 
     def add_to_(self, name: str, box: Box, values: Tensor) -> None:
         """Merge into `values`, which are one box of the weight `name`."""
-        if factor_name(name, "A") in self.tensors:
-            a, b = (self.tensors[factor_name(name, letter)].to(values.device) for letter in "AB")
-            rows, columns = b.narrow(0, box.start[0], box.size[0]), a.narrow(1, box.start[1], box.size[1])
-            values.copy_(torch.addmm(values.float(), rows, columns, alpha=self.alpha / self.rank))
+        if self.adapts(name):
+            a, b = (factor.to(values.device).float() for factor in self.factors(name))
+            rows = b.narrow(0, box.start[0], box.size[0])
+            columns = a.narrow(1, box.start[1], box.size[1])
+            values.copy_(torch.addmm(values.float(), rows, columns, alpha=self.scale))
 
     @property
     def weight_names(self) -> list[str]:

@@ -17,22 +17,30 @@ PREFIX = "base_model.model."
 FACTOR = re.compile(r"(.+)\.lora_[AB]\.weight")
 
 # These are honoured, or follow from the tensors, or change no output. Any other setting must be off.
-ANY_VALUE = frozenset(
-    {
-        *(
-            "r",
-            "lora_alpha",
-            "use_rslora",
-            "rank_pattern",
-            "alpha_pattern",
-            "base_model_name_or_path",
-            "revision",
-        ),
-        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
-        *("task_type", "auto_mapping", "peft_version", "inference_mode", "lora_dropout", "runtime_config"),
-        *("megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"),
-    }
-)
+ANY_VALUE = {
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "base_model_name_or_path",
+    "revision",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "fan_in_fan_out",
+    "task_type",
+    "auto_mapping",
+    "peft_version",
+    "inference_mode",
+    "lora_dropout",
+    "runtime_config",
+    "megatron_core",
+    "qalora_group_size",
+    "eva_config",
+    "ensure_weight_tying",
+}
 SOME_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "bias": ("none",),
@@ -53,7 +61,8 @@ def save_adapter(adapter: Adapter, folder: Path, base: str, revision: str | None
         "target_modules": sorted(name.removesuffix(".weight") for name in adapter.weight_names),
     }
     write_json(folder / ADAPTER_CONFIG, config)
-    save_tensors({PREFIX + name: t.cpu() for name, t in adapter.tensors.items()}, folder / ADAPTER_WEIGHTS)
+    tensors = {PREFIX + name: tensor.cpu() for name, tensor in adapter.tensors.items()}
+    save_tensors(tensors, folder / ADAPTER_WEIGHTS)
 
 
 def read_adapter(folder: Path) -> Adapter:
@@ -79,12 +88,16 @@ def _alpha(config: dict[str, Any], module: str, rank: int) -> float:
     return alpha * math.sqrt(rank) if config.get("use_rslora") else alpha
 
 
+def _is_supported(key: str, value: object) -> bool:
+    if key in ANY_VALUE:
+        return True
+    if key in SOME_VALUES:
+        return value in SOME_VALUES[key]
+    return not value
+
+
 def _check_settings(folder: Path, config: dict[str, Any]) -> None:
-    refused = [
-        f"{key}={value}"
-        for key, value in config.items()
-        if key not in ANY_VALUE and (value not in SOME_VALUES[key] if key in SOME_VALUES else value)
-    ]
+    refused = [f"{key}={value}" for key, value in config.items() if not _is_supported(key, value)]
     if refused:
         raise UserError(
             f"The adapter in {folder} has {some(refused)}, and only plain LoRA loads here. "
@@ -108,9 +121,8 @@ def _read_factors(folder: Path) -> dict[str, Tensor]:
         raise UserError(f"{path} cannot be read ({error}). Download or copy it again.") from error
     if not tensors:
         raise UserError(f"{path} holds no tensors.")
-    if others := [
-        name for name, tensor in tensors.items() if not FACTOR.fullmatch(name) or tensor.dim() != 2
-    ]:
+    others = [name for name, tensor in tensors.items() if not FACTOR.fullmatch(name) or tensor.dim() != 2]
+    if others:
         raise UserError(
             f"{path} has tensors that are not a linear layer's LoRA factors: {some(others)}. "
             "Merge it with PEFT's merge_and_unload, and name the merged model."

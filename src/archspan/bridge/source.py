@@ -1,5 +1,7 @@
 """Where a model's weights come from, checked against what its config says it has."""
 
+from __future__ import annotations
+
 import json
 import re
 import tempfile
@@ -8,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -31,6 +33,9 @@ from archspan.checkpoint import manifest
 from archspan.errors import UserError, some
 from archspan.files import checksum
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 HF_FOLDER = "hf"  # in a checkpoint: the config, tokenizer and so on, and the carried tensors
 TENSOR_LIST = "tensors.json"  # in a checkpoint: the Hugging Face names, shapes and dtypes to export
 
@@ -39,29 +44,38 @@ class Source:
     """A Hugging Face folder, or a checkpoint of ours, either perhaps with a PEFT adapter on top."""
 
     def __init__(self, name: str | Path, weights: bool = True) -> None:
-        self.name, self.root = str(name), locate(name, weights)
+        self.name = str(name)
+        self.root = locate(name, weights)
         self.base, self.revision = self.name, None  # what an adapter that is trained from here applies to
         self.adapter_folder = self.root if (self.root / ADAPTER_CONFIG).exists() else None
         is_model = has_weights(self.root) if weights else (self.root / "config.json").exists()
         if self.adapter_folder and not is_model:
             self._read_base(self.adapter_folder)
             self.root = self._locate_base(weights)
-        folder = self.root
-        if (folder / TENSOR_LIST).exists() and manifest.is_checkpoint(folder.parent):  # one role of a run
-            self.root = folder.parent
-        if manifest.is_checkpoint(self.root):
-            manifest.read_manifest(self.root)
-            folder = folder / "actor" if (folder / "actor").is_dir() else folder
-            self.checkpoint: Path | None = folder
-            self.folder = folder / HF_FOLDER
-            if self.adapter_folder is None and (folder / ADAPTER_FOLDER).is_dir():
-                self.adapter_folder = folder / ADAPTER_FOLDER
-                self._read_base(self.adapter_folder)
-        elif not (folder / "config.json").exists() and (steps := sorted(folder.glob("checkpoints/step_*"))):
-            raise UserError(f"{folder} is a run folder. Name one of its checkpoints, such as {steps[-1]}.")
-        else:
-            self.checkpoint, self.folder = None, folder
+        self.folder = self.root  # with the config and the tokenizer
+        self.checkpoint: Path | None = None  # one role's folder in a checkpoint
         self.stored: dict[str, Stored] = {}
+
+        is_role = (self.root / TENSOR_LIST).exists() and manifest.is_checkpoint(self.root.parent)
+        if is_role:
+            self._use_checkpoint(self.root.parent, role_folder=self.root)
+        elif manifest.is_checkpoint(self.root):
+            actor = self.root / "actor"  # a converted model has no roles
+            self._use_checkpoint(self.root, role_folder=actor if actor.is_dir() else self.root)
+        elif not (self.root / "config.json").exists():
+            if steps := sorted(self.root.glob("checkpoints/step_*")):
+                raise UserError(
+                    f"{self.root} is a run folder. Name one of its checkpoints, such as {steps[-1]}."
+                )
+
+    def _use_checkpoint(self, root: Path, role_folder: Path) -> None:
+        manifest.read_manifest(root)
+        self.root = root
+        self.checkpoint = role_folder
+        self.folder = role_folder / HF_FOLDER
+        if self.adapter_folder is None and (role_folder / ADAPTER_FOLDER).is_dir():
+            self.adapter_folder = role_folder / ADAPTER_FOLDER
+            self._read_base(self.adapter_folder)
 
     def _read_base(self, adapter_folder: Path) -> None:
         config = read_json(adapter_folder / ADAPTER_CONFIG)
@@ -80,7 +94,7 @@ class Source:
                 f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}."
             ) from error
 
-    def open(self, config: Any) -> None:
+    def open(self, config: PreTrainedConfig) -> None:
         if self.checkpoint is None:
             quantization = getattr(config, "quantization_config", None) or {}
             self.tensors = Safetensors(self.folder, quantization.get("weight_block_size"))
@@ -103,10 +117,9 @@ class Source:
     @property
     def _separate_adapter(self) -> Path | None:
         """The folder of an adapter that is kept apart from its base model."""
-        if self.adapter_folder in (
-            self.folder,
-            self.folder.parent / ADAPTER_FOLDER if self.checkpoint else None,
-        ):
+        if self.adapter_folder == self.folder:
+            return None
+        if self.checkpoint and self.adapter_folder == self.checkpoint / ADAPTER_FOLDER:
             return None
         return self.adapter_folder
 
@@ -145,14 +158,14 @@ class Source:
             return f"{zlib.crc32(json.dumps(manifest.read_manifest(self.root)['files']).encode()):08x}"
         value = 0
         for name in sorted(self.tensors.stored):
-            middle = self.tensors.map(name).flatten()
-            middle = middle[len(middle) // 2 :][:1024]
+            flat = self.tensors.map(name).flatten()
+            middle = flat[len(flat) // 2 :][:1024]
             value = zlib.crc32(name.encode() + middle.view(torch.uint8).numpy().tobytes(), value)
         self.tensors.close()
         return f"{value:08x}"
 
 
-def is_carried(name: str, config: Any) -> bool:
+def is_carried(name: str, config: PreTrainedConfig) -> bool:
     """Tensors that are not trained here, and go into the export as they came."""
     layer = re.search(r"\blayers\.(\d+)\.", name)
     predictors = getattr(config, "num_nextn_predict_layers", 0) or 0
@@ -162,7 +175,7 @@ def is_carried(name: str, config: Any) -> bool:
 
 def check_tensors(where: str, parts_of: dict[str, list[Part]], expected: dict[str, Shape]) -> None:
     found = {part.name: (stored, part.shape) for stored, parts in parts_of.items() for part in parts}
-    if unknown := {stored: None for name, (stored, _) in found.items() if name not in expected}:
+    if unknown := dict.fromkeys(stored for name, (stored, _) in found.items() if name not in expected):
         raise UserError(f"{where} has tensors that its architecture has no place for: {some(unknown)}.")
     if missing := [name for name in expected if name not in found]:
         raise UserError(f"{where} lacks tensors that its config calls for: {some(missing)}.")

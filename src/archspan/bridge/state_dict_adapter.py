@@ -1,4 +1,4 @@
-"""The same model is stored in several ways. This finds the families' tensors inside any of them.
+"""Adapts any state dict of a model to the families' names, by finding their tensors inside it.
 
 Families name experts one by one, under today's prefixes. A file, or a model in memory, may stack the
 experts, transpose the stack, use older names, or hold a tied head twice.
@@ -7,14 +7,13 @@ experts, transpose the stack, use older names, or hold a tied head twice.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from archspan.bridge.mappings import Shape
 
-STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?$")
+STACK = re.compile(r"(?P<prefix>.*\.experts)\.(?P<projection>gate_up_proj|down_proj)(?:\.weight)?$")
 
 
 @dataclass(frozen=True)
@@ -33,38 +32,51 @@ class Part:
 
     name: str
     shape: Shape
-    index: Any = ()
+    index: tuple[int, slice] | tuple[()] = ()  # in a stack of experts: the expert, and a slice of its rows
     transposed: bool = False
 
     def of(self, stored: Tensor) -> Tensor:
-        return (stored.mT if self.transposed else stored)[self.index]
+        if self.transposed:
+            stored = stored.mT
+        return stored[self.index]
 
 
 def find_parts(shapes: dict[str, Shape], renames: dict[str, str], hidden_size: int) -> dict[str, list[Part]]:
     """The parts of each stored tensor."""
-    # A square matrix cannot show which way it lies, but gate_up and down are never both square.
-    transposed = any(
-        shape[2 if found[2] == "gate_up_proj" else 1] != hidden_size
-        for name, shape in shapes.items()
-        if (found := STACK.match(name)) and len(shape) == 3
-    )
+    transposed = _stacks_are_transposed(shapes, hidden_size)
     parts_of = {}
     for stored_name, shape in shapes.items():
         name = stored_name
         for pattern, replacement in renames.items():
             name = re.sub(pattern, replacement, name)
-        if (found := STACK.match(name)) and len(shape) == 3:
-            parts_of[stored_name] = list(_unstack(found[1], found[2], shape, transposed))
+        if stack := _match_stack(name, shape):
+            parts_of[stored_name] = list(_unstack(stack["prefix"], stack["projection"], shape, transposed))
         else:
             parts_of[stored_name] = [Part(name, shape)]
     return parts_of
 
 
-def _unstack(prefix: str, stack: str, shape: Shape, transposed: bool) -> Iterator[Part]:
-    names = ("gate_proj", "up_proj") if stack == "gate_up_proj" else ("down_proj",)
-    rows, columns = shape[:0:-1] if transposed else shape[1:]
+def _match_stack(name: str, shape: Shape) -> re.Match[str] | None:
+    return STACK.match(name) if len(shape) == 3 else None
+
+
+def _stacks_are_transposed(shapes: dict[str, Shape], hidden_size: int) -> bool:
+    """A square matrix cannot show which way it lies, but gate_up and down are never both square."""
+    for name, shape in shapes.items():
+        if stack := _match_stack(name, shape):
+            hidden_dim = 2 if stack["projection"] == "gate_up_proj" else 1
+            if shape[hidden_dim] != hidden_size:
+                return True
+    return False
+
+
+def _unstack(prefix: str, projection: str, shape: Shape, transposed: bool) -> Iterator[Part]:
+    names = ("gate_proj", "up_proj") if projection == "gate_up_proj" else ("down_proj",)
+    experts, rows, columns = shape
+    if transposed:
+        rows, columns = columns, rows
     rows //= len(names)
-    for expert in range(shape[0]):
+    for expert in range(experts):
         for half, name in enumerate(names):
             index = (expert, slice(half * rows, (half + 1) * rows))
             yield Part(f"{prefix}.{expert}.{name}.weight", (rows, columns), index, transposed)

@@ -1,8 +1,10 @@
 """A model with no family, for the FSDP engine. Its tensors keep their names, and transformers runs it."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -12,9 +14,18 @@ from archspan.bridge.family import Family
 from archspan.bridge.mappings import Rows, Shape, Weight
 from archspan.errors import UserError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+EXPERT_RENAMES = {
+    r"(\.experts\.\d+)\.w1\.": r"\1.gate_proj.",
+    r"(\.experts\.\d+)\.w2\.": r"\1.down_proj.",
+    r"(\.experts\.\d+)\.w3\.": r"\1.up_proj.",
+}
+
 
 class Unbridged(Family):
-    def __init__(self, skeleton: Any) -> None:
+    def __init__(self, skeleton: PreTrainedModel) -> None:
         decoder = skeleton.base_model
         self.prefix = f"{skeleton.base_model_prefix}."
         super().__init__(skeleton)
@@ -34,28 +45,21 @@ class Unbridged(Family):
         return (Weight(name, shape, (Rows(name, 0, shape[0]),)) for name, shape in shapes.items() if shape)
 
 
-def _older_names(skeleton: Any) -> dict[str, str]:
+def _older_names(skeleton: PreTrainedModel) -> dict[str, str]:
     """What transformers renames as it loads. A pattern that also matches a name of today's is left out."""
-    renames = {
-        pattern: transform.target_patterns[0]
-        for transform in get_checkpoint_conversion_mapping(skeleton.config.model_type) or ()
-        if isinstance(transform, WeightRenaming)
-        for pattern in transform.source_patterns
-    }
-    renames |= {
-        rf"(\.experts\.\d+)\.w{n}\.": rf"\1.{name}_proj." for n, name in enumerate(("gate", "down", "up"), 1)
-    }
+    renames: dict[str, str] = {}
+    for transform in get_checkpoint_conversion_mapping(skeleton.config.model_type) or ():
+        if isinstance(transform, WeightRenaming):
+            renames |= dict.fromkeys(transform.source_patterns, transform.target_patterns[0])
+    renames |= EXPERT_RENAMES
     names = "\n".join(skeleton.state_dict())
     return {pattern: new for pattern, new in renames.items() if not re.search(pattern, names, re.MULTILINE)}
 
 
-def _why_not_packable(skeleton: Any, config: Any) -> str | None:
+def _why_not_packable(skeleton: PreTrainedModel, config: PreTrainedConfig) -> str | None:
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if (
-        kinds
-        or getattr(skeleton, "_is_stateful", False)
-        or any(isinstance(module, nn.Conv1d) for module in skeleton.modules())
-    ):
+    has_convolutions = any(isinstance(module, nn.Conv1d) for module in skeleton.modules())
+    if kinds or has_convolutions or getattr(skeleton, "_is_stateful", False):
         named = f" ({', '.join(sorted(kinds))})" if kinds else ""
         return f"it has layers{named} whose state would leak from one packed sequence into the next"
     if not skeleton._supports_attention_backend:

@@ -1,6 +1,7 @@
 from functools import cache
 from typing import Any
 
+from torch import nn
 from transformers.activations import ACT2FN
 
 from archspan.bridge.family import Family, register
@@ -8,7 +9,7 @@ from archspan.bridge.mappings import QKV, GateUp, Mapping, Same
 
 
 @cache
-def _activation(name: str) -> Any:
+def _activation(name: str) -> nn.Module:
     """One object for all models, since a fused form is compiled and checked for each that it meets."""
     return ACT2FN[name]
 
