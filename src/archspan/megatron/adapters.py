@@ -1,51 +1,63 @@
 """Low-rank adapters on Megatron's parallel linear layers. Only rank-wide activations are communicated."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from archspan.megatron import compat
 from archspan.modeling.blueprint import AdapterPlan
 
 mappings = compat.tensor_parallel.mappings
+Output = tuple[Tensor, Tensor | None]  # of a linear layer, with any bias that is still to be added
 
 
 @dataclass
 class Switch:
+    """Shared by a model's adapters. With them off, the model is its own reference."""
+
     on: bool = True
 
 
-def attach(linear: Any, plan: AdapterPlan, switch: Switch) -> None:
+def attach(
+    linear: compat.ColumnParallelLinear | compat.RowParallelLinear, plan: AdapterPlan, switch: Switch
+) -> None:
     """The factor on the layer's split side is split with it. The other is whole, and sees its rank's tokens."""
     weight, group = linear.weight, linear.tp_group
     rows, columns = weight.shape
-    is_column = isinstance(linear, compat.tensor_parallel.ColumnParallelLinear)
+    is_column = isinstance(linear, compat.ColumnParallelLinear)
     linear.lora_A = nn.Parameter(weight.new_zeros(plan.parts * plan.rank, columns))
     linear.lora_B = nn.Parameter(weight.new_zeros(rows, plan.rank))
     split, whole = (linear.lora_B, linear.lora_A) if is_column else (linear.lora_A, linear.lora_B)
     compat.tensor_parallel.copy_tensor_model_parallel_attributes(split, weight)
-    vars(whole)["sequence_parallel"] = True
+    vars(whole)["sequence_parallel"] = True  # Megatron then sums its gradient over the ranks
+    scales = _scales(plan, weight, group, is_column).to(weight.device)
 
-    # For each local row, the scale in the column of the part that it belongs to. Padding belongs to none.
-    owners = torch.tensor(plan.owners)
-    if is_column:
-        halves = owners.view(weight.partition_stride, -1)
-        padded = functional.pad(halves, (0, rows * group.size() // len(halves) - halves.shape[1]), value=-1)
-        owners = padded.chunk(group.size(), dim=1)[group.rank()].flatten()
-    scales = ((owners[:, None, None] == torch.arange(plan.parts)[:, None]) * plan.scale).to(weight.device)
-
-    def add(module: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+    def add_adapter(module: nn.Module, inputs: tuple[Tensor, ...], output: Output) -> Output:
         if not switch.on:
             return output
-        narrow = functional.linear(inputs[0], linear.lora_A)
+        base, bias = output
+        low_rank = functional.linear(inputs[0], linear.lora_A)
         if is_column:
-            narrow = mappings.gather_from_sequence_parallel_region(narrow, True, group)
+            low_rank = mappings.gather_from_sequence_parallel_region(low_rank, True, group)
         else:
-            narrow = mappings.reduce_scatter_to_sequence_parallel_region(narrow, group)
-        spread = (linear.lora_B.unsqueeze(1) * scales).flatten(1).to(narrow.dtype)
-        return output[0] + functional.linear(narrow, spread), output[1]
+            low_rank = mappings.reduce_scatter_to_sequence_parallel_region(low_rank, group)
+        # [rows, parts * rank], in which a row reads only its own projection's part of `low_rank`
+        scaled_b = (linear.lora_B.unsqueeze(1) * scales).flatten(1).to(low_rank.dtype)
+        return base + functional.linear(low_rank, scaled_b), bias
 
-    linear.register_forward_hook(add)
+    linear.register_forward_hook(add_adapter)
+
+
+def _scales(plan: AdapterPlan, weight: Tensor, group: ProcessGroup, is_column: bool) -> Tensor:
+    """[local rows, parts, 1]: the scale where a row belongs to a part, else 0. Padding belongs to none."""
+    owners = torch.tensor(plan.owners)
+    if is_column:  # pad and split the rows as the weight's are
+        sections = owners.view(vars(weight)["partition_stride"], -1)
+        padded_size = len(weight) * group.size() // len(sections)
+        padded = functional.pad(sections, (0, padded_size - sections.shape[1]), value=-1)
+        owners = padded.chunk(group.size(), dim=1)[group.rank()].flatten()
+    belongs = owners[:, None] == torch.arange(plan.parts)
+    return torch.where(belongs, plan.scale, 0.0).unsqueeze(-1)

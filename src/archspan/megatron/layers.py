@@ -1,7 +1,5 @@
 """Megatron's norms, MLPs and parallel linear layers, computed by `ops`. They need no Transformer Engine."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +11,7 @@ from archspan.ops.norm import rms_norm
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+    def __init__(self, config: compat.TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
         self.weight = nn.Parameter(
@@ -27,23 +25,22 @@ class RMSNorm(nn.Module):
 
 
 class MLP(compat.MLP):
-    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, None]:
         gate_up, _ = self.linear_fc1(hidden)
         return self.linear_fc2(gated(gate_up, None, self.config.activation_func))
 
 
-class ColumnLinear(compat.tensor_parallel.ColumnParallelLinear):
+class ColumnLinear(compat.ColumnParallelLinear):
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         out = column_linear(hidden, self.weight, self.tp_group)
-        return (out if self.bias is None else out + self.bias), None
+        if self.bias is not None:
+            out = out + self.bias
+        return out, None
 
 
-class RowLinear(compat.tensor_parallel.RowParallelLinear):
+class RowLinear(compat.RowParallelLinear):
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         out = row_linear(hidden, self.weight, self.tp_group)
-        return (out if self.bias is None else out + self.bias), None
-
-
-def with_bias(linear: type[nn.Module], has_bias: bool) -> Any:
-    """Megatron has one switch for the biases of attention and MLP; families set them apart."""
-    return lambda *args, **kwargs: linear(*args, **kwargs | {"bias": has_bias})
+        if self.bias is not None:
+            out = out + self.bias
+        return out, None

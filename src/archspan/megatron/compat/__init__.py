@@ -48,6 +48,7 @@ with _without_wandb(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
     from megatron.core.pipeline_parallel.schedules import get_schedule_table
     from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
     from megatron.core.transformer import (
         MLATransformerConfig,
         ModuleSpec,

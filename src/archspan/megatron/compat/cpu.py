@@ -5,9 +5,9 @@ import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup, Work
 from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
@@ -17,21 +17,21 @@ FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros",
 class _Overlay(ModuleType):
     """A module with some names replaced."""
 
-    def __init__(self, base: ModuleType, **replaced: Any) -> None:
+    def __init__(self, base: ModuleType, **replaced: object) -> None:
         super().__init__(base.__name__)
         vars(self).update(replaced, _base=base)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._base, name)
 
 
 class _Immediate:
     """A stream or an event. CPU work is complete when its call returns, so there is nothing to wait for."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def _nothing(self, *args: Any) -> "_Immediate":
+    def _nothing(self, *args: object) -> "_Immediate":
         return self
 
     wait = wait_stream = wait_event = record = record_event = synchronize = _nothing
@@ -39,7 +39,7 @@ class _Immediate:
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(factory)
-    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def create(*args: object, **kwargs: object) -> torch.Tensor:
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = CPU
         return factory(*args, **kwargs)
@@ -47,10 +47,12 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return create
 
 
-def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+def _unless_alone(collective: Callable[..., Work | None]) -> Callable[..., Work | None]:
     """Even for one rank, gloo copies the whole buffer, on a thread whose own workers then slow ours."""
 
-    def call(output: torch.Tensor, given: torch.Tensor, *, group: Any, **options: Any) -> Any:
+    def call(
+        output: torch.Tensor, given: torch.Tensor, *, group: ProcessGroup, **options: object
+    ) -> Work | None:
         is_in_place = group.size() == 1 and output.data_ptr() == given.data_ptr()
         return None if is_in_place else collective(output, given, group=group, **options)
 
@@ -77,9 +79,8 @@ def install() -> None:
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = overlay
     buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
-    buffers.update(
-        {name: _unless_alone(buffers[name]) for name in ("dist_all_gather_func", "dist_reduce_scatter_func")}
-    )
+    for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
+        buffers[name] = _unless_alone(buffers[name])
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
         _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
         _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state),
@@ -89,7 +90,13 @@ def install() -> None:
 class TensorMethods(TorchFunctionMode):
     """Megatron's constructors call `.cuda()` and compare `.type()` with CUDA names."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func is torch.Tensor.cuda:
             return args[0]
         result = func(*args, **(kwargs or {}))
