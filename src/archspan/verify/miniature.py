@@ -1,14 +1,20 @@
 """A small random model with a large one's features: its heads, experts, routing, scaling and kinds of layer."""
 
+from __future__ import annotations
+
+import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from archspan.bridge.architecture import Architecture
 from archspan.config.layout import Layout
 
-HEAD_SIZE = 16
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+HEAD_DIM = 16
 WINDOW = 8
 VOCABULARY = 257
 
@@ -24,7 +30,8 @@ def write_miniature(architecture: Architecture, layout: Layout, folder: Path) ->
         _shrink_vision(values["vision_config"], text["hidden_size"], values.get("scale_factor", 1))
     for section in (values, text):
         for number, name in enumerate(sorted(name for name in section if name.endswith("token_id"))):
-            section[name] = None if section[name] is None else 1 + number
+            if section[name] is not None:
+                section[name] = 1 + number
     model = type(architecture.skeleton)._from_config(
         type(architecture.config).from_dict(values), dtype=torch.float32
     )
@@ -32,19 +39,22 @@ def write_miniature(architecture: Architecture, layout: Layout, folder: Path) ->
     return folder
 
 
-def randomize(model: Any, seed: int = 0) -> Any:
+def randomize(model: PreTrainedModel, seed: int = 0) -> PreTrainedModel:
     """At the usual small initialisation attention is nearly uniform and biases are 0, so mistakes would hide."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.dim() == 1:
-            tensor.copy_(0.2 * noise + (not name.endswith("bias")))
+            mean = 0 if name.endswith("bias") else 1
+            tensor.copy_(0.2 * noise + mean)
         else:
-            tensor.copy_(noise / (tensor.shape[-1] if tensor.dim() <= 3 else tensor[0].numel()) ** 0.5)
+            is_convolution = tensor.dim() > 3
+            fan_in = tensor[0].numel() if is_convolution else tensor.shape[-1]
+            tensor.copy_(noise / fan_in**0.5)
     return model
 
 
-def _shrink_text(config: dict[str, Any], head_size: int, stages: int) -> None:
+def _shrink_text(config: dict[str, Any], head_dim: int, stages: int) -> None:
     def lower(name: str, size: int) -> None:
         if config.get(name):
             config[name] = min(config[name], size)
@@ -55,15 +65,18 @@ def _shrink_text(config: dict[str, Any], head_size: int, stages: int) -> None:
             rare = [kind for kind in dict.fromkeys(value) if kind not in value[:layers]]
             config[name] = value[: layers - len(rare)] + rare
     heads = config["num_attention_heads"]
-    has_own_size = config.get("head_dim") and (
-        heads * head_size != config["hidden_size"] or "kv_lora_rank" in config
+    is_head_dim_independent = config.get("head_dim") and (
+        heads * head_dim != config["hidden_size"] or "kv_lora_rank" in config
     )
-    config["hidden_size"] = -(-64 // heads) * heads if has_own_size else heads * min(head_size, HEAD_SIZE)
+    if is_head_dim_independent:
+        config["hidden_size"] = math.ceil(64 / heads) * heads
+    else:
+        config["hidden_size"] = heads * min(head_dim, HEAD_DIM)
     lower("num_hidden_layers", layers)
     lower("vocab_size", VOCABULARY)
     lower("sliding_window", WINDOW)
     for name in ("head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"):
-        lower(name, HEAD_SIZE)
+        lower(name, HEAD_DIM)
     for name in ("intermediate_size", "shared_expert_intermediate_size"):
         lower(name, 48)
     lower("moe_intermediate_size", 16)
@@ -71,7 +84,8 @@ def _shrink_text(config: dict[str, Any], head_size: int, stages: int) -> None:
         lower(name, 32)
     config.pop("qk_head_dim", None)
 
-    rope, pairs = config.get("rope_parameters") or {}, min(head_size, HEAD_SIZE) // 2
+    rope = config.get("rope_parameters") or {}
+    pairs = min(head_dim, HEAD_DIM) // 2
     if "mrope_section" in rope:
         rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     for name in {"short_factor", "long_factor"} & rope.keys():

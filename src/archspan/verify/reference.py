@@ -1,14 +1,20 @@
 """What transformers computes, one whole sequence at a time, with none of our code in the way."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from archspan.batch.episode import Episode
 from archspan.bridge.architecture import Architecture
 from archspan.device import current_device
+
+
+class Sublayer(NamedTuple):
+    layer: int
+    kind: str  # attention or MLP
 
 
 class Reference:
@@ -28,9 +34,7 @@ class Reference:
         ids = torch.tensor(
             [episode.prompt.ids.tolist() + episode.response_ids.tolist()], device=current_device()
         )
-        inputs: dict[str, Any] = {
-            name: tensor.to(ids.device) for name, tensor in episode.prompt.images.items()
-        }
+        inputs = {name: tensor.to(ids.device) for name, tensor in episode.prompt.images.items()}
         if "image_grid_thw" in inputs:
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
         self.model.base_model.rope_deltas = None  # it would carry the last image's offset over to plain text
@@ -44,20 +48,22 @@ class Reference:
         logprobs = (self.outputs(episode) / temperature).log_softmax(-1)
         return logprobs[range(len(logprobs)), episode.response_ids.tolist()]
 
-    def activations(self, episode: Episode) -> dict[tuple[int, str], Tensor]:
-        """The output of each layer's attention and MLP."""
-        seen, hooks = {}, []
+    def activations(self, episode: Episode) -> dict[Sublayer, Tensor]:
+        """The output of each layer's attention and MLP, in the order that they run."""
+        activations = {}
+
+        def record(
+            sublayer: Sublayer, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]
+        ) -> None:
+            hidden = output[0] if isinstance(output, tuple) else output
+            activations[sublayer] = hidden.squeeze(0).cpu()
+
+        hooks = []
         for index, layer in enumerate(self.layers):
-            for part, name in (("attention", "self_attn"), ("MLP", "mlp")):
-
-                def keep(
-                    module: Any, inputs: Any, output: Any, place: tuple[int, str] = (index, part)
-                ) -> None:
-                    seen[place] = (output[0] if isinstance(output, tuple) else output)[0].cpu()
-
-                hooks.append(getattr(layer, name).register_forward_hook(keep))
+            for kind, module in (("attention", layer.self_attn), ("MLP", layer.mlp)):
+                hooks.append(module.register_forward_hook(partial(record, Sublayer(index, kind))))
         with torch.no_grad():
             self.outputs(episode)
         for hook in hooks:
             hook.remove()
-        return seen
+        return activations
