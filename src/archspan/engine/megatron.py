@@ -23,6 +23,7 @@ from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
 from archspan.engine.saver import STEPS_KEY, Saver
 from archspan.megatron import compat
+from archspan.megatron.compat.overrides import finalize_gradients
 from archspan.megatron.compat.pipeline import KnownShapes
 
 
@@ -68,10 +69,7 @@ class MegatronEngine:
         if overlap:
             pauses = [chunk.no_sync for chunk in self.wrapped]
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-        # The loss is already divided, so Megatron is given no token count to divide by.
-        config.finalize_model_grads_func = lambda chunks, _, **options: compat.finalize_model_grads(
-            chunks, **options
-        )
+        config.finalize_model_grads_func = finalize_gradients
 
     def _prepare_offload(self, kinds: Sequence[str], is_trained: bool) -> None:
         """A kind that is not offloaded has an empty set, which every call leaves alone."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from archspan.batch.pack import Pack
 from archspan.device import to_device
 from archspan.megatron import compat
+from archspan.megatron.compat.overrides import MLASelfAttention
 from archspan.modeling.rope import Rope
 from archspan.ops.attention import Plan, Scoring, attention
 from archspan.ops.attention.trees import balanced_spans, indices
@@ -76,17 +77,12 @@ class SelfAttention(compat.SelfAttention):
         return self.linear_proj(self.core_attention(query, key, value, view))
 
 
-class LatentAttention(compat.MLASelfAttention):
+class LatentAttention(MLASelfAttention):
     """Megatron's latent attention, rotated by each token's own position."""
 
     def __init__(self, *args: Any, interleaved: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.interleaved = interleaved
-        del self.rotary_pos_emb
-
-    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
-        """Build what the spec names. Megatron would fuse a norm into a full-rank query, which has none."""
-        return vars(submodules)
 
     def forward(
         self, hidden: Tensor, *, packed_seq_params: PackView, **_: Any
@@ -94,7 +90,7 @@ class LatentAttention(compat.MLASelfAttention):
         view, config, group = packed_seq_params, self.config, self.tp_group
         heads = (self.num_attention_heads_per_partition, -1)
 
-        query_latent, latent = self._qkv_down_projection(hidden)
+        query_latent, latent = self.down_projections(hidden)
         if config.q_lora_rank is None:
             query, _ = self.linear_q_proj(query_latent)
         else:

@@ -14,6 +14,7 @@ from archspan.device import current_device, to_device
 from archspan.errors import UserError
 from archspan.megatron import adapters, compat
 from archspan.megatron.attention import PackView
+from archspan.megatron.compat.overrides import ignore_placeholder_gradients
 from archspan.megatron.spec import block_spec
 from archspan.modeling.blueprint import Blueprint
 from archspan.ops.attention.trees import CHUNKS_A_RANK
@@ -55,8 +56,7 @@ class PackedModel(compat.GPTModel):
             for index in range(blueprint.vision.injected_layers):
                 self.decoder.layers[index].register_forward_hook(partial(_inject, index), with_kwargs=True)
         self.to(current_device())
-        for parameter in self.parameters():  # or Megatron adds a tied embedding's placeholder to its gradient
-            vars(parameter).pop("zero_out_wgrad", None)
+        ignore_placeholder_gradients(self)
         self.recomputed_parts: Collection[str] = ()
         self.adapters = adapters.Switch()
         for layer in self.decoder.layers:

@@ -34,8 +34,7 @@ def _without_wandb() -> Iterator[None]:
 # Megatron wraps small functions in torch.compile as it is imported. Packs differ in length and a
 # machine may have no compiler, so they stay eager.
 with _without_wandb(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
-    from megatron.core import dist_checkpointing, parallel_state, safe_globals, tensor_parallel
-    from megatron.core.dist_checkpointing.strategies import torch as torch_dist
+    from megatron.core import parallel_state, safe_globals, tensor_parallel
     from megatron.core.distributed import (
         DistributedDataParallel,
         DistributedDataParallelConfig,

@@ -1,4 +1,4 @@
-"""Megatron's layers, where one of them has to be worked round. Our own layers build on these."""
+"""Megatron's layers and functions, where one of them has to be worked round. Ours build on these."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,3 +45,8 @@ def ignore_placeholder_gradients(model: nn.Module) -> None:
     """Or Megatron adds a tied embedding's placeholder to its gradient, which `ops` has already accumulated."""
     for parameter in model.parameters():
         vars(parameter).pop("zero_out_wgrad", None)
+
+
+def finalize_gradients(chunks: list[nn.Module], token_count: Tensor, **options: object) -> None:
+    """The loss is already divided, so Megatron is given no token count to divide by."""
+    compat.finalize_model_grads(chunks, **options)
