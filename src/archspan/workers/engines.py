@@ -1,12 +1,23 @@
 """Builds the engine that `engine.backend` names. Each is imported only when a rank builds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 
 from archspan.bridge import AutoBridge
+from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.distributed import init_distributed
 from archspan.engine.protocol import Engine
+
+
+def init_process_groups(backends: Collection[str], layout: Layout, timeout_s: float) -> None:
+    """Those that these engines need. FSDP needs none but the default one."""
+    init_distributed(timeout_s=timeout_s)
+    if "megatron" in backends:
+        from archspan.megatron import ranks
+
+        ranks.initialize(layout, timeout_s)
 
 
 def build_engine(

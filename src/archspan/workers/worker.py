@@ -1,6 +1,6 @@
 """One rank: its share of every model, and a sampler. The controller calls these methods.
 
-The controller imports this module to name them, so Megatron is imported only once a worker is built.
+The controller imports this module to name them, so Megatron is imported only by a worker that uses it.
 """
 
 import time
@@ -23,7 +23,7 @@ from archspan.rollout.sampler import Sampler
 from archspan.rollout.servers.broadcast import Broadcaster
 from archspan.rollout.servers.endpoint import Endpoint
 from archspan.workers import hardware
-from archspan.workers.engines import build_engine
+from archspan.workers.engines import build_engine, init_process_groups
 from archspan.workers.executor import explaining_memory
 from archspan.workers.roles import ACTOR, Role
 from archspan.workers.user_files import UserFiles
@@ -37,13 +37,12 @@ class Worker:
         self, config: RunConfig, files: UserFiles, roles: dict[str, Role], dtype: torch.dtype
     ) -> None:
         """The roles have one layout, and no `auto` left in their engines' settings."""
-        from archspan.megatron import ranks
-
         hardware.keep_freed_memory()
         for path in files.install(config).model.families:
             import_file(Path(path))
         self.dtype, self.layout = dtype, next(iter(roles.values())).layout
-        ranks.initialize(self.layout, config.trainer.worker_timeout_s)
+        backends = {role.engine.backend for role in roles.values()}
+        init_process_groups(backends, self.layout, config.trainer.worker_timeout_s)
         self.bridges = {name: role.open() for name, role in roles.items()}
         self.shares_gpu = (
             isinstance(config, Config) and config.rollout.shares_gpus and torch.cuda.is_available()

@@ -8,7 +8,6 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
 from unittest import mock
 
 import torch
