@@ -49,11 +49,11 @@ def plan(
     fill = min(fill or budget, budget)
     groups = _groups(sizes, budget, shared_up_to)
     _split_for_idle_replicas(groups, sizes, replicas)
-    shares = [_Divider(share.groups) for share in _Divider(groups).among_replicas(replicas)]
-    count = max(share.fewest_microbatches(fill) for share in shares)
+    shares = [_Divider(share.groups, fill) for share in _Divider(groups, fill).among_replicas(replicas)]
+    count = max(share.fewest_microbatches() for share in shares)
     count = math.ceil(count / multiple) * multiple
     while True:
-        planned = [share.into_microbatches(count, fill) for share in shares]
+        planned = [share.into_microbatches(count) for share in shares]
         if all(planned):
             return [[_episodes(microbatch) for microbatch in microbatches] for microbatches in planned]
         count += multiple * max(1, count // (16 * multiple))
@@ -97,11 +97,15 @@ class _Divider:
     the order of their prefixes keeps together those that have more in common.
     """
 
-    def __init__(self, groups: list[_Group]) -> None:
+    def __init__(self, groups: list[_Group], fill: int) -> None:
+        self.fill = fill
         self.by_length = sorted(groups, key=lambda group: -group.tokens)
         self.by_prefix = sorted(groups, key=lambda group: (group.size.prefix_hashes, group.size.prompt_hash))
         shared = [shared_tokens(left.size, right.size) for left, right in pairwise(self.by_prefix)]
         self.common = min(shared, default=0)
+        for index, (left, right) in enumerate(pairwise(self.by_prefix)):
+            if left.tokens + right.tokens - shared[index] > fill:  # they will not be in one micro-batch
+                shared[index] = self.common
         self.order_matters = max(shared, default=0) > self.common
         self.shared_with_previous = [0, *shared]
         added = (group.tokens - saved for group, saved in zip(self.by_prefix, [0, *shared], strict=False))
@@ -113,21 +117,21 @@ class _Divider:
             options.append(self._in_prefix_order(replicas))
         return min(options, key=lambda shares: max(share.tokens for share in shares))
 
-    def fewest_microbatches(self, fill: int) -> int:
+    def fewest_microbatches(self) -> int:
         """A lower bound."""
-        room = max(1, fill - self.common)
+        room = max(1, self.fill - self.common)
         count = math.ceil(sum(min(group.tokens - self.common, room) for group in self.by_length) / room)
         if self.order_matters:
-            count = min(count, len(self._cuts(fill)) - 1)
+            count = min(count, len(self._cuts(self.fill)) - 1)
         return max(1, count)
 
-    def into_microbatches(self, count: int, fill: int) -> list[_Bin]:
+    def into_microbatches(self, count: int) -> list[_Bin]:
         """Empty if `count` are too few."""
         options = []
         balanced = self._longest_first(count)
-        if all(microbatch.fits(fill) for microbatch in balanced):
+        if all(microbatch.fits(self.fill) for microbatch in balanced):
             options.append(balanced)
-        if self.order_matters and len(self._cuts(fill)) - 1 <= count:
+        if self.order_matters and len(self._cuts(self.fill)) - 1 <= count:
             options.append(self._in_prefix_order(count))
         return min(options, key=lambda option: sum(microbatch.tokens for microbatch in option), default=[])
 
