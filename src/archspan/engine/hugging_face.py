@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -21,6 +21,9 @@ from archspan.ops.attention.transformers_layers import settings_of
 from archspan.ops.head import logprobs_and_entropy
 from archspan.ops.transformers_layers import fuse_layers
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 PACKED = "archspan_packed"
 # Counts of tokens in a config, past which attention works differently.
 WINDOW_KEYS = (
@@ -36,21 +39,24 @@ WINDOW_KEYS = (
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: object
 ) -> tuple[Tensor, None]:
     scoring, window = settings_of(module, query, options)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return attention(query, key, value, module.packed.plan(window), scoring)[None], None
+    owner: PackedTransformer = vars(module)["packed"]
+    return attention(query, key, value, owner.plan(window), scoring)[None], None
 
 
 transformers.AttentionInterface.register(PACKED, _attention)
 
 
-def _without_storage(module: nn.Module, name: str, parameter: Any) -> Any:
-    return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"))
+def _without_storage(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    if parameter is None or parameter.is_meta:
+        return None
+    return nn.Parameter(parameter.to("meta"))
 
 
-def _shorten_windows(config: Any, limit: int) -> None:
+def _shorten_windows(config: "PreTrainedConfig", limit: int) -> None:
     """A window that holds all of the model's positions is never reached, and stays."""
     positions = getattr(config, "max_position_embeddings", None) or math.inf
     for key in WINDOW_KEYS:
@@ -69,7 +75,7 @@ class PackedTransformer(nn.Module):
             _shorten_windows(config.get_text_config(), max_window)
         with (
             no_init_weights(),
-            nn.modules.module.register_module_parameter_registration_hook(_without_storage),
+            nn.modules.module.register_module_parameter_registration_hook(_without_storage),  # type: ignore[arg-type]
         ):
             self.model = type(skeleton)._from_config(config, dtype=dtype)
             self.model.eval()
@@ -96,11 +102,14 @@ class PackedTransformer(nn.Module):
         fuse_layers(self.decoder)
 
     @property
-    def decoder(self) -> Any:
+    def decoder(self) -> "PreTrainedModel":
         return self.model.get_submodule(self.decoder_name)
 
-    def _adapt(self, scale: float, linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        return output + scale * linear.lora_B(linear.lora_A(inputs[0])) if self.adapters_on else output
+    def _adapt(self, scale: float, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        if not self.adapters_on:
+            return output
+        down, up = linear.get_submodule("lora_A"), linear.get_submodule("lora_B")
+        return output + scale * up(down(inputs[0]))
 
     def plan(self, window: int | None) -> Plan:
         """For the pack in hand, which stays until its backward pass is done."""
@@ -108,12 +117,13 @@ class PackedTransformer(nn.Module):
             self.plans[window] = Plan(self.trees, window, current_device())
         return self.plans[window]
 
-    def forward(self, episodes: Sequence[Episode], head: Head, plainly: bool = False) -> Tensors:
-        if plainly:
-            return self._plain_forward(episodes)
+    def forward(self, episodes: Sequence[Episode], head: Head, unpacked: bool = False) -> Tensors:
+        if unpacked:
+            return self._unpacked_forward(episodes)
         vision, device = self.blueprint.vision, current_device()
         packed = pack(episodes, vision=vision, score_last=head.last_token_only)
-        self.trees, self.plans, self.adapters_on = packed.trees, dict[int | None, Plan](), head.adapters
+        self.trees, self.adapters_on = packed.trees, head.adapters
+        self.plans: dict[int | None, Plan] = {}
         hidden = self.model.base_model(
             input_ids=to_device(packed.tokens[None], device),
             position_ids=to_device(packed.positions.unsqueeze(-2), device),
@@ -122,18 +132,17 @@ class PackedTransformer(nn.Module):
         ).last_hidden_state[0]
         if vision and not packed.images:  # every rank must have a gradient for every parameter
             in_decoder = set(self.decoder.parameters())
-            hidden = hidden + sum(
-                0 * p.flatten()[0] for p in self.model.base_model.parameters() if p not in in_decoder
-            )
+            tower = [tensor for tensor in self.model.base_model.parameters() if tensor not in in_decoder]
+            hidden = hidden + sum(0 * parameter.flatten()[0] for parameter in tower)
         sources = packed.sources
-        kept, rows, targets = (
-            to_device(indices[sources != MASKED], device)
-            for indices in (torch.arange(len(sources)), sources, packed.targets)
-        )
+        is_kept = sources != MASKED
+        kept = to_device(torch.arange(len(sources))[is_kept], device)
+        rows = to_device(sources[is_kept], device)
+        targets = to_device(packed.targets[is_kept], device)
         outputs = self._head(hidden[rows], targets, head)
         return {
-            name: own.new_zeros(len(sources), *own.shape[1:]).index_copy(0, kept, own)
-            for name, own in outputs.items()
+            name: output.new_zeros(len(sources), *output.shape[1:]).index_copy(0, kept, output)
+            for name, output in outputs.items()
         }
 
     def _head(self, hidden: Tensor, targets: Tensor, head: Head) -> Tensors:
@@ -151,9 +160,10 @@ class PackedTransformer(nn.Module):
         )
         return {"logprobs": logprobs, "entropy": entropy}
 
-    def _plain_forward(self, episodes: Sequence[Episode]) -> Tensors:
+    def _unpacked_forward(self, episodes: Sequence[Episode]) -> Tensors:
         """Log-probs as transformers alone gives them, one sequence at a time."""
-        self.decoder.config._attn_implementation, parts = "eager", []
+        self.decoder.config._attn_implementation = "eager"
+        parts = []
         for episode in episodes:
             ids = torch.tensor(
                 [episode.prompt.ids.tolist() + episode.response_ids.tolist()], device=current_device()
@@ -166,8 +176,10 @@ class PackedTransformer(nn.Module):
 
 def _images(packed: Pack) -> Tensors:
     """The pack's images as those of one long prompt. Tiled models keep a leading axis for the batch."""
-    inputs = [prompt.images for prompt in packed.images]
-    return {
-        name: torch.cat([own[name] for own in inputs], dim=int(first.dim() > 2)).to(current_device())
-        for name, first in (inputs[0].items() if inputs else ())
-    }
+    if not packed.images:
+        return {}
+    inputs = {}
+    for name, first in packed.images[0].images.items():
+        parts = [prompt.images[name] for prompt in packed.images]
+        inputs[name] = torch.cat(parts, dim=1 if first.dim() > 2 else 0).to(current_device())
+    return inputs

@@ -23,8 +23,10 @@ def check_packing(model: PackedTransformer, architecture: Architecture) -> None:
     longest = int(min(LONGEST, positions, architecture.fixed_up_to))
     prompts = [Prompt(rng.choices(words, k=length)) for length in (max(1, longest - RESPONSE), 5)]
     episodes = [Episode(prompt, rng.choices(words, k=RESPONSE)) for prompt in prompts for _ in range(2)]
-    ours, theirs = (model(episodes, Head(), plainly)["logprobs"] for plainly in (False, True))
-    if not (gap := (ours - theirs).abs().mean().item()) <= AGREEMENT:
+    ours = model(episodes, Head())["logprobs"]
+    theirs = model(episodes, Head(), unpacked=True)["logprobs"]
+    gap = (ours - theirs).abs().mean().item()
+    if not gap <= AGREEMENT:  # NaN fails too
         raise UserError(
             f"{architecture.name} cannot be trained here: packed, its log-probs differ from transformers' by "
             f"{gap:.2g} a token. It must scale its logits or mix tokens in a way of its own."

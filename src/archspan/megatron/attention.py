@@ -1,10 +1,10 @@
 """Megatron's attention layers, on packs: shared prefixes, windows and context parallelism."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from archspan.batch.pack import Pack
 from archspan.device import to_device
@@ -22,26 +22,31 @@ class PackView(compat.PackedSeqParams):
     """A pack as one context-parallel rank sees it. Megatron hands it to every layer."""
 
     def __init__(
-        self, pack: Pack, rope: Rope, windows: Sequence[int | None], cp: Any, device: torch.device
+        self, pack: Pack, rope: Rope, windows: Sequence[int | None], cp: ProcessGroup, device: torch.device
     ) -> None:
         super().__init__()
         spans = balanced_spans(pack.trees, cp.size(), windows)
         held = [indices(runs) for runs in spans]
         self.held = held[cp.rank()]  # which of the pack's tokens are here; on the host
         self.plans = {window: Plan(pack.trees, window, device, spans[cp.rank()]) for window in set(windows)}
-        angles = rope.angles(pack.positions, [tree.size for tree in pack.trees], device)
+        cos, sin = rope.angles(pack.positions, [tree.size for tree in pack.trees], device)
         if cp.size() > 1:
             self.gathered_order = to_device(torch.cat(held).argsort(), device)
-            here = to_device(self.held, device)
-            angles = angles[0][here], angles[1][here]
-        self.cos, self.sin = (part.chunk(2, dim=-1)[0].unsqueeze(1).contiguous() for part in angles)
+            held_on_device = to_device(self.held, device)
+            cos, sin = cos[held_on_device], sin[held_on_device]
+        self.cos, self.sin = (part.chunk(2, dim=-1)[0].unsqueeze(1).contiguous() for part in (cos, sin))
 
 
 class PackedAttention(nn.Module):
     """Takes the place of Megatron's core attention. Its inputs are [tokens, heads, head_dim]."""
 
     def __init__(
-        self, window: int | None, scale: float, *, pg_collection: Any, **megatron_arguments: Any
+        self,
+        window: int | None,
+        scale: float,
+        *,
+        pg_collection: compat.ProcessGroupCollection,
+        **_: object,
     ) -> None:
         super().__init__()
         self.window, self.scoring, self.cp = window, Scoring(scale), pg_collection.cp
@@ -60,32 +65,32 @@ class SelfAttention(compat.SelfAttention):
     """Megatron's parameters, with one fused pass from the projection to attention's inputs."""
 
     def forward(
-        self, hidden: Tensor, *, packed_seq_params: PackView, **_: Any
+        self, hidden: Tensor, *, packed_seq_params: PackView, **_: object
     ) -> tuple[Tensor, Tensor | None]:
         view, config, group = packed_seq_params, self.config, self.tp_group
         qkv, _ = self.linear_qkv(hidden)
-        ranks_a_key_head = group.size() // config.num_query_groups
-        if ranks_a_key_head > 1:  # each of them has projected only a part of it
+        ranks_per_kv_head = group.size() // config.num_query_groups
+        if ranks_per_kv_head > 1:  # each of them has projected only a part of it
             qkv = mappings.all_gather_last_dim_from_tensor_parallel_region(qkv, group)
-            qkv = qkv.chunk(config.num_query_groups, dim=-1)[group.rank() // ranks_a_key_head]
-        sharing = config.num_attention_heads // config.num_query_groups
-        qkv = qkv.squeeze(1).unflatten(1, (-1, sharing + 2, config.kv_channels))
+            qkv = qkv.chunk(config.num_query_groups, dim=-1)[group.rank() // ranks_per_kv_head]
+        queries_per_kv_head = config.num_attention_heads // config.num_query_groups
+        qkv = qkv.squeeze(1).unflatten(1, (-1, queries_per_kv_head + 2, config.kv_channels))
         norms = (self.q_layernorm.weight, self.k_layernorm.weight) if config.qk_layernorm else (None, None)
         query, key, value = split_and_rotate(qkv, view.cos, view.sin, *norms, config.layernorm_epsilon)
-        if ranks_a_key_head > 1:
-            query = query.chunk(ranks_a_key_head, dim=1)[group.rank() % ranks_a_key_head]
+        if ranks_per_kv_head > 1:
+            query = query.chunk(ranks_per_kv_head, dim=1)[group.rank() % ranks_per_kv_head]
         return self.linear_proj(self.core_attention(query, key, value, view))
 
 
 class LatentAttention(MLASelfAttention):
     """Megatron's latent attention, rotated by each token's own position."""
 
-    def __init__(self, *args: Any, interleaved: bool, **kwargs: Any) -> None:
+    def __init__(self, *args: object, interleaved: bool, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.interleaved = interleaved
 
     def forward(
-        self, hidden: Tensor, *, packed_seq_params: PackView, **_: Any
+        self, hidden: Tensor, *, packed_seq_params: PackView, **_: object
     ) -> tuple[Tensor, Tensor | None]:
         view, config, group = packed_seq_params, self.config, self.tp_group
         heads = (self.num_attention_heads_per_partition, -1)

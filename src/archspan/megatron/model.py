@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -29,12 +29,14 @@ mappings = compat.tensor_parallel.mappings
 class PackedModel(compat.GPTModel):
     """One pipeline stage, or one virtual stage, of a model."""
 
-    def __init__(self, blueprint: Blueprint, config: Any, vp_stage: int | None) -> None:
+    output_layer: nn.Module | None
+
+    def __init__(self, blueprint: Blueprint, config: compat.TransformerConfig, vp_stage: int | None) -> None:
         state, tp = compat.parallel_state, config.tensor_model_parallel_size
         super().__init__(
             config,
             block_spec(blueprint, config, vp_stage),
-            vocab_size=-(-blueprint.vocab_size // tp) * tp,
+            vocab_size=math.ceil(blueprint.vocab_size / tp) * tp,
             max_sequence_length=0,
             pre_process=state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
             post_process=state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
@@ -45,7 +47,7 @@ class PackedModel(compat.GPTModel):
         )
         self.blueprint, self.rope = blueprint, blueprint.rope()
         if self.post_process and blueprint.labels:
-            self.output_layer: Any = None
+            self.output_layer = None
             self.score = nn.Linear(
                 config.hidden_size, blueprint.labels, "score" in blueprint.biases, dtype=config.params_dtype
             )
@@ -69,15 +71,19 @@ class PackedModel(compat.GPTModel):
         multiple = tp if cp == 1 else cp * math.lcm(tp, CHUNKS_A_RANK)
         return pack(episodes, multiple, self.blueprint.vision, self.rope.fixed_up_to, score_last)
 
-    def forward(self, pack: Pack, output: Output = "logits", temperature: float = 1.0) -> Any:
+    def forward(
+        self, pack: Pack, output: Output = "logits", temperature: float = 1.0
+    ) -> dict[str, Tensor] | Tensor:
         """The last stage gives a dict of tensors, with a row for each response token, on all its ranks.
 
         Earlier stages give the hidden states for the next one.
         """
         view = self.view(pack)
-        embeddings, injected = self._embed(pack, view) if self.pre_process else (None, None)
-        if embeddings is not None and torch.is_grad_enabled():
-            embeddings.requires_grad_()  # recomputation gives a layer no gradient unless its input takes one
+        embeddings = injected = None
+        if self.pre_process:
+            embeddings, injected = self._embed(pack, view)
+            if torch.is_grad_enabled():  # recomputation gives a layer no gradient unless its input takes one
+                embeddings.requires_grad_()
         with recomputing(self.recomputed_parts):
             return super().forward(
                 input_ids=None,
@@ -148,7 +154,9 @@ class PackedModel(compat.GPTModel):
             scores = mappings.gather_from_sequence_parallel_region(self.score(hidden).float(), False, tp)
             results = {"values": scores[rows]}
         else:
-            weight = self.output_layer.weight if output_weight is None else output_weight
+            weight = output_weight  # the embedding's, if they are tied
+            if weight is None:
+                weight = self.get_parameter("output_layer.weight")
             if output == "logits":
                 shard = column_linear(hidden, weight, tp)[rows].float() / temperature
                 logits = mappings.gather_from_tensor_model_parallel_region(shard, tp)
@@ -173,6 +181,16 @@ def _sum_over_tensor_ranks(module: nn.Module) -> None:
         vars(parameter)["sequence_parallel"] = True
 
 
-def _inject(index: int, layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+def _inject(
+    index: int,
+    layer: nn.Module,
+    args: tuple[object, ...],
+    kwargs: dict[str, Tensor | None],
+    output: tuple[Tensor, Tensor | None],
+) -> tuple[Tensor, Tensor | None]:
+    """Add image features to a layer's output. They come as the layer's `context`."""
     hidden, context = output
-    return output if kwargs["context"] is None else (hidden + kwargs["context"][index], context)
+    features = kwargs["context"]
+    if features is None:
+        return output
+    return hidden + features[index], context

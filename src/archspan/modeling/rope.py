@@ -2,23 +2,28 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from archspan.device import to_device
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def fixed_up_to(config: Any) -> float:
+
+def fixed_up_to(config: "PreTrainedConfig") -> float:
     """Past this length, the scaling makes every angle depend on the length of the sequence."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic":
         return config.max_position_embeddings
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else torch.inf
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return torch.inf
 
 
-def max_positions(config: Any) -> float:
+def max_positions(config: "PreTrainedConfig") -> float:
     """The longest sequence that the model was made for."""
     declared = getattr(config, "max_position_embeddings", None) or torch.inf
     rope = getattr(config, "rope_parameters", None) or {}
@@ -34,7 +39,7 @@ def max_positions(config: Any) -> float:
 class Rope:
     """Wraps a family's rotary module. It is not a submodule, so no cast can round its frequencies."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.fixed_up_to = fixed_up_to(module.config)
 
@@ -55,7 +60,7 @@ class Rope:
         return torch.cat([cos for cos, _ in parts]), torch.cat([sin for _, sin in parts])
 
     @staticmethod
-    def _angles(module: Any, positions: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    def _angles(module: nn.Module, positions: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         like = torch.empty(0, device=device)
         cos, sin = module.to(device)(like, to_device(positions, device).unsqueeze(-2))
         return cos[0], sin[0]

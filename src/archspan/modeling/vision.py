@@ -1,7 +1,7 @@
 """How images enter a language model. The tower is transformers' own, whole on the first pipeline stage."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,14 @@ from archspan.batch.episode import Prompt
 from archspan.batch.pack import text_positions
 from archspan.device import to_device
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class Vision:
     """Image features replace the placeholder tokens' embeddings. Positions are those of text."""
 
-    def __init__(self, skeleton: Any, language_model: str) -> None:
+    def __init__(self, skeleton: "PreTrainedModel", language_model: str) -> None:
         self.skeleton = skeleton  # transformers' base model, without storage
         self.language_model = language_model
         self.placeholder: int = skeleton.config.image_token_id
@@ -40,12 +43,15 @@ class Vision:
         delattr(tower, self.language_model)
         return tower.eval()
 
-    def encode(self, tower: Any, prompt: Prompt, device: torch.device) -> list[Tensor]:
+    def encode(self, tower: "PreTrainedModel", prompt: Prompt, device: torch.device) -> list[Tensor]:
         """[placeholders, hidden] for the embeddings, then one more for each injected layer."""
         inputs = {name: to_device(tensor, device) for name, tensor in prompt.images.items()}
         output = tower.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        return [torch.cat([part.reshape(-1, part.shape[-1]) for part in level]) for level in levels]
+        features = []
+        for level in levels:
+            features.append(torch.cat([part.reshape(-1, part.shape[-1]) for part in level]))
+        return features
 
     def positions(self, prompt: Prompt) -> Tensor:
         return text_positions(prompt)
@@ -55,9 +61,8 @@ class Vision:
         config = self.skeleton.config
         size, patch = config.vision_config.image_size, config.vision_config.patch_size
         pixels = torch.randn(1, count, 3, size, size, generator=torch.Generator().manual_seed(count))
-        return [self.placeholder] * count * (size // patch // config.scale_factor) ** 2, {
-            "pixel_values": pixels
-        }
+        tokens_per_image = (size // patch // config.scale_factor) ** 2
+        return [self.placeholder] * (count * tokens_per_image), {"pixel_values": pixels}
 
 
 class GridVision(Vision):
@@ -87,7 +92,8 @@ class GridVision(Vision):
                 *[self.placeholder] * rows * columns,
                 config.vision_end_token_id,
             ]
-        grid = torch.tensor([[1, *(side * tower.spatial_merge_size for side in size)] for size in sizes])
+        merge = tower.spatial_merge_size
+        grid = torch.tensor([[1, rows * merge, columns * merge] for rows, columns in sizes])
         shape = (int(grid.prod(1).sum()), 3 * tower.temporal_patch_size * tower.patch_size**2)
         return ids, {
             "pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(count)),

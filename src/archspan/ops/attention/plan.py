@@ -43,7 +43,9 @@ class Call:
         self.causal, self.dense = blocks[0].causal, dense
         self.query_lengths = [len(block.queries) for block in blocks]
         self.key_lengths = [block.key_count for block in blocks]
-        self.window = window if self.causal and window and max(self.key_lengths) > window else None
+        self.window = None
+        if self.causal and window and max(self.key_lengths) > window:
+            self.window = window
         key_runs = join([run for block in blocks for run in block.keys])
         self.queries = _rows(join([block.queries for block in blocks]), device)
         self.keys = _rows(key_runs, device)
