@@ -114,9 +114,8 @@ class Workers:
         layout, sent = self.roles[role].layout, _essentials(episodes)
         budget = int(self.choice.engine(role).max_tokens_per_microbatch)
         fill = CPU_FILL * layout.tp * layout.cp if self.hardware[0].device == "cpu" else None
-        planned = plan(
-            [episode.size() for episode in sent], layout.dp, budget, layout.microbatch_multiple, fill
-        )
+        sizes, shared_up_to = [episode.size() for episode in sent], self.counters[role].shared_up_to
+        planned = plan(sizes, layout.dp, budget, layout.microbatch_multiple, fill, shared_up_to)
         shares = [[[sent[index] for index in batch] for batch in share] for share in planned]
         rank_shares = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
         ranks = self.groups.use(role)
