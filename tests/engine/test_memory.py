@@ -238,7 +238,7 @@ def test_only_the_first_layers_run_twice(model, backend):
 @pytest.mark.parametrize(("layout", "dtype"), [(ONE, "bfloat16"), (DP2, "float32")], ids=str)
 @pytest.mark.usefixtures("late_copies")
 def test_a_run_resumes_with_its_optimizer_in_the_other_place(job, monkeypatch, shared_ranks, layout, dtype):
-    monkeypatch.setattr("archspan.engine.host_optimizer.STAGED", 1024)  # so that tensors are cut
+    monkeypatch.setattr("archspan.engine.megatron.host_optimizer.STAGED", 1024)  # so that tensors are cut
     options = (*flags(layout), f"model.dtype={dtype}", "optim.eps=1e-4", "optim.clip_grad=0.1")
     for steps, place in enumerate(("host", "device", "host"), 1):
         moved = job.train(*options, f"trainer.steps={steps}", f"engine.optimizer_on={place}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from archspan.config.schema import OptimConfig
-from archspan.engine.optimizer import Optimizer, Range
+from archspan.engine.megatron.optimizer import Optimizer, Range
 from archspan.engine.streams import CopyStream, host_buffer
 
 STAGED = 2**24  # elements at a time: large enough for a copy's full speed

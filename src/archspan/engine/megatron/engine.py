@@ -15,10 +15,10 @@ from archspan.bridge.shards import Shard
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
-from archspan.engine.host_optimizer import HostOptimizer
+from archspan.engine.megatron.host_optimizer import HostOptimizer
+from archspan.engine.megatron.optimizer import Optimizer, gradient_buffers
 from archspan.engine.microbatch import Collector
 from archspan.engine.offload import Offloaded
-from archspan.engine.optimizer import Optimizer, gradient_buffers
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
 from archspan.engine.saver import STEPS_KEY, Saver
