@@ -1,7 +1,8 @@
 """How many bytes of activations a rank holds at the peak of a backward pass, from a model's config alone."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -10,6 +11,9 @@ from archspan.bridge.layout import chunk_layers, megatron_settings
 from archspan.config.layout import Layout
 from archspan.engine.recompute import Recompute
 from archspan.ops.head import CHUNK_LOGITS, KEPT_BYTES
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 IMBALANCE = 1.25  # routed tokens on the busiest expert-parallel rank, over the mean
 
@@ -47,7 +51,7 @@ def _widths(settings: dict[str, Any]) -> Widths:
     return widths
 
 
-def _settings_without_family(config: Any) -> dict[str, Any]:
+def _settings_without_family(config: "PreTrainedConfig") -> dict[str, Any]:
     """From the names that most configs use. Experts count as one MLP of their joint width."""
     hidden, heads = config.hidden_size, config.num_attention_heads
     mlp = getattr(config, "intermediate_size", None)
@@ -76,38 +80,47 @@ class Activations:
             name for name in architecture.shapes if ".layers.0." in name and name.endswith("norm.weight")
         ]
         self.wide_norms = sum(architecture.shapes[name] == (self.widths.hidden,) for name in norms)
-        self.chunks = [
-            [blueprint.sparse[index] for index in layers] for layers in chunk_layers(blueprint, layout)
-        ]
+        self.chunks: list[list[bool]] = []  # for each virtual stage, which of its layers are sparse
+        for layers in chunk_layers(blueprint, layout):
+            self.chunks.append([blueprint.sparse[index] for index in layers])
 
     def saved_by_layer(self, is_sparse: bool, recomputed: frozenset[str]) -> float:
         """Elements for each token of this context-parallel rank."""
         widths, layout = self.widths, self.layout
-        h, tp, qkv = widths.hidden, layout.tp, widths.query + widths.key_value
+        hidden, tp = widths.hidden, layout.tp
+        qkv = widths.query + widths.key_value
         mlp = widths.shared_expert if is_sparse else widths.mlp
         # Each tensor's size, and the cheap part whose recomputation drops it.
         table: list[tuple[float, str | None]] = [
-            (2 * h / tp, None),  # the two residual inputs
-            (h, "norm"),  # attention's input, gathered
+            (2 * hidden / tp, None),  # the two residual inputs
+            (hidden, "norm"),  # attention's input, gathered
             (qkv / tp, None),  # the projection
             (qkv / tp, "rope"),  # the rotated query, key and value
-            (widths.key_value * layout.cp / tp if layout.cp > 1 else 0, None),  # all ranks' keys and values
             (widths.attended / tp, None),  # attention's output
-            (h if mlp else 0, "norm"),  # the MLP's input, gathered
             (2 * mlp / tp, None),  # gate and up
             (mlp / tp, "activation"),
         ]
+        if layout.cp > 1:
+            table.append((widths.key_value * layout.cp / tp, None))  # all ranks' keys and values
+        if mlp:
+            table.append((hidden, "norm"))  # the MLP's input, gathered
         if is_sparse:
-            routed = widths.chosen_experts / tp * layout.etp * (IMBALANCE if layout.ep > 1 else 1)
+            routed = widths.chosen_experts / tp * layout.etp
+            if layout.ep > 1:
+                routed *= IMBALANCE
             table += [
-                (h / tp, None),  # the router's input
-                (routed * h, None),  # the experts' input
+                (hidden / tp, None),  # the router's input
+                (routed * hidden, None),  # the experts' input
                 (routed * 2 * widths.expert / layout.etp, None),  # gate and up
                 (routed * widths.expert / layout.etp, "activation"),
             ]
         if self.backend == "fsdp":  # transformers' layers are not fused, and have no cheap parts
-            norms = self.wide_norms * h * (4 / self.itemsize + 1)  # a float32 input, and an unscaled output
-            gates = mlp + (widths.chosen_experts * (h + widths.expert) if is_sparse else 0)
+            norms = (
+                self.wide_norms * hidden * (4 / self.itemsize + 1)
+            )  # a float32 input, and an unscaled output
+            gates = mlp
+            if is_sparse:
+                gates += widths.chosen_experts * (hidden + widths.expert)
             return sum(size for size, _ in table) + norms + gates
         return sum(size for size, part in table if part not in recomputed)
 
@@ -123,23 +136,32 @@ class Activations:
 
         held = self._in_flight(stage) * max(map(saved_by_chunk, chunks)) * token_bytes
         # Beside that, the largest of what the steps of a backward pass need for a moment.
-        moments = [0.0]
-        for is_sparse in {kind for chunk in chunks for kind in chunk}:
-            gradients = self.saved_by_layer(is_sparse, frozenset())  # about one for each of a layer's tensors
-            moments.append((gradients + (saved[is_sparse] if recompute.layers else 0)) * token_bytes)
+        transients = [0.0]
+        for is_sparse in self._layer_kinds(stage):
+            elements = self.saved_by_layer(is_sparse, frozenset())  # about one gradient for each tensor
+            if recompute.layers:
+                elements += saved[is_sparse]
+            transients.append(elements * token_bytes)
         if stage == layout.pp - 1:
-            moments.append(self._head(tokens / layout.cp))
+            transients.append(self._head(tokens / layout.cp))
         if stage == 0 and image_tokens:
             microbatches = layout.pp * (2 if layout.vpp > 1 else 1)
             held += microbatches * image_tokens * self._saved_by_tower() * self.itemsize
-        return held + max(moments)
+        return held + max(transients)
 
     def forward_peak(self, stage: int, tokens: int) -> float:
         """Of a pass that saves nothing."""
-        kinds = {kind for chunk in self.chunks[stage :: self.layout.pp] for kind in chunk}
+        kinds = self._layer_kinds(stage)
         layer = max((self.saved_by_layer(is_sparse, frozenset()) for is_sparse in kinds), default=0)
-        held = tokens / self.layout.cp
-        return max(layer * held * self.itemsize, self._head(held) if stage == self.layout.pp - 1 else 0)
+        local_tokens = tokens / self.layout.cp
+        peak = layer * local_tokens * self.itemsize
+        if stage == self.layout.pp - 1:
+            peak = max(peak, self._head(local_tokens))
+        return peak
+
+    def _layer_kinds(self, stage: int) -> set[bool]:
+        """Whether the stage has sparse layers (True), dense ones (False), or both."""
+        return set(chain.from_iterable(self.chunks[stage :: self.layout.pp]))
 
     def _in_flight(self, stage: int) -> int:
         """The forward passes of a chunk that Megatron's schedules run before the first backward pass."""

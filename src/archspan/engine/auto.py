@@ -84,8 +84,12 @@ def _candidates(memory: MemoryModel, engine: EngineConfig) -> Iterator[EngineCon
     for optimizer_on in _optimizer_places(memory, engine):
         for budget in _smallest_budgets(memory, engine):
             for recompute in _recompute_ladder(memory, engine):
-                values = (budget, recompute, optimizer_on)
-                yield engine.model_copy(update=dict(zip(AUTOMATIC, values, strict=True)))
+                settings = {
+                    "max_tokens_per_microbatch": budget,
+                    "recompute": recompute,
+                    "optimizer_on": optimizer_on,
+                }
+                yield engine.model_copy(update=settings)
 
 
 def _optimizer_places(memory: MemoryModel, engine: EngineConfig) -> list[str]:
@@ -102,8 +106,12 @@ def _smallest_budgets(memory: MemoryModel, engine: EngineConfig) -> list[int]:
         return [engine.max_tokens_per_microbatch]
     layout, longest = memory.workload.layout, memory.workload.longest_episode
     efficient = EFFICIENT * layout.cp if memory.device.kind == "cuda" else CPU_FILL * layout.tp * layout.cp
-    budgets = (max(longest, efficient // divisor) for divisor in (1, 2, 4))
-    return list(dict.fromkeys(min(budget, _preferred_budget(memory)) for budget in budgets))
+    budgets = []
+    for divisor in (1, 2, 4):
+        budget = min(max(longest, efficient // divisor), _preferred_budget(memory))
+        if budget not in budgets:
+            budgets.append(budget)
+    return budgets
 
 
 def _preferred_budget(memory: MemoryModel) -> int:
@@ -130,7 +138,9 @@ def _recompute_ladder(memory: MemoryModel, engine: EngineConfig) -> list[Recompu
 
 def _with_largest_budget(memory: MemoryModel, engine: EngineConfig) -> EngineConfig:
     preferred, smallest = _preferred_budget(memory), int(engine.max_tokens_per_microbatch)
-    for budget in (preferred, *range(preferred // BUDGET_STEP * BUDGET_STEP, smallest, -BUDGET_STEP)):
-        if memory.fits(larger := engine.model_copy(update={"max_tokens_per_microbatch": budget})):
+    rounded_down = preferred - preferred % BUDGET_STEP
+    for budget in (preferred, *range(rounded_down, smallest, -BUDGET_STEP)):
+        larger = engine.model_copy(update={"max_tokens_per_microbatch": budget})
+        if memory.fits(larger):
             return larger
     return engine

@@ -16,7 +16,9 @@ def block_sizes(size: int) -> list[int]:
     while size >= SMALLEST_BLOCK:
         sizes.append(min(LARGEST_BLOCK, 2 ** (size.bit_length() - 1)))
         size -= sizes[-1]
-    return [*sizes, size] if size else sizes
+    if size:
+        sizes.append(size)
+    return sizes
 
 
 class Offloaded:

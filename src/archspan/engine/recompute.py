@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from archspan.config.schema import CHEAP_PARTS, RecomputeSetting
 
@@ -25,8 +25,11 @@ class Recompute:
             return cls(frozenset(CHEAP_PARTS), setting)
         return cls(frozenset(setting))
 
-    def megatron_settings(self) -> dict[str, Any]:
+    def megatron_settings(self) -> dict[str, str | int]:
         if not self.layers:
             return {}
-        method, count = ("uniform", 1) if self.layers == ALL_LAYERS else ("block", self.layers)
+        if self.layers == ALL_LAYERS:
+            method, count = "uniform", 1
+        else:
+            method, count = "block", self.layers
         return {"recompute_granularity": "full", "recompute_method": method, "recompute_num_layers": count}

@@ -1,8 +1,7 @@
-"""The Megatron engine: its pipeline schedules and DistributedDataParallel, with a sharded optimizer."""
+"""Megatron's pipeline schedules and DistributedDataParallel, with a sharded optimizer."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,12 +18,15 @@ from archspan.engine.megatron.host_optimizer import HostOptimizer
 from archspan.engine.megatron.optimizer import Optimizer, gradient_buffers
 from archspan.engine.microbatch import Collector
 from archspan.engine.offload import Offloaded
-from archspan.engine.protocol import Head, Loss, Microbatches, Result
+from archspan.engine.protocol import Head, Loss, Microbatches, Result, Tensors
 from archspan.engine.recompute import Recompute
 from archspan.engine.saver import STEPS_KEY, Saver
 from archspan.megatron import compat
 from archspan.megatron.compat.overrides import finalize_gradients
 from archspan.megatron.compat.pipeline import KnownShapes
+
+# What Megatron's schedules call on the last stage. It gives the loss, a token count and values to log.
+LossFunc = Callable[[Tensors], tuple[Tensor, int, None]]
 
 
 class MegatronEngine:
@@ -52,13 +54,14 @@ class MegatronEngine:
         self.wrapped = list(self.chunks)
         if optim is not None:
             self._distribute()
-            kind = HostOptimizer if config.optimizer_on == "host" else Optimizer
-            self.optimizer = kind(self.wrapped, optim)
+            optimizer_class = HostOptimizer if config.optimizer_on == "host" else Optimizer
+            self.optimizer = optimizer_class(self.wrapped, optim)
         self._prepare_offload(config.offload, is_trained=optim is not None)
 
     def _distribute(self) -> None:
-        config, tower = self.chunks[0].config, getattr(self.chunks[0], "vision", torch.nn.Identity())
-        trains_tower = any(parameter.requires_grad for parameter in tower.parameters())
+        config = self.chunks[0].config
+        tower = getattr(self.chunks[0], "vision", None)
+        trains_tower = tower is not None and any(parameter.requires_grad for parameter in tower.parameters())
         # A bucket is reduced as soon as all of it has a gradient, which a tower without an image never has.
         overlap = self.groups.dp_cp.size() > 1 and not trains_tower
         settings = compat.DistributedDataParallelConfig(
@@ -67,15 +70,18 @@ class MegatronEngine:
         with compat.constructing():
             self.wrapped = [compat.DistributedDataParallel(config, settings, chunk) for chunk in self.chunks]
         if overlap:
-            pauses = [chunk.no_sync for chunk in self.wrapped]
-            config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+            no_syncs = [chunk.no_sync for chunk in self.wrapped]
+            config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
         config.finalize_model_grads_func = finalize_gradients
 
     def _prepare_offload(self, kinds: Sequence[str], is_trained: bool) -> None:
         """A kind that is not offloaded has an empty set, which every call leaves alone."""
-        parameters, gradients, state = [], [], []
+        parameters: list[Tensor] = []
+        gradients: list[Tensor] = []
+        state: list[Tensor] = []
         if "parameters" in kinds:
-            parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+            for chunk in self.chunks:
+                parameters += chunk.parameters()
         if "gradients" in kinds and is_trained:
             gradients = [buffer.grad_data for buffer in gradient_buffers(self.wrapped)]
         if "optimizer" in kinds and is_trained:
@@ -116,19 +122,22 @@ class MegatronEngine:
             chunk.adapters.on = head.adapters
         packs = [self.chunks[0].pack(episodes, head.last_token_only) for episodes in microbatches]
         lengths = [len(pack.tokens) for pack in packs]
-        if loss and (config := self.chunks[0].config).num_moe_experts:
+        config = self.chunks[0].config
+        if loss is not None and config.num_moe_experts:
             # Megatron weights a router's auxiliary loss by its micro-batch's tokens, and leaves the mean to us.
             tokens = torch.full((1,), float(sum(lengths)), device=current_device())
             dist.all_reduce(tokens, group=self.groups.dp)
             config.moe_grad_scale_func = lambda: 1 / tokens
 
-        def forward_step(remaining: Iterator[int], model: Any) -> tuple[Any, Any]:
+        def forward_step(
+            remaining: Iterator[int], model: torch.nn.Module
+        ) -> tuple[Tensor | Tensors, LossFunc]:
             index = next(remaining)
 
-            def finish(outputs: dict[str, Tensor]) -> tuple[Tensor, int, None]:
+            def loss_func(outputs: Tensors) -> tuple[Tensor, int, None]:
                 return collector.apply_loss(microbatches[index], outputs), 0, None
 
-            return model(packs[index], head.output, head.temperature), finish
+            return model(packs[index], head.output, head.temperature), loss_func
 
         compat.get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -138,7 +147,7 @@ class MegatronEngine:
             seq_length=max(lengths),
             micro_batch_size=1,
             forward_only=loss is None,
-            p2p_communicator=KnownShapes(self.groups.pp, self.chunks[0].config, lengths),
+            p2p_communicator=KnownShapes(self.groups.pp, config, lengths),
             pg_collection=self.groups,
         )
         return collector.result() if self.groups.tp_cp.rank() == 0 else Result()
@@ -161,12 +170,14 @@ class MegatronEngine:
         for buffer in gradient_buffers(self.wrapped):  # each replica holds the sum for its own range only
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
-                own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
-                dist.all_gather(list(bucket.grad_data.chunk(group.size())), own, group)
+                ranges = list(bucket.grad_data.chunk(group.size()))
+                dist.all_gather(ranges, ranges[group.rank()].clone(), group)
 
         def gradient(shard: Shard) -> Tensor:
-            whole = getattr(shard.tensor, "main_grad", None)
-            return torch.zeros(shard.box.size, device=current_device()) if whole is None else shard.of(whole)
+            main_grad = getattr(shard.tensor, "main_grad", None)
+            if main_grad is None:  # frozen
+                return torch.zeros(shard.box.size, device=current_device())
+            return shard.of(main_grad)
 
         return self.bridge.export_gradients(self.chunks, like, gradient)
 

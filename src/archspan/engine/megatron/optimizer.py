@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +13,7 @@ from archspan.bridge.checkpoint import Block
 from archspan.bridge.shards import Shard
 from archspan.config.schema import OptimConfig
 from archspan.device import current_device
-from archspan.engine.saver import MOMENTS, moment_prefix
+from archspan.engine.saver import moment_prefix
 from archspan.megatron import compat
 
 
@@ -31,20 +30,24 @@ class Range:
     decays: bool
 
 
-def gradient_buffers(wrapped: Sequence[Any]) -> list[Any]:
-    return [buffer for chunk in wrapped for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+def gradient_buffers(wrapped: Sequence[compat.DistributedDataParallel]) -> list[compat.ParamAndGradBuffer]:
+    buffers = []
+    for chunk in wrapped:
+        buffers += chunk.buffers + chunk.expert_parallel_buffers
+    return buffers
 
 
-def _reduced_here(buffer: Any) -> Iterator[tuple[Tensor, slice]]:
+def _reduced_here(buffer: compat.ParamAndGradBuffer) -> Iterator[tuple[Tensor, slice]]:
     """Megatron's reduce-scatter leaves each rank the sum for an equal part of every bucket."""
     group = buffer.data_parallel_group
-    for parameter, (start, stop, bucket_index) in buffer.param_index_map.items():
+    for parameter, (parameter_start, parameter_stop, bucket_index) in buffer.param_index_map.items():
         bucket = buffer.buckets[bucket_index]
-        size = bucket.grad_data.numel() // group.size()
-        first = bucket.offset + size * group.rank()
-        low, high = max(start, first), min(stop, first + size)
-        if low < high:
-            yield parameter, slice(low - start, high - start)
+        size_per_rank = bucket.grad_data.numel() // group.size()
+        rank_start = bucket.offset + size_per_rank * group.rank()
+        start = max(parameter_start, rank_start)
+        stop = min(parameter_stop, rank_start + size_per_rank)
+        if start < stop:
+            yield parameter, slice(start - parameter_start, stop - parameter_start)
 
 
 def _counts_in_norm(parameter: Tensor) -> bool:
@@ -56,24 +59,24 @@ def _counts_in_norm(parameter: Tensor) -> bool:
 class Optimizer:
     """Build it after the weights are loaded: it takes its float32 master copy from them."""
 
-    def __init__(self, wrapped: Sequence[Any], config: OptimConfig) -> None:
+    def __init__(self, wrapped: Sequence[compat.DistributedDataParallel], config: OptimConfig) -> None:
         self.wrapped, self.config, self.steps = wrapped, config, 0
-        self.ranges = {
-            parameter: self._range(parameter, span)
-            for buffer in gradient_buffers(wrapped)
-            for parameter, span in _reduced_here(buffer)
-        }
-        self.in_norm = [
-            held.gradient for parameter, held in self.ranges.items() if _counts_in_norm(parameter)
-        ]
+        self.ranges: dict[Tensor, Range] = {}  # by parameter
+        self.in_norm: list[Tensor] = []  # the gradients that count in the norm
+        for buffer in gradient_buffers(wrapped):
+            for parameter, span in _reduced_here(buffer):
+                self.ranges[parameter] = self._range(parameter, span)
+                if _counts_in_norm(parameter):
+                    self.in_norm.append(self.ranges[parameter].gradient)
 
-    def _range(self, parameter: Any, span: slice) -> Range:
+    def _range(self, parameter: Tensor, span: slice) -> Range:
+        main_grad: Tensor = vars(parameter)["main_grad"]  # Megatron's view of its gradient buffer
         weights = parameter.detach().view(-1)[span]
         master = self._master(weights)
         return Range(
             start=span.start,
             weights=weights,
-            gradient=parameter.main_grad.view(-1)[span],
+            gradient=main_grad.view(-1)[span],
             master=master,
             exp_avg=torch.zeros_like(master),
             exp_avg_sq=torch.zeros_like(master),
@@ -88,8 +91,8 @@ class Optimizer:
         norm = self._gradient_norm()
         if math.isfinite(norm):
             if 0 < self.config.clip_grad < norm:
-                for held in self.ranges.values():
-                    held.gradient.mul_(self.config.clip_grad / (norm + 1e-6))
+                for param_range in self.ranges.values():
+                    param_range.gradient.mul_(self.config.clip_grad / (norm + 1e-6))
             self._update(lr)
             self.steps += 1
             for chunk in self.wrapped:
@@ -103,22 +106,23 @@ class Optimizer:
 
     def _update(self, lr: float) -> None:
         self._adamw(list(self.ranges.values()), lr)
-        for held in self.ranges.values():
-            if held.master is not held.weights:
-                held.weights.copy_(held.master)
+        for param_range in self.ranges.values():
+            if param_range.master is not param_range.weights:
+                param_range.weights.copy_(param_range.master)
 
     def _adamw(self, ranges: Sequence[Range], lr: float) -> None:
         """Update the masters and moments, on the device that holds them."""
         config = self.config
         for decays in (True, False):
-            if not (group := [held for held in ranges if held.decays == decays]):
+            group = [param_range for param_range in ranges if param_range.decays == decays]
+            if not group:
                 continue
             steps = torch.full((len(group),), self.steps, dtype=torch.float32, device=group[0].master.device)
             adamw(
-                params=[held.master for held in group],
-                grads=[held.gradient for held in group],
-                exp_avgs=[held.exp_avg for held in group],
-                exp_avg_sqs=[held.exp_avg_sq for held in group],
+                params=[param_range.master for param_range in group],
+                grads=[param_range.gradient for param_range in group],
+                exp_avgs=[param_range.exp_avg for param_range in group],
+                exp_avg_sqs=[param_range.exp_avg_sq for param_range in group],
                 max_exp_avg_sqs=[],
                 state_steps=list(steps.unbind()),  # one each, since it advances them all
                 fused=True,
@@ -133,15 +137,21 @@ class Optimizer:
 
     def blocks(self, shard: Shard) -> Iterator[Block]:
         """This rank's part of a shard's master weights, under the weight's own key, and of its moments."""
-        if held := self.ranges.get(shard.tensor):
-            moments = {moment_prefix(name): getattr(held, name) for name in MOMENTS}
-            for prefix, flat in ({"": held.master} | moments).items():
-                for box, data in shard.within(flat, held.start):
-                    yield Block(shard.weight, box, data, prefix)
+        param_range = self.ranges.get(shard.tensor)
+        if param_range is None:
+            return
+        by_prefix = {
+            "": param_range.master,
+            moment_prefix("exp_avg"): param_range.exp_avg,
+            moment_prefix("exp_avg_sq"): param_range.exp_avg_sq,
+        }
+        for prefix, flat in by_prefix.items():
+            for box, data in shard.within(flat, param_range.start):
+                yield Block(shard.weight, box, data, prefix)
 
     def tensors(self) -> Iterator[Tensor]:
         """The device memory that is the optimizer's alone."""
-        for held in self.ranges.values():
-            yield from (held.exp_avg, held.exp_avg_sq)
-            if held.master is not held.weights:
-                yield held.master
+        for param_range in self.ranges.values():
+            yield from (param_range.exp_avg, param_range.exp_avg_sq)
+            if param_range.master is not param_range.weights:
+                yield param_range.master

@@ -39,6 +39,7 @@ with _without_wandb(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
         DistributedDataParallelConfig,
         finalize_model_grads,
     )
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBuffer as ParamAndGradBuffer
     from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.models.gpt import GPTModel
     from megatron.core.packed_seq_params import PackedSeqParams
