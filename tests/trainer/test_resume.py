@@ -1,6 +1,7 @@
 """A run that stops in any way goes on as an unbroken one would."""
 
 import json
+import os
 import random
 import shutil
 import signal
@@ -319,3 +320,42 @@ def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path, monkeypatch):
     assert_same_tensors(tmp_path / "exported", tmp_path / "at_2")
     shutil.rmtree(tmp_path / "run/model")
     assert_same_tensors(tensors(archspan.train("job.yaml", "trainer.steps=4")), tmp_path / "at_4", ROUNDING)
+
+
+HOLDS_UP_A_SAVE = """
+import os, time
+from archspan.checkpoint import torch_dist
+
+def write_half(path, chunks, common, write=torch_dist.write_chunks):
+    if "step_000004" in str(path) and common is not None and os.path.exists({flag!r}):
+        write(path, list(chunks)[::2], common)
+        with open({flag!r}, "w") as file:
+            file.write(str(os.getpid()))
+        time.sleep(600)
+    return write(path, chunks, common)
+
+torch_dist.write_chunks = write_half
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "victim"), [(ONE, "controller"), (DP2, "controller"), (DP2, "rank")], ids=str
+)
+def test_sigkill_during_a_background_save(job, shared_ranks, layout, victim):
+    """Rank 0 stops halfway through step 4's file, and training is past that step when the kill comes."""
+    flag, run = job.file("writer.pid", ""), job.run()
+    on_every_rank = job.file("hold.py", HOLDS_UP_A_SAVE.format(flag=str(flag)))
+    options = (*LONG, *flags(layout), "trainer.keep_last=1")
+    command = job.start(*options, f"model.families=[{on_every_rank}]")
+    writer = int(wait_for(lambda: run.steps_logged == 6 and command.processes() and flag.read_text()))
+    flag.unlink()
+    assert [path.name for path in run.path.glob("checkpoints/step_*")] == ["step_000002"]
+    if victim == "rank":
+        os.kill(writer, signal.SIGKILL)
+        assert "Restarting the ranks (1 of 3)" in command.finish()
+    else:
+        command.process.kill()
+        command.finish(-signal.SIGKILL)
+        job.train(*options)
+    assert_same_run(run, job.train(*options, name="unbroken"))

@@ -11,7 +11,7 @@ from archspan.bridge.architecture import Architecture
 from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig
 from archspan.engine.activations import Activations
-from archspan.engine.model_memory import rank_memory
+from archspan.engine.model_memory import FLOAT32, StateBytes, rank_memory
 from archspan.engine.recompute import Recompute
 
 GIB = 2**30
@@ -65,7 +65,7 @@ class Footprint:
     sampler: float
     activations: float
     sampling: float  # all that is on the device while it samples
-    host: float  # offloaded tensors, and an optimizer on the host
+    host: float  # offloaded tensors, an optimizer on the host, and a save's snapshot
 
     @property
     def peak(self) -> float:
@@ -79,10 +79,27 @@ class _Role:
     def __init__(self, model: Model, workload: Workload, backend: str) -> None:
         architecture, layout, dtype = model.architecture, workload.layout, workload.dtype
         by_rank = rank_memory(architecture, layout, backend, dtype, model.is_frozen)
-        self.state = [dict(zip(KINDS, sizes, strict=True)) for sizes in by_rank[:: layout.ranks // layout.pp]]
+        by_stage = by_rank[:: layout.ranks // layout.pp]
+        self.state = [dict(zip(KINDS, sizes, strict=True)) for sizes in by_stage]
         self.activations = Activations(architecture, layout, backend, dtype)
         self.is_trained, self.trains_tower = model.trains(), model.trains("vision.")
         self.unsharded = _unsharded(architecture, dtype) if backend == "fsdp" else 0.0
+        self.snapshot = [0.0] * layout.pp
+        if self.is_trained:
+            self.snapshot = [_snapshot(sizes, backend, dtype) for sizes in by_stage]
+
+
+def _with_masters(optimizer: float, dtype: torch.dtype) -> float:
+    """On the device, float32 weights are their own masters. A copy adds a third tensor to the two moments."""
+    return 1.5 * optimizer if dtype == torch.float32 else optimizer
+
+
+def _snapshot(sizes: StateBytes, backend: str, dtype: torch.dtype) -> float:
+    """What a save copies to the host, on a rank of the first replica, which also writes the frozen weights."""
+    if backend == "fsdp":
+        return sizes.weights + sizes.optimizer
+    trained_weights = sizes.gradients / FLOAT32 * dtype.itemsize
+    return _with_masters(sizes.optimizer, dtype) + sizes.weights - trained_weights
 
 
 def _unsharded(architecture: Architecture, dtype: torch.dtype) -> float:
@@ -112,23 +129,26 @@ class MemoryModel:
 
     def stages(self, engine: EngineConfig) -> list[Footprint]:
         """For a rank of each pipeline stage, while the role that needs the most is at work."""
-        return [
-            max((self._footprint(stage, role, engine) for role in self.roles), key=lambda found: found.peak)
-            for stage in range(self.workload.layout.pp)
-        ]
+        fullest = []
+        for stage in range(self.workload.layout.pp):
+            footprints = [self._footprint(stage, role, engine) for role in self.roles]
+            fullest.append(max(footprints, key=lambda footprint: footprint.peak))
+        return fullest
 
     def _footprint(self, stage: int, working: _Role, engine: EngineConfig) -> Footprint:
         on_device = dict.fromkeys(KINDS, 0.0)
         staying = host = 0.0
         has_host = self.device.kind == "cuda"  # a CPU has nowhere else to put anything
         for role in self.roles:
+            host += role.snapshot[stage]
             for kind, size in role.state[stage].items():
                 if has_host and kind == "optimizer" and engine.optimizer_on == "host":
-                    has_masters = self.workload.dtype != torch.float32  # else they are the weights
-                    host += size if has_masters else 1.5 * size
+                    host += _with_masters(size, self.workload.dtype)
                 elif has_host and kind in engine.offload:
-                    on_device[kind] += size if role is working else 0
-                    host += 0 if kind == "gradients" else size
+                    if role is working:
+                        on_device[kind] += size
+                    if kind != "gradients":  # those are dropped, not copied
+                        host += size
                 else:
                     on_device[kind] += size
                     staying += size
@@ -146,7 +166,9 @@ class MemoryModel:
         workload, tokens = self.workload, self._largest_microbatch(engine)
         if not role.is_trained:
             return role.activations.forward_peak(stage, tokens) + role.unsharded
-        image_tokens = tokens * workload.longest_prompt / workload.longest_episode if role.trains_tower else 0
+        image_tokens = 0.0
+        if role.trains_tower:
+            image_tokens = tokens * workload.longest_prompt / workload.longest_episode
         peak = role.activations.peak(stage, tokens, Recompute.from_setting(engine.recompute), image_tokens)
         return peak + role.unsharded
 
