@@ -8,6 +8,7 @@ import time
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -16,12 +17,16 @@ import yaml
 from safetensors.torch import load_file
 
 import archspan
+from archspan.batch.handles import Fetcher
 from archspan.config.layout import Layout
 from archspan.config.schema import ClusterConfig
-from archspan.workers import launcher
+from archspan.trainer.state import TrainState
+from archspan.workers import launcher, rollout_hosts
 from archspan.workers.executor import Ranks
+from archspan.workers.passes import Pass
 from archspan.workers.ray_executor import RayExecutor
 from archspan.workers.ray_session import RaySession
+from archspan.workers.rollout_hosts import start_actor
 
 ONE = Layout()
 TP2, PP2, DP2, CP2 = Layout(tp=2), Layout(pp=2), Layout(dp=2), Layout(cp=2)
@@ -71,13 +76,11 @@ class _BorrowedSession:
 
 
 class RankPool:
-    """Keeps a Ray session and the actor's ranks from one job to the next. Other roles' ranks end with their job."""
-
-    SPARE_CPUS = 16
+    """Keeps a Ray session, the actor's ranks and rollout workers from one job to the next. Other roles' ranks end with their job."""
 
     def __init__(self):
         self.session = self.devices = self.ranks = None
-        self.others = []
+        self.others, self.idle_workers, self.lent_workers = [], [], []
 
     @contextmanager
     def lending(self):
@@ -85,13 +88,14 @@ class RankPool:
         with (
             mock.patch.object(launcher, "RaySession", self._lend_session),
             mock.patch.object(launcher, "RayExecutor", self._lend_ranks),
+            mock.patch.object(rollout_hosts, "start_actor", self._lend_worker),
         ):
             yield self
 
-    def _lend_session(self, cluster, devices, spare_cpus):
+    def _lend_session(self, cluster, devices):
         if self.devices != devices:
             self.close()
-            self.session, self.devices = RaySession(ClusterConfig(), devices, self.SPARE_CPUS), devices
+            self.session, self.devices = RaySession(ClusterConfig(), devices), devices
         return _BorrowedSession(self)
 
     def _lend_ranks(self, session, layout, timeout_s, name, beside):
@@ -104,7 +108,15 @@ class RankPool:
         self.ranks = self.ranks or RayExecutor(self.session, Layout(dp=layout.ranks), 120)
         return self.ranks
 
+    def _lend_worker(self):
+        self.lent_workers.append(self.idle_workers.pop() if self.idle_workers else start_actor())
+        return self.lent_workers[-1]
+
     def take_back(self):
+        while self.lent_workers:
+            worker = self.lent_workers.pop()
+            if worker.close.remote().future().exception(30) is None:
+                self.idle_workers.append(worker)
         while self.others:
             _end(self.others.pop())
         if self.ranks is None or self.ranks.broken:
@@ -147,6 +159,32 @@ def assert_same_tensors(first, second, atol=0.0):
     first, second = (side if isinstance(side, dict) else tensors(side) for side in (first, second))
     assert first
     torch.testing.assert_close(first, second, atol=atol, rtol=0)
+
+
+def steps_finished(monkeypatch):
+    """A list that grows as runs in this process finish steps. Their records follow in the background."""
+    steps, finish = [], TrainState.finish_step
+    monkeypatch.setattr(
+        TrainState, "finish_step", lambda state, step: steps.append(step) or finish(state, step)
+    )
+    return steps
+
+
+def played(conversation):
+    """Its episode's arrays, and what else is known of it."""
+    return SimpleNamespace(
+        **vars(conversation.episode()),
+        turns=conversation.turns,
+        finish_reason=conversation.finish_reason,
+        response=conversation.response_text(),
+        transcript=conversation.transcript(),
+    )
+
+
+def outputs_of(workers, role, handles, head):
+    """The head's output for each episode, fetched from where the ranks keep it."""
+    workers.forward(role, handles, Pass(head, keep_as="output"))
+    return [torch.tensor(Fetcher()(handle).per_token["output"]) for handle in handles]
 
 
 def wait_for(condition, seconds=120):

@@ -7,7 +7,7 @@ import pytest
 import templates
 import tiny
 import transformers
-from support import Command
+from support import Command, played
 
 from archspan.batch.episode import Prompt
 from archspan.config.load import load_config
@@ -170,7 +170,7 @@ def play(folder, turns, agent=None, max_turns=8, prefill=""):
             Request(prompt, Sampling(), 2000), Script(encoder.tokenize(turns)), encoder, max_turns
         )
         await (agent or agents.default)(conversation)
-        return conversation.episode()
+        return played(conversation)
 
     episode = asyncio.run(run())
     added = [

@@ -26,7 +26,7 @@ from archspan.engine.megatron import MegatronEngine
 from archspan.megatron.layers import MLP
 from archspan.ops import forms
 from archspan.rollout.request import Completion
-from archspan.workers.group import Workers
+from archspan.rollout.sampler import Sampler
 from archspan.workers.worker import Worker
 
 pytestmark = pytest.mark.xdist_group("simulated jobs")  # they share ranks and compiled kernels
@@ -324,14 +324,14 @@ def replaying(episodes):
     for episode in sorted(episodes, key=lambda episode: episode["sample"]):
         waiting.setdefault(tuple(episode["prompt_ids"]), []).append(episode)
 
-    def generate(workers, requests):
+    def generate(sampler, requests):
         given = [waiting[tuple(request.prompt.ids)].pop(0) for request in requests]
         completions = [
             Completion(e["response_ids"], e["rollout_logprobs"], e["finish_reason"]) for e in given
         ]
         yield list(enumerate(completions))
 
-    return mock.patch.object(Workers, "generate", generate)
+    return mock.patch.object(Sampler, "generate", generate)
 
 
 def worst_rounding(source, episodes, exact):

@@ -40,6 +40,7 @@ from archspan.workers.engines import build_engine
 from archspan.workers.executor import Ranks
 from archspan.workers.group import Workers
 from archspan.workers.launcher import Launcher
+from archspan.workers.passes import Pass
 from archspan.workers.worker import Worker
 
 H100 = Device("cuda", 79 * GIB)
@@ -294,8 +295,8 @@ def test_offload_moves_state_once_a_step_through_pinned_memory(tmp_path, llama):
             real_start(stream, copies)
         assert {entry.kind for entry in ledger.entries} <= {Kind.PINNED_COPY}  # so no sync either
 
-    def start_sampling(worker, requests, real=Worker.start_sampling):
-        real(worker, requests)
+    def start_sampling(worker, real=Worker._prepare_to_sample):
+        real(worker)
         engines = worker.engines.values()
         assert not any(p.untyped_storage().nbytes() for e in engines for p in e.chunks[0].parameters())
         moved.append(Counter())
@@ -309,7 +310,7 @@ def test_offload_moves_state_once_a_step_through_pinned_memory(tmp_path, llama):
     plain = job.train(*options, name="plain")
     with (
         mock.patch.object(CopyStream, "start", counted),
-        mock.patch.object(Worker, "start_sampling", start_sampling),
+        mock.patch.object(Worker, "_prepare_to_sample", start_sampling),
     ):
         assert_same_tensors(job.train(*options, OFFLOAD).model, plain.model)
     # In float32 the actor has its weights and two moments. The reference's weights only ever come up.
@@ -370,7 +371,7 @@ def test_servers_that_share_the_gpu_find_it_empty(tmp_path, wide):
     gc.collect()
     before, weights = torch.cuda.memory_allocated(), 4 * Architecture(wide).parameters
     with Training(config) as loaded, Workers(config, loaded.roles, loaded.bridges) as workers:
-        workers.update("actor", [episode], Head(), likelihood_objective, 1e-3)
+        workers.update("actor", workers.store([episode]), Pass(Head()), likelihood_objective, 1e-3)
         assert torch.cuda.memory_allocated() - before == pytest.approx(4 * weights, rel=0.05)
         workers.save_pretrained(tmp_path / "weights")
         assert torch.cuda.memory_allocated() - before < 0.05 * weights

@@ -6,7 +6,7 @@ import json
 import oracle
 import pytest
 import tiny
-from support import CP2, ONE, flags
+from support import CP2, ONE, flags, played
 from trainer.test_resume import stop_after
 
 from archspan.batch.episode import Prompt
@@ -114,7 +114,7 @@ def play(job, model):
                 Request(Prompt([1], task=task), Sampling(), room), script, encoder, config.max_turns
             )
             await Agents(config).default(conversation)
-            own = conversation.episode()
+            own = played(conversation)
             assert script.seen[-1] == [1, *own.response_ids][: len(script.seen[-1])]
             masked = encoder.decode(
                 [token for token, kept in zip(own.response_ids, own.response_mask, strict=True) if not kept],

@@ -12,11 +12,12 @@ import tiny
 import torch
 import transformers
 from PIL import Image
-from support import SMOLLM, Run, wait_for
+from support import SMOLLM, Run, outputs_of, wait_for
 
 import archspan
 from archspan.algorithms.objectives import likelihood_objective
-from archspan.batch.episode import Episode, Prompt
+from archspan.batch.episode import Episode
+from archspan.batch.handles import Fetcher
 from archspan.config.load import load_config
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
@@ -24,6 +25,7 @@ from archspan.trainer.collector import TRAINING, Collector
 from archspan.trainer.job import RlJob
 from archspan.trainer.timer import Timer
 from archspan.workers.group import Workers
+from archspan.workers.passes import Pass
 from rollout.test_agents import assert_multi_turn_step
 
 SERVERS = [pytest.param(name, marks=pytest.mark.engines) for name in ("vllm", "sglang")]
@@ -34,7 +36,6 @@ SHAPE = {
     "num_hidden_layers": 2,
     "max_position_embeddings": 2048,
 }
-LONG_PROMPT = Prompt([7 + n * n % 200 for n in range(400)], task={"extra_info": {}})
 
 
 def choose(backend):
@@ -65,31 +66,38 @@ class Session:
         self.collector = stack.enter_context(Collector(self.job, self.workers))
         self.fleet, self.targets = self.collector.backend, iter(range(20, 99))
 
+    @property
+    def worker(self):
+        return self.collector.pool.members[0].host.worker
+
     def submit(self, groups=2, samples=2):
-        return self.collector.submit(dict.fromkeys(range(groups), LONG_PROMPT), TRAINING, [0.7] * samples)
+        return self.collector.submit(TRAINING, dict.fromkeys(range(groups), 0), [0.7] * samples)
 
     def gaps(self, pending):
         """From the trainer's current log-probs."""
-        episodes = self.collector.wait(pending, Timer())
-        outputs = self.workers.forward("actor", episodes, Head(temperature=0.7))
-        assert all(
-            len(e.response_ids) == 40 or (e.response_ids[-1], e.finish_reason) == (2, "stop")
-            for e in episodes
-        )
-
+        summaries = self.collector.wait(pending, Timer())
+        handles = [summary.handle for summary in summaries]
+        outputs = outputs_of(self.workers, "actor", handles, Head(temperature=0.7))
+        episodes = list(map(Fetcher(), handles))
+        for summary, episode in zip(summaries, episodes, strict=True):
+            assert len(episode.response_ids) == 40 or (episode.response_ids[-1], summary.finish_reason) == (
+                2,
+                "stop",
+            )
         return [
-            (o["logprobs"] - torch.tensor(e.per_token["rollout_logprobs"])).abs()
-            for o, e in zip(outputs, episodes, strict=True)
+            (logprobs - torch.tensor(episode.per_token["rollout_logprobs"])).abs()
+            for logprobs, episode in zip(outputs, episodes, strict=True)
         ]
 
     def train(self):
-        episode = Episode(
-            LONG_PROMPT, [next(self.targets) for _ in range(4)], per_token={"loss_weights": torch.ones(4)}
+        targets = [next(self.targets) for _ in range(4)]
+        handles = self.workers.store(
+            [Episode(self.job.train.prompt(0), targets, per_token={"loss_weights": torch.ones(4)})]
         )
-        before = self.workers.update("actor", [episode], Head(), likelihood_objective, 0.002).outputs[0][
-            "logprobs"
-        ]
-        assert (self.workers.forward("actor", [episode], Head())[0]["logprobs"] - before).abs().mean() > 0.5
+        [before] = outputs_of(self.workers, "actor", handles, Head())
+        self.workers.update("actor", handles, Pass(Head()), likelihood_objective, 0.002)
+        [after] = outputs_of(self.workers, "actor", handles, Head())
+        assert (after - before).abs().mean() > 0.5
 
 
 @pytest.fixture(scope="module", params=["builtin", *SERVERS])
@@ -104,7 +112,13 @@ def test_log_probs_equal_the_trainers_at_a_temperature(session):
 
 def test_the_models_generation_config_does_not_set_the_sampling(session):
     assert (
-        len({str(episode.response_ids) for episode in session.collector.wait(session.submit(), Timer())}) == 4
+        len(
+            {
+                str(Fetcher()(episode.handle).response_ids)
+                for episode in session.collector.wait(session.submit(), Timer())
+            }
+        )
+        == 4
     )
 
 
@@ -117,7 +131,7 @@ def test_nothing_of_the_old_weights_outlives_an_update(session):
 
 def test_an_update_during_sampling_loses_no_response(session):
     pending = session.submit(4, 4)
-    wait_for(lambda: session.fleet.busy)
+    wait_for(lambda: session.worker.generator.waiting)
     session.train()
     session.fleet.load_weights()
     assert len(session.gaps(pending)) == 16
@@ -127,14 +141,19 @@ def test_an_update_during_sampling_loses_no_response(session):
 def test_a_killed_replica_is_survived_and_comes_back_with_current_weights(session):
     replicas = session.fleet.replicas
     pending = session.submit(4, 4)
-    wait_for(lambda: session.fleet.client.connections[replicas[0].endpoint].outstanding)
+    wait_for(lambda: session.worker.client.connections[replicas[0].endpoint].outstanding)
     psutil.Process(replicas[0].host.child.pid).kill()
     assert torch.cat(session.gaps(pending)).max() < 2e-3
     session.train()
     session.fleet.load_weights()
-    wait_for(lambda: list(session.fleet.work()) or all(replica.state == "live" for replica in replicas), 400)
+    wait_for(
+        lambda: (
+            list(session.fleet.work(lambda: True)) and all(replica.state == "live" for replica in replicas)
+        ),
+        400,
+    )
     assert torch.cat(session.gaps(session.submit())).max() < 2e-3
-    assert {home.endpoint for home in session.fleet.client.homes.values()} == {
+    assert {home.endpoint for home in session.worker.client.homes.values()} == {
         replica.endpoint for replica in replicas
     }
 

@@ -47,6 +47,10 @@ class PickledClients:
         for client in self.all:
             client.route(pickle.loads(pickle.dumps(routing)))
 
+    @property
+    def waiting(self):
+        return sum(client.waiting for client in self.all)
+
     def take_failures(self):
         failures = [failure for client in self.all for failure in client.take_failures()]
         return pickle.loads(pickle.dumps(failures + self.late_failures))
@@ -170,7 +174,7 @@ def test_a_restarted_replica_is_told_from_its_earlier_process(start):
         broken.faults.clear()
         fleet.clients.late_failures = [(earlier, "late")]
         for _ in range(3):
-            fleet.work()
+            list(fleet.work(lambda: True))
         await ask(client, 2)
 
     asyncio.run(main())

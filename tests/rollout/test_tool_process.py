@@ -12,7 +12,7 @@ from support import read_lines, wait_for, write_lines
 
 import archspan
 from archspan.errors import RunError
-from archspan.rollout.backend import Builtin
+from archspan.rollout.mailbox import Mailbox
 from archspan.rollout.request import Completion
 
 TOOLS = '''
@@ -116,7 +116,7 @@ def play(job, monkeypatch, tmp_path):
     (source / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
 
     def play(turns, *overrides):
-        monkeypatch.setattr(Builtin, "generate", script(turns))
+        monkeypatch.setattr(Mailbox, "generate", script(turns))
         records = archspan.evaluate(job.config, f"model.path={source}", *settings(job), *overrides)
         log = job.folder / "reward.py.jsonl"
         means = {record["measure"].removesuffix(" mean@1"): record["value"] for record in records}
@@ -190,8 +190,8 @@ def test_an_agent_that_times_out_leaves_nothing_running(job, play):
 def test_the_program_exits_and_no_child_outlives_it(job, play):
     turns = [call("coroutine", "asyncio.to_thread(time.sleep, 300)") + call("plain", "shell()"), "done"]
     program = (
-        "import archspan, test_tool_process as test\n"
-        f"test.Builtin.generate = test.script({turns})\n"
+        "import archspan, rollout.test_tool_process as test\n"
+        f"test.Mailbox.generate = test.script({turns})\n"
         f"archspan.evaluate({str(job.config)!r}, 'model.path={play.source}', *{settings(job)})\n"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

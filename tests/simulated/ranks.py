@@ -35,11 +35,11 @@ def simulated_actors() -> Iterator[None]:
     """Ranks that start on Ray in this context each find a GPU."""
     real_init, real_start = RaySession.__init__, Launcher.start
 
-    def init(session: RaySession, cluster: Any, devices: int, spare_cpus: int = 0) -> None:
+    def init(session: RaySession, cluster: Any, devices: int) -> None:
         path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
         os.environ["PYTHONPATH"] = path  # so that the actors can import this package
         with mock.patch("torch.cuda.device_count", lambda: devices):
-            real_init(session, cluster, devices, spare_cpus)
+            real_init(session, cluster, devices)
 
     def start(launcher: Launcher, *arguments: Any, **options: Any) -> Any:
         executor: Any = real_start(launcher, *arguments, **options)

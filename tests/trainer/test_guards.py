@@ -12,13 +12,14 @@ import pytest
 import tiny
 import transformers
 from rollout.test_server_faults import Handler
+from support import steps_finished
 
 from archspan.engine import hugging_face
 from archspan.errors import RunError, UserError
 from archspan.rollout.model import SamplingModel
 from archspan.rollout.sampler import Sampler
 from archspan.rollout.servers.fleet import Fleet
-from archspan.trainer.rollout import Rollout
+from archspan.trainer.collector import Collector
 from archspan.workers.group import Workers
 
 
@@ -52,16 +53,16 @@ def test_lag_is_not_taken_for_a_fault(job):
 @pytest.mark.parametrize(
     ("owner", "method", "staleness"),
     [
-        (Rollout, "load_weights", 0),
+        (Collector, "load_weights", 0),
         (Workers, "refresh_sampler", 1),
         (SamplingModel, "load_weights", 0),
     ],
 )
 def test_a_sampler_that_missed_a_tiny_update(job, monkeypatch, owner, method, staleness):
-    load = getattr(owner, method)
+    load, finished = getattr(owner, method), steps_finished(monkeypatch)
 
     def skipping(*args, **kwargs):
-        if job.run().steps_logged != 1:
+        if finished != [1]:
             load(*args, **kwargs)
 
     monkeypatch.setattr(owner, method, skipping)

@@ -1,6 +1,7 @@
 """A run's folder says what was trained, and a run that stops loses and leaves nothing."""
 
 import errno
+import itertools
 import json
 import shutil
 import signal
@@ -8,12 +9,14 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import DP2, flags, wait_for
+from support import DP2, flags, steps_finished, wait_for
 
 from archspan.errors import UserError
 from archspan.rollout.sampler import Sampler
-from archspan.trainer.rollout import Rollout
+from archspan.trainer.collector import Collector
+from archspan.trainer.episode_file import EpisodeFile
 from archspan.trainer.run_folder import RunFolder
+from archspan.workers.rollout_pool import RolloutPool
 
 
 def contents(run):
@@ -100,16 +103,14 @@ def test_a_critic_warms_up_on_responses_that_are_all_cut_off(job, updates):
     [
         (Sampler, "generate", OSError(errno.EIO, "Input/output error"), 2),
         (Sampler, "generate", ValueError("a bug"), 2),
-        (Rollout, "load_weights", OSError(errno.ENOSPC, "No space left on device"), 3),
-        (RunFolder, "episode_file", OSError(errno.ESTALE, "Stale file handle"), 3),
-        (RunFolder, "add_metrics", OSError(errno.ESTALE, "Stale file handle"), 3),
+        (Collector, "load_weights", OSError(errno.ENOSPC, "No space left on device"), 3),
     ],
 )
 def test_an_error_outside_an_update_saves_the_finished_steps(job, monkeypatch, owner, method, error, saved):
-    action = getattr(owner, method)
+    action, finished = getattr(owner, method), steps_finished(monkeypatch)
 
     def failing(*args, **kwargs):
-        if job.run().steps_logged == 2:
+        if finished == [1, 2]:
             raise error
         return action(*args, **kwargs)
 
@@ -119,17 +120,45 @@ def test_an_error_outside_an_update_saves_the_finished_steps(job, monkeypatch, o
     assert job.run().checkpoint(saved).is_dir()
 
 
+@pytest.mark.parametrize(("owner", "method"), [(RolloutPool, "records"), (RunFolder, "add_metrics")])
+def test_a_record_that_cannot_be_written_saves_and_stops(job, monkeypatch, owner, method):
+    action, finished, calls = getattr(owner, method), steps_finished(monkeypatch), itertools.count(1)
+
+    def failing(*args):
+        if next(calls) == 3:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return action(*args)
+
+    monkeypatch.setattr(owner, method, failing)
+    with pytest.raises(OSError, match="Stale"):
+        job.train("trainer.steps=500", "trainer.save_every=0")
+    assert 3 <= finished[-1] < 500 and job.run().checkpoint(finished[-1]).is_dir()
+    assert (job.run().path / "rollouts/step_000003.jsonl").exists() == (owner is RunFolder)
+
+
+def test_the_loop_does_not_wait_for_records_and_the_checkpoint_does(job, monkeypatch):
+    append, finished, seen = EpisodeFile.append, steps_finished(monkeypatch), []
+
+    def held_up(file, groups):
+        wait_for(lambda: len(finished) == 3, 60)
+        seen.append(job.run().checkpoint(3).exists())
+        append(file, groups)
+
+    monkeypatch.setattr(EpisodeFile, "append", held_up)
+    run = job.train("trainer.steps=3")
+    assert seen == [False] * 3 and run.column("step") == [1, 2, 3] and len(run.episodes(3)) == 9
+
+
 FAILING_SAMPLER = """
-import tempfile
-from pathlib import Path
+import itertools, tempfile
 import torch.distributed as dist
 from archspan.rollout.sampler import Sampler
 
-generate = Sampler.generate
+generate, batches = Sampler.generate, itertools.count(1)
 
 def failing(sampler, requests):
     sampler.litter = tempfile.TemporaryDirectory("litter")
-    if dist.get_rank() == 1 and Path({second_step!r}).exists():
+    if dist.get_rank() == 1 and next(batches) == 3:
         raise ValueError("no sample")
     yield from generate(sampler, requests)
 
@@ -139,8 +168,7 @@ Sampler.generate = failing
 
 def test_a_rank_that_raises_while_sampling_loses_no_step_and_leaves_no_file(job, tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
-    second_step = str(job.run().path / "rollouts/step_000002.jsonl")
-    patch = job.file("failing.py", FAILING_SAMPLER.format(second_step=second_step))
+    patch = job.file("failing.py", FAILING_SAMPLER)
     options = ("trainer.steps=4", "trainer.save_every=0", f"model.families=[{patch}]", *flags(DP2))
     output = job.start(*options, env={"TMPDIR": str(temporary)}).finish(1)
     left = [path.name for path in temporary.iterdir() if not path.name.startswith("torchinductor")]

@@ -16,7 +16,7 @@ from archspan.bridge import AutoBridge
 from archspan.bridge.convert import to_hugging_face
 from archspan.config.layout import Layout
 from archspan.errors import RunError, UserError
-from archspan.trainer.run import Run
+from archspan.trainer.supervisor import Attempt
 
 # Ten rows in batches of three, so steps straddle epochs. A large epsilon keeps Adam from blowing up rounding.
 LONG = (
@@ -35,15 +35,16 @@ class Crash(BaseException):
 
 
 def stop_after(step, monkeypatch, action):
-    record = Run.record
+    remaining_steps = Attempt.remaining_steps
 
-    def crashing(run, number, *arguments):
-        record(run, number, *arguments)
-        if number == step:
-            raise Crash
+    def crashing(attempt):
+        for number in remaining_steps(attempt):
+            yield number
+            if number == step:
+                raise Crash
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(Run, "record", crashing)
+        patch.setattr(Attempt, "remaining_steps", crashing)
         action()
 
 
@@ -235,7 +236,7 @@ def test_a_full_disk_during_a_save(job, monkeypatch):
 def test_old_checkpoints_go_but_the_best_stays(job, monkeypatch):
     scores = iter([9, 1, 5, 2, 3, 4])
     monkeypatch.setattr(
-        "archspan.trainer.rollout.Rollout.validate", lambda *_: {"val/reward/mean": next(scores)}
+        "archspan.trainer.metrics.Scores.metrics", lambda _: {"val/reward/mean": next(scores)}
     )
     run = job.train(
         f"data.val={job.folder / 'rows.jsonl'}",

@@ -23,6 +23,7 @@ from archspan.trainer.job import RlJob
 from archspan.workers.executor import Place
 from archspan.workers.group import Workers
 from archspan.workers.memory import PROCESS_BYTES, MemoryPlanner
+from archspan.workers.passes import Pass
 from archspan.workers.placement import server_hosts
 from archspan.workers.roles import group_roles, roles_of
 
@@ -220,9 +221,9 @@ def test_groups_that_share_gpus_take_turns(tmp_path, model):
             return {name: ranks.call(lambda _: torch.cuda.memory_allocated())[0] for name, ranks in groups}
 
         assert [place.gpus for place in workers.groups.places] == [["0"], ["1"], ["0"]]
-        workers.forward("actor", episodes, Head())
+        workers.forward("actor", workers.store(episodes), Pass(Head()))
         acting = on_first_gpu()
-        workers.forward("critic", episodes, Head("values"))
+        workers.forward("critic", workers.store(episodes), Pass(Head("values")))
         judging = on_first_gpu()
         weights = 4 * loaded.bridges["critic"].architecture.parameters
         assert acting["actor"] - judging["actor"] > 0.9 * weights

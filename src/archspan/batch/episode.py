@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy
 from numpy.typing import ArrayLike, NDArray
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
-FinishReason = Literal["stop", "length", "max_turns"]
 Ids = NDArray[numpy.int32]
 
 
@@ -62,6 +60,13 @@ class Prompt:
     unexpanded: ArrayField[numpy.int32] = ArrayField(numpy.int32, optional=True)
     added_by_images: int = 0
 
+    def model_inputs(self) -> Prompt:
+        """Without what only agents, rewards and servers read."""
+        return Prompt(self.ids, self.images, self.row)
+
+    def followed_by(self, ids: Ids) -> Prompt:
+        return replace(self, ids=numpy.concatenate([self.ids, ids]))
+
     def ids_with_marks(self) -> list[int]:
         """For a server, which expands the images itself."""
         return self.unexpanded.tolist() + self.ids[len(self.unexpanded) + self.added_by_images :].tolist()
@@ -93,7 +98,7 @@ class Branch(NamedTuple):
 
 @dataclass(eq=False)
 class Episode:
-    """One response to a prompt, and what each phase of the step learned about it.
+    """One response to a prompt, and what the model and the loss need of it.
 
     With branches it holds several sequences, as when an agent rewrites its context. `response_ids` is then all
     runs, one after the other, and a rewritten context's new tokens are among them, outside the loss.
@@ -106,18 +111,6 @@ class Episode:
     # In a recorded chat, the prompt runs on past the last image, over this many tokens of the response.
     overlap: int = 0
     branches: tuple[Branch, ...] = ()
-    version: int = 0  # how many steps had been trained when sampling began
-    group: int = 0
-    sample: int = 0
-    finish_reason: FinishReason = "stop"
-    response: str = ""
-    reward: float | None = None  # None if the reward failed
-    reward_error: str | None = None
-    reward_metrics: dict[str, float] = field(default_factory=dict)
-    greedy_reward: float | None = None  # that of the prompt's greedy response, if the estimator needs it
-    # With several turns: the model's, and what was answered to each, as assistant and user messages.
-    transcript: list[dict[str, Any]] = field(default_factory=list)
-    turns: int = 1  # how often the model spoke
     # Columns that the loss can read, such as advantages. The first axis of each is the response's.
     per_token: dict[str, numpy.ndarray] = field(default_factory=dict)
 
@@ -174,8 +167,8 @@ class Episode:
         )
 
 
-def by_group(episodes: Iterable[Episode]) -> list[list[Episode]]:
-    groups: dict[int, list[Episode]] = {}
-    for episode in episodes:
-        groups.setdefault(episode.group, []).append(episode)
-    return list(groups.values())
+def common_length(first: Ids, second: Ids) -> int:
+    """How many ids both start with."""
+    length = min(len(first), len(second))
+    differences = numpy.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

@@ -72,6 +72,9 @@ class RolloutConfig(Section):
     again for each batch, so it suits long responses. It has not run on a GPU."""
     max_staleness: Count = 0
     """How many steps sampling may run ahead of training."""
+    workers: Literal["auto"] | Size = "auto"
+    """Ray actors that run agents, tools and rewards. `auto` is none for a run that is one process, and else one
+    for each 512 episodes of a step, as far as the cluster has 8 cores for each."""
     agent: Function | None = None
     """`single_turn`, `tools`, or `file.py:function`. By default `tools` if there are any. A row's
     `agent_name` column can choose between the two built-in ones."""

@@ -391,3 +391,7 @@ class Config(RunConfig):
     @property
     def has_critic(self) -> bool:
         return self.algorithm.advantage == "gae"
+
+    @property
+    def has_greedy_baseline(self) -> bool:
+        return self.algorithm.advantage == "remax"

@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy
 import transformers
 from PIL import Image
 from torch import Tensor
 
-from archspan.batch.episode import Prompt
+from archspan.batch.episode import Prompt, common_length
 from archspan.chat import Messages, Rendered, Renderer, Turn
 from archspan.chat.grammar import TAG
 from archspan.chat.messages import text_of
@@ -62,11 +64,10 @@ class Encoder:
         self.special = tuple(
             token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special
         )
-        self._unspoken = {
-            token_id
-            for token_id, token in self.tokenizer.added_tokens_decoder.items()
-            if token.special and token.content not in REASONING_TAGS
-        }
+        self._is_unspoken = numpy.zeros(self.vocab_size, dtype=bool)
+        for token_id, token in self.tokenizer.added_tokens_decoder.items():
+            if token.special and token.content not in REASONING_TAGS and token_id < self.vocab_size:
+                self._is_unspoken[token_id] = True
         self._image_tokens: dict[tuple[int, int], int] = {}
 
     def _single_id(self, text: str) -> int | None:
@@ -153,9 +154,28 @@ class Encoder:
             return ids[len(tag_ids) :]
         return self.tokenize([text])[0]
 
-    def spoken(self, ids: Sequence[int]) -> str:
+    def rewritten(self, prompt: Prompt, messages: Messages) -> Prompt:
+        """A prompt for another chat on the same row. It keeps all of the row's images in their places, or none."""
+        defused = [
+            message
+            if message["role"] == "assistant" or message in prompt.messages
+            else message | {"content": self.defused(text_of(message))}
+            for message in messages
+        ]
+        text = self.chat.prompt(defused, prompt.template_kwargs).text
+        ids = numpy.array(self.tokenize([text])[0], dtype=numpy.int32)
+        if self.processor is None or str(self.processor.image_token) not in text:
+            return Prompt(ids, {}, prompt.row, messages, prompt.task, prompt.template_kwargs)
+        mark = self.tokenizer.convert_tokens_to_ids(str(self.processor.image_token))
+        shared = common_length(ids, prompt.unexpanded)
+        if mark in ids[shared:] or mark in prompt.unexpanded[shared:]:
+            raise ValueError("A chat with images must start as the row's does, up to its last image.")
+        expanded = numpy.concatenate([prompt.ids[: shared + prompt.added_by_images], ids[shared:]])
+        return replace(prompt, ids=expanded, messages=messages, unexpanded=ids[:shared])
+
+    def spoken(self, ids: numpy.ndarray) -> str:
         """Sampled ids as text, without any special tokens but those around reasoning."""
-        return self.decode([token for token in ids if token not in self._unspoken], special=True)
+        return self.decode(ids[~self._is_unspoken[ids]], special=True)
 
     def defused(self, text: str) -> str:
         """The text with a zero-width space inside each special token, which makes it plain text."""
@@ -191,7 +211,7 @@ class Encoder:
             )
         return encoded
 
-    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+    def decode(self, ids: Sequence[int] | numpy.ndarray, special: bool = False) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not special)
 
     def with_images(self, text: str, pictures: list[Image.Image]) -> tuple[list[int], dict[str, Tensor]]:

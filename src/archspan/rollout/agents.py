@@ -3,13 +3,14 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any
 
+from archspan.chat.messages import Options
 from archspan.config.rollout import RolloutConfig
 from archspan.errors import UserError, suggest
 from archspan.files import find_function
 from archspan.rollout.conversation import Conversation
 from archspan.rollout.tools import Toolbox
+from archspan.types import JsonObject
 
 Agent = Callable[[Conversation], Awaitable[None]]
 
@@ -31,7 +32,7 @@ class Agents:
         if name == "tools" and not config.tools:
             raise UserError("rollout.agent is `tools`, but rollout.tools names none.")
 
-    def of(self, task: dict[str, Any]) -> Agent:
+    def of(self, task: JsonObject) -> Agent:
         name = task["extra_info"].get("agent_name")
         if not name or self.default not in self.builtin.values():
             return self.default
@@ -50,7 +51,7 @@ class Agents:
         """Whether the model may be answered, which takes a template whose turns are understood."""
         return self.default is not single_turn or bool(self.toolbox.schemas)
 
-    def template_kwargs(self, task: dict[str, Any]) -> dict[str, Any]:
+    def template_kwargs(self, task: JsonObject) -> Options:
         shows_tools = self.of(task) is not single_turn and self.toolbox.schemas
         return {"tools": self.toolbox.schemas} if shows_tools else {}
 
@@ -61,8 +62,7 @@ class Agents:
             calls = reply.tool_calls
             if not calls or reply.finish_reason != "stop":
                 return
-            if not conversation.is_open:  # nobody would read the results
-                conversation.observe([])  # which records why the episode ends
+            if conversation.ends_here():  # nobody would read the results
                 return
             results = await asyncio.gather(
                 *(self.toolbox.run(call, conversation.task, index) for index, call in enumerate(calls))

@@ -1,23 +1,22 @@
-"""What samples the responses. Agents call it from the event loop; the rest is called from the main thread."""
+"""The controller's side of what samples the responses. Requests do not pass through it."""
 
-import asyncio
-import queue
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from archspan.rollout.request import Completion, Request
 
+SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.001, 0.05
+
+
+def pause_since(started: float) -> None:
+    """Between two looks at something that has been awaited since then. The longer that is, the less hurry."""
+    time.sleep(min(max((time.monotonic() - started) / 50, SHORTEST_PAUSE_S), LONGEST_PAUSE_S))
+
 
 class Backend(Protocol):
-    async def generate(self, request: Request) -> Completion: ...
-
-    @property
-    def busy(self) -> bool:
-        """Whether any request is waiting for its answer."""
-
-    def work(self) -> Iterator[None]:
-        """Do what needs the main thread, yielding often."""
+    def work(self, is_done: Callable[[], bool]) -> Iterator[bool]:
+        """Keep the samplers going until `is_done`. Yields often, and says whether they were sampling."""
 
     def probe(self, requests: Sequence[Request]) -> list[Completion]:
         """Sample now, ahead of all that is waiting, so that the answers come from the current weights."""
@@ -35,39 +34,26 @@ class Backend(Protocol):
 
 
 class Ranks(Protocol):
-    """What a back end needs of the trainer's ranks."""
+    """What the built-in back end needs of the trainer's ranks."""
 
-    def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]: ...
+    def sample(self, is_done: Callable[[], bool]) -> Iterator[bool]: ...
+
+    def probe(self, requests: Sequence[Request]) -> list[Completion]: ...
 
     def refresh_sampler(self) -> None: ...
 
 
 class Builtin:
-    """The trainer's own ranks sample, whenever the main thread is waiting for episodes."""
+    """The trainer's own ranks sample, whenever the controller is waiting for episodes."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.waiting: queue.SimpleQueue[tuple[Request, Future[Completion]]] = queue.SimpleQueue()
 
-    async def generate(self, request: Request) -> Completion:
-        answer: Future[Completion] = Future()
-        answer.set_running_or_notify_cancel()
-        self.waiting.put((request, answer))
-        return await asyncio.wrap_future(answer)
-
-    @property
-    def busy(self) -> bool:
-        return not self.waiting.empty()
-
-    def work(self) -> Iterator[None]:
-        if taken := [self.waiting.get() for _ in range(self.waiting.qsize())]:
-            for ended in self.ranks.generate([request for request, _ in taken]):
-                for index, completion in ended:
-                    taken[index][1].set_result(completion)
-                yield
+    def work(self, is_done: Callable[[], bool]) -> Iterator[bool]:
+        return self.ranks.sample(is_done)
 
     def probe(self, requests: Sequence[Request]) -> list[Completion]:
-        return [completion for ended in self.ranks.generate(requests) for _, completion in ended]
+        return self.ranks.probe(requests)
 
     def make_room(self) -> None:
         pass

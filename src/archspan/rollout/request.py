@@ -1,7 +1,7 @@
 """Tokens in, tokens out: what every back end is asked for, and what it answers."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy
 
@@ -24,6 +24,7 @@ class Request:
     min_new_tokens: int = 0
     seed: tuple[int, ...] = (0,)  # the episode's own, so that no result depends on the rank or the batch
     group: tuple[int, ...] = ()  # requests with the same one start alike
+    sampler: int = 0  # which of the built-in samplers answers it
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,3 +33,9 @@ class Completion:
     # At the temperature, and before top-k, top-p or any ban: as the trainer scores.
     logprobs: ArrayField[numpy.float32] = ArrayField(numpy.float32)
     finish_reason: Literal["stop", "length"] = "stop"
+
+
+class Generator(Protocol):
+    """An agent's way to the model."""
+
+    async def generate(self, request: Request) -> Completion: ...

@@ -1,50 +1,64 @@
-"""Waits for scored episodes, for training and validation alike."""
+"""Has rows played by the rollout workers, and waits for their scores. For training and validation alike."""
 
+import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import batched
 from typing import Self
 
-from archspan.batch.episode import Episode, Prompt
+from archspan.algorithms.measures import last_value
+from archspan.batch.summary import Summary, scored
+from archspan.engine.protocol import Head
 from archspan.errors import RunError, UserError
 from archspan.rollout.backend import Backend, Builtin
-from archspan.rollout.request import Completion, Request, Sampling
-from archspan.rollout.runner import Runner
-from archspan.rollout.servers.client import Client
+from archspan.rollout.request import Sampling
 from archspan.rollout.servers.fleet import Fleet
+from archspan.rollout.worker import GroupJob, RolloutWorker
 from archspan.trainer import console
 from archspan.trainer.job import RlJob
 from archspan.trainer.timer import Timer
 from archspan.workers.group import Workers
+from archspan.workers.passes import Pass
+from archspan.workers.roles import REWARD_MODEL
+from archspan.workers.rollout_hosts import Host, LocalHost, RayHost
+from archspan.workers.rollout_pool import RolloutPool
+from archspan.workers.rollout_setup import RolloutSetup, worker_count
 
 TRAINING, VALIDATION = 0, 1  # in a seed
 VALIDATION_EPISODES = 2048  # at a time
-POLL_S = 0.002
 
 
 @dataclass(frozen=True)
 class Pending:
-    future: Future[list[Episode]]
-    places: list[tuple[int, int]]  # each episode's group and sample
+    """Groups that are being played."""
+
+    indices: dict[int, int]  # of each ticket's row in its Dataset
     version: int
 
 
 class Collector:
     def __init__(self, job: RlJob, workers: Workers, version: int = 0) -> None:
         self.job, self.config, self.workers, self.version = job, job.config, workers, version
-        self.backend = _backend(job, workers)
-        self.runner = Runner(job.config.rollout, self.backend, job.encoder, job.agents, job.rewards)
+        self.tickets = itertools.count()
+        with ExitStack() as stack:
+            self.pool = _start_pool(job, workers)
+            stack.callback(self.pool.close)
+            self.backend = _start_backend(job, workers, self.pool)
+            stack.callback(self.backend.close)
+            self.stack = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.runner.events.close()
-        self.backend.close()
+        self.stack.close()
+
+    def load_weights(self, version: int) -> None:
+        self.backend.load_weights()
+        self.version = version
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -54,95 +68,108 @@ class Collector:
         self.workers.yield_to_servers()
         self.backend.resume()
 
-    def submit(self, prompts: dict[int, Prompt], purpose: int, temperatures: Sequence[float]) -> Pending:
-        """A group for each prompt, under its number, with one sample at each temperature."""
-        rollout, seed, stop_ids = self.config.rollout, self.config.trainer.seed, self.job.encoder.stop_ids
-        truncation = (
-            (rollout.top_k, rollout.top_p) if purpose == TRAINING else (rollout.val_top_k, rollout.val_top_p)
-        )
-        requests = {}
-        for temperature in dict.fromkeys(temperatures):  # the sampler batches neighbours that are alike
-            sampling = Sampling(temperature, *truncation, stop_ids)
-            for group, prompt in prompts.items():
-                for sample in (n for n, own in enumerate(temperatures) if own == temperature):
-                    seeds = (seed, purpose, group, prompt.row, sample)
-                    requests[group, sample] = Request(
-                        prompt,
-                        sampling,
-                        rollout.max_new_tokens,
-                        rollout.min_new_tokens,
-                        seeds,
-                        (purpose, group),
-                    )
-        return Pending(self.runner.submit(list(requests.values())), list(requests), self.version)
+    def submit(self, purpose: int, rows: dict[int, int], temperatures: Sequence[float]) -> Pending:
+        """`rows` has each group's index in the data, under its number. It gets a sample at each temperature."""
+        rollout, stop_ids = self.config.rollout, self.job.encoder.stop_ids
+        if purpose == TRAINING:
+            data, top_k, top_p = self.job.train, rollout.top_k, rollout.top_p
+        else:
+            data, top_k, top_p = self.job.val, rollout.val_top_k, rollout.val_top_p
+        samplings = tuple(Sampling(temperature, top_k, top_p, stop_ids) for temperature in temperatures)
+        jobs, indices = [], {}
+        for number, (group, index) in enumerate(rows.items()):
+            ticket, sampler = next(self.tickets), number % self.workers.samplers
+            record = data.portable_record(index)
+            jobs.append(
+                GroupJob(ticket, record, purpose, group, samplings, sampler, number % self.pool.count)
+            )
+            indices[ticket] = index
+        self.pool.submit(jobs)
+        return Pending(indices, self.version)
 
     def wait(
         self, pending: Pending, timer: Timer, on_idle: Callable[[], None] = lambda: None
-    ) -> list[Episode]:
+    ) -> list[Summary]:
         """The episodes, by group and sample. `on_idle` is called often, and may raise."""
-        checked = time.monotonic()
-        while True:
-            with timer("sample" if self.backend.busy else "reward"):
-                for _ in self.backend.work():
-                    on_idle()
-                if wait([pending.future], POLL_S).done:
-                    break
-                on_idle()
-                if time.monotonic() > checked + 1:
-                    self.runner.check_alive()
-                    checked = time.monotonic()
-        episodes = pending.future.result()
-        for episode, place in zip(episodes, pending.places, strict=True):
-            (episode.group, episode.sample), episode.version = place, pending.version
-        episodes.sort(key=lambda episode: (episode.group, episode.sample))
-        if self.job.reward_model:
+        finished, since = self.pool.finished, time.perf_counter()
+        for was_sampling in self.backend.work(is_done=lambda: pending.indices.keys() <= finished.keys()):
+            self.pool.poll()
+            on_idle()
+            now = time.perf_counter()
+            timer.add("sample" if was_sampling else "reward", now - since)
+            since = now
+        episodes = []
+        for ticket, index in pending.indices.items():
+            for episode in finished.pop(ticket):
+                episode.index, episode.version = index, pending.version
+                episodes.append(episode)
+        if REWARD_MODEL in self.workers.roles:
             with timer("reward_model"), self.paused():
-                self.job.reward_model.add_scores(episodes, self.workers)
-        self._check_failures(episodes)
+                self._add_model_scores(scored(episodes))
+        self.check_failures(episodes)
         return episodes
 
-    def _check_failures(self, episodes: list[Episode]) -> None:
+    def _add_model_scores(self, episodes: list[Summary]) -> None:
+        inputs = [episode.reward_model_input for episode in episodes if episode.reward_model_input]
+        request = Pass(Head("values", last_token_only=True), measure=last_value)
+        for episode, numbers in zip(
+            episodes, self.workers.forward(REWARD_MODEL, inputs, request), strict=True
+        ):
+            score = numbers["score"]
+            if episode.reward is not None and math.isfinite(score):
+                episode.reward += self.config.reward.model_weight * score
+                episode.reward_metrics["model"] = score
+            else:
+                episode.reward, episode.reward_error = None, f"The reward model's score is {score}."
+
+    def check_failures(self, episodes: list[Summary]) -> None:
         errors = Counter(episode.reward_error for episode in episodes if episode.reward is None)
         if errors.total() == len(episodes) or errors.total() > self.config.reward.max_failed * len(episodes):
             [(commonest, _)] = errors.most_common(1)
-            row = next(episode.prompt.row for episode in episodes if episode.reward_error == commonest)
+            row = next(episode.row for episode in episodes if episode.reward_error == commonest)
             raise RunError(
                 f"The reward failed for {errors.total()} of {len(episodes)} episodes. For row {row}:\n{commonest}"
             )
 
-    def validation(self) -> Iterator[list[Episode]]:
-        rollout, data = self.config.rollout, self.job.val
+    def validation(self) -> Iterator[list[Summary]]:
+        rollout, rows = self.config.rollout, len(self.job.val)
         temperatures = [rollout.val_temperature] * rollout.val_samples
-        rounds = -(-len(data) * rollout.val_samples // VALIDATION_EPISODES)
-        for indices in batched(range(len(data)), -(-len(data) // rounds)):
+        rounds = math.ceil(rows * rollout.val_samples / VALIDATION_EPISODES)
+        for indices in itertools.batched(range(rows), math.ceil(rows / rounds)):
             yield self.wait(
-                self.submit({n: data.prompt(n) for n in indices}, VALIDATION, temperatures), Timer()
+                self.submit(VALIDATION, {index: index for index in indices}, temperatures), Timer()
             )
 
 
-class _Servers(Fleet):
-    """With one client, in this process."""
+def _start_pool(job: RlJob, workers: Workers) -> RolloutPool:
+    config = job.config
 
-    def __init__(self, job: RlJob, workers: Workers) -> None:
-        self.client = Client(job.config.rollout.backend, job.banned_ids)
-        super().__init__(job.config, workers, self.client, job.longest_episode, job.banned_ids, console.note)
+    def start_here(index: int) -> Host:
+        return LocalHost(
+            RolloutWorker(config, job.encoder, job.user_code, job.banned_ids, job.reward_model_inputs)
+        )
 
-    async def generate(self, request: Request) -> Completion:
-        return await self.client.generate(request)
+    def start_actor(index: int) -> Host:
+        setup = RolloutSetup(
+            config, workers.user_files, job.encoder.processor is not None, job.banned_ids, index
+        )
+        return RayHost(setup.build)
 
-    @property
-    def busy(self) -> bool:
-        return self.client.waiting > 0
+    if workers.ray is None:
+        return RolloutPool(config, 1, start_here, workers.connect_sampler, console.note)
+    job.user_code.close()  # it was loaded to be checked, and each actor has its own
+    count = worker_count(config, workers.samplers, workers.ray.cores())
+    return RolloutPool(config, count, start_actor, workers.connect_sampler, console.note)
 
 
-def _backend(job: RlJob, workers: Workers) -> Backend:
+def _start_backend(job: RlJob, workers: Workers, pool: RolloutPool) -> Backend:
     rollout = job.config.rollout
-    if rollout.backend != "builtin":
-        if rollout.shares_gpus and rollout.max_staleness and workers.hardware[0].device != "cpu":
-            raise UserError(
-                "Servers that share the GPUs cannot sample ahead. Set rollout.servers.placement=separate."
-            )
-        return _Servers(job, workers)
-    backend = Builtin(workers)
-    backend.load_weights()
-    return backend
+    if rollout.backend == "builtin":
+        backend = Builtin(workers)
+        backend.load_weights()
+        return backend
+    if rollout.shares_gpus and rollout.max_staleness and workers.hardware[0].device != "cpu":
+        raise UserError(
+            "Servers that share the GPUs cannot sample ahead. Set rollout.servers.placement=separate."
+        )
+    return Fleet(job.config, workers, pool, job.longest_episode, job.banned_ids, console.note)

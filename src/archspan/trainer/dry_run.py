@@ -31,7 +31,7 @@ def describe_run(config: RunConfig) -> None:
 
 def _try_reward(job: RlJob, task: dict[str, object]) -> None:
     answer = str(task["ground_truth"] or "")
-    score = job.rewards.submit(task | {"solution_str": answer, "finish_reason": "stop"}).result()
+    score = job.user_code.rewards.submit(task | {"solution_str": answer, "finish_reason": "stop"}).result()
     if score.value is None:
         raise UserError(f"The reward failed on that row, for the response {answer!r:.80}:\n{score.error}")
     if job.config.reward.functions:

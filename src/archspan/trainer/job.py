@@ -1,9 +1,12 @@
 """All that can be loaded and checked before any worker starts: the reward, the models' files, the data."""
 
+import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -11,25 +14,32 @@ from archspan.algorithms.advantages import ESTIMATORS
 from archspan.algorithms.losses import LOSSES
 from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.layout import megatron_settings
+from archspan.chat.messages import Options
 from archspan.config.schema import Config, RunConfig, SftConfig
 from archspan.data.dataset import Dataset
 from archspan.data.encoder import Encoder
 from archspan.data.order import rows_at
 from archspan.errors import UserError, some
 from archspan.files import find_function, import_file
-from archspan.rewards.pool import RewardPool
-from archspan.rollout.agents import Agents
+from archspan.rollout.user_code import UserCode
 from archspan.trainer import console
 from archspan.trainer.identity import meaning_of
-from archspan.trainer.reward_model import RewardModel
+from archspan.types import JsonObject
 from archspan.workers.memory import MemoryPlanner
 from archspan.workers.roles import ACTOR, CRITIC, REFERENCE, REWARD_MODEL, roles_of
+from archspan.workers.rollout_setup import reward_model_inputs
 
 MAX_LOGIT_BIASES = 1024  # in one request to a server, which may refuse more
 
 
 class Job:
-    def __init__(self, config: RunConfig, training: bool = True, **dataset_options: Any) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        training: bool = True,
+        needs_answer: bool = False,
+        template_kwargs: Callable[[JsonObject], Options] = lambda task: {},
+    ) -> None:
         self.config = config
         for path in config.model.families:
             import_file(Path(path))
@@ -46,15 +56,19 @@ class Job:
             self.encoder.templater.chat_template, config.data.template_kwargs, self.encoder.stop_ids
         )
         self.roles[ACTOR] = replace(self.roles[ACTOR], spare_ids=self._spare_ids(), chat_defaults=chat)
-        options: dict[str, Any] = {"whole_chats": isinstance(config, SftConfig)} | dataset_options
-        self.train = Dataset(config.data.train if training else [], "train", self.encoder, **options)
-        self.val = Dataset(config.data.val, "test", self.encoder, **options)
-        trainer = config.trainer
-        self.steps = (
-            -(-trainer.epochs * len(self.train) // trainer.prompts_per_step)
-            if trainer.epochs
-            else trainer.steps
+        read = partial(
+            Dataset,
+            encoder=self.encoder,
+            whole_chats=isinstance(config, SftConfig),
+            needs_answer=needs_answer,
+            template_kwargs=template_kwargs,
         )
+        self.train = read(config.data.train if training else [], "train")
+        self.val = read(config.data.val, "test")
+        trainer = config.trainer
+        self.steps = trainer.steps
+        if trainer.epochs:
+            self.steps = math.ceil(trainer.epochs * len(self.train) / trainer.prompts_per_step)
         new_tokens = config.rollout.max_new_tokens if isinstance(config, Config) else 0
         self.longest_row = max(self.train.longest, self.val.longest)
         self.longest_episode = self.longest_row + new_tokens
@@ -152,10 +166,24 @@ class Job:
             position, trainer.prompts_per_step, len(self.train), trainer.seed, self.config.data.shuffle
         )
 
-    def memory_planner(self, earlier: dict[str, Any] | None = None) -> MemoryPlanner:
+    def validates_at(self, step: int) -> bool:
+        trainer = self.config.trainer
+        if not len(self.val) or not trainer.val_every:
+            return False
+        if step == 0:
+            return trainer.val_at_start
+        return step % trainer.val_every == 0 or step == self.steps
+
+    def saves_at(self, step: int, best_step: int | None) -> bool:
+        trainer = self.config.trainer
+        if step == self.steps or (trainer.keep_best and step == best_step):
+            return True
+        return trainer.save_every > 0 and step % trainer.save_every == 0
+
+    def memory_planner(self, earlier: JsonObject | None = None) -> MemoryPlanner:
         return MemoryPlanner(self.config, self.roles, self.bridges, self.longest_row, earlier)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> JsonObject:
         """What must not change in the course of a run, by the name that a user knows it under."""
         config = self.config
         return {
@@ -173,7 +201,7 @@ class Job:
             "trainer.seed": config.trainer.seed,
         }
 
-    def _model_config(self, role: str) -> dict[str, Any]:
+    def _model_config(self, role: str) -> JsonObject:
         return meaning_of(self.bridges[role].architecture.config.to_dict())
 
     def __enter__(self) -> Self:
@@ -190,15 +218,12 @@ class RlJob(Job):
         find_function(config.algorithm.advantage, ESTIMATORS, "algorithm.advantage", "advantage")
         find_function(config.algorithm.loss, LOSSES, "algorithm.loss", "loss")
         with ExitStack() as stack:
-            self.rewards = stack.enter_context(RewardPool(config.reward))
-            self.agents = Agents(config.rollout)
-            stack.callback(self.agents.toolbox.close)
-            needs_answer = "ground_truth" in self.rewards.required
-            super().__init__(
-                config, training, needs_answer=needs_answer, template_kwargs=self.agents.template_kwargs
-            )
+            self.user_code = UserCode(config)
+            stack.callback(self.user_code.close)
+            needs_answer = "ground_truth" in self.user_code.rewards.required
+            super().__init__(config, training, needs_answer, self.user_code.agents.template_kwargs)
             self._check_models()
-            self.processes = stack.pop_all()
+            stack.pop_all()
 
     def _check_vocabulary(self, name: str) -> None:
         with self.bridges[name].source.tokenizer_folder() as folder:
@@ -211,9 +236,7 @@ class RlJob(Job):
 
     def _check_models(self) -> None:
         bridges, encoder = self.bridges, self.encoder
-        self.reward_model = (
-            RewardModel(bridges[REWARD_MODEL], self.config) if REWARD_MODEL in bridges else None
-        )
+        self.reward_model_inputs = reward_model_inputs(self.config)
         for name, role in self.roles.items():
             if name not in (ACTOR, REWARD_MODEL) and role.path != self.config.model.path:
                 self._check_vocabulary(name)
@@ -223,8 +246,9 @@ class RlJob(Job):
             raise UserError(
                 "rollout.cuda_graphs needs a model without experts, and a RoPE that does not vary."
             )
-        tools = self.agents.toolbox.schemas
-        if self.agents.has_turns and encoder.templater.chat_template:
+        agents = self.user_code.agents
+        tools = agents.toolbox.schemas
+        if agents.has_turns and encoder.templater.chat_template:
             encoder.check_template(with_tools=bool(tools))
         if tools and not encoder.chat.template.shows_tools:
             console.note(
@@ -232,4 +256,4 @@ class RlJob(Job):
             )
 
     def __exit__(self, *_: object) -> None:
-        self.processes.close()
+        self.user_code.close()

@@ -1,27 +1,26 @@
 """Stops a run whose sampler and trainer give different log-probs on the same weights."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
-import torch
-from torch import Tensor
-
+from archspan.algorithms.measures import Divergences
 from archspan.batch.episode import Episode
+from archspan.batch.handles import Fetcher
+from archspan.batch.summary import Summary
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
 from archspan.errors import RunError
 from archspan.rollout.backend import Backend
 from archspan.rollout.request import Request, Sampling
+from archspan.trainer.job import RlJob
 from archspan.workers.group import Workers
+from archspan.workers.passes import Pass
 from archspan.workers.roles import ACTOR
 
 PROBE_SAMPLES = 4
 PROBE_TOKENS = 16
 
 
-def check_gap(gaps: Sequence[Tensor], step: int, config: Config) -> None:
+def check_gap(gap: float, step: int, config: Config) -> None:
     limit = config.trainer.max_logprob_gap
-    if gaps and not (gap := torch.cat(list(gaps)).mean().item()) <= limit:  # NaN fails too
+    if not gap <= limit:  # NaN fails too
         raise RunError(
             f"At step {step} the sampler's and the trainer's log-probs differ by {gap:.2f} a token on the same "
             f"weights (trainer.max_logprob_gap is {limit:g}), so the gradient would be wrong. This step was not "
@@ -30,22 +29,24 @@ def check_gap(gaps: Sequence[Tensor], step: int, config: Config) -> None:
         )
 
 
-def probe_gaps(
-    episode: Episode, backend: Backend, workers: Workers, config: Config, stop_ids: frozenset[int]
-) -> list[Tensor]:
-    """Sample the end of `episode` again, and score it. Stale episodes cannot tell a fault from their lag."""
-    kept = episode.response_ids[:-PROBE_TOKENS]
-    prompt = replace(episode.prompt, ids=episode.prompt.ids.tolist() + kept.tolist())
-    rollout = config.rollout
-    sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, stop_ids)
+def probe_sampler(summary: Summary, step: int, job: RlJob, backend: Backend, workers: Workers) -> None:
+    """Sample the end of an episode again, and score it. Stale episodes cannot tell a fault from their lag."""
+    episode = Fetcher()(summary.handle.with_columns([]))
+    first_sequence = episode.response_ids[: episode.branches[0].start if episode.branches else None]
+    prompt = job.train.prompt(summary.index).followed_by(first_sequence[:-PROBE_TOKENS])
+    rollout = job.config.rollout
+    sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, job.encoder.stop_ids)
     tokens = min(PROBE_TOKENS, rollout.max_new_tokens)
-    requests = [Request(prompt, sampling, tokens, seed=(episode.group, n)) for n in range(PROBE_SAMPLES)]
-    completions = backend.probe(requests)
-    if not completions:
-        return []
-    probes = [Episode(prompt, completion.ids) for completion in completions]
-    outputs = workers.forward(ACTOR, probes, Head(temperature=rollout.temperature))
-    return [
-        (output["logprobs"] - torch.tensor(completion.logprobs)).abs()
-        for output, completion in zip(outputs, completions, strict=True)
+    requests = [Request(prompt, sampling, tokens, seed=(summary.group, n)) for n in range(PROBE_SAMPLES)]
+    inputs = prompt.model_inputs()
+    probes = [
+        Episode(inputs, completion.ids, per_token={"rollout_logprobs": completion.logprobs})
+        for completion in backend.probe(requests)
     ]
+    if probes:
+        request = Pass(
+            Head(temperature=rollout.temperature), measure=Divergences(job.config.algorithm.kl_estimator)
+        )
+        measured = workers.forward(ACTOR, workers.store(probes), request)
+        total = sum(numbers["logprob_gap"] for numbers in measured)
+        check_gap(total / sum(len(probe.response_ids) for probe in probes), step, job.config)

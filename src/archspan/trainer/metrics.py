@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy
 from numpy.typing import ArrayLike
 
-from archspan.batch.episode import Episode, by_group
+from archspan.batch.summary import Summary, by_group, scored
 
 Metrics = dict[str, float]
 
@@ -21,32 +21,33 @@ def spread(name: str, values: ArrayLike) -> Metrics:
     }
 
 
-def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
-    scored = [episode for episode in episodes if episode.reward is not None]
+def episode_metrics(episodes: Sequence[Summary]) -> Metrics:
+    with_reward = scored(episodes)
     extras = defaultdict(list)
-    for episode in scored:
+    for episode in with_reward:
         for name, value in episode.reward_metrics.items():
             extras[name].append(value)
-    surprise = -sum(episode.per_token["rollout_logprobs"].sum().item() for episode in episodes)
+    distinct_rewards = [len({episode.reward for episode in group}) for group in by_group(with_reward)]
+    trained_tokens = sum(episode.size.trained_tokens for episode in episodes)
     return {
         **{f"reward/{name}/mean": fmean(values) for name, values in extras.items()},
-        **spread("reward", [episode.reward or 0.0 for episode in scored]),
-        "reward/failed": len(episodes) - len(scored),
-        "reward/equal_groups": fmean(len({e.reward for e in group}) == 1 for group in by_group(scored)),
-        **spread("response/length", [len(episode.response_ids) for episode in episodes]),
+        **spread("reward", [episode.reward or 0.0 for episode in with_reward]),
+        "reward/failed": len(episodes) - len(with_reward),
+        "reward/equal_groups": fmean(count == 1 for count in distinct_rewards),
+        **spread("response/length", [episode.size.response_tokens for episode in episodes]),
         "response/cut_off": fmean(episode.finish_reason == "length" for episode in episodes),
         "response/turns": fmean(episode.turns for episode in episodes),
         "rollout/episodes": len(episodes),
-        "rollout/entropy": surprise / sum(int(episode.response_mask.sum()) for episode in episodes),
+        "rollout/entropy": sum(episode.surprise for episode in episodes) / trained_tokens,
     }
 
 
-def numbers_of(episode: Episode) -> Metrics | None:
+def numbers_of(episode: Summary) -> Metrics | None:
     """All that the reward gave, or None if it failed."""
     return None if episode.reward is None else episode.reward_metrics | {"reward": episode.reward}
 
 
-def lower_floors(floors: Metrics, episodes: Iterable[Episode]) -> None:
+def lower_floors(floors: Metrics, episodes: Iterable[Summary]) -> None:
     """A number's floor is the lowest value that the reward has given it, and at most 0."""
     for episode in episodes:
         for name, value in (numbers_of(episode) or {}).items():
@@ -63,11 +64,11 @@ class Scores:
         self._unsampled = {source: [[None] * samples] * count for source, count in overlong.items()}
         self._sampled: dict[str, list[list[Metrics | None]]] = defaultdict(list)
 
-    def add(self, episodes: Sequence[Episode]) -> None:
+    def add(self, episodes: Sequence[Summary]) -> None:
         self.failed += sum(episode.reward is None for episode in episodes)
         lower_floors(self.floors, episodes)
         for group in by_group(episodes):
-            self._sampled[str(group[0].prompt.task["data_source"])].append(list(map(numbers_of, group)))
+            self._sampled[group[0].data_source].append(list(map(numbers_of, group)))
 
     def _rows(self) -> dict[str, list[Sequence[Metrics | None]]]:
         return {
@@ -79,13 +80,11 @@ class Scores:
         """For each data source and each number that the reward gives, a list a row."""
         table = {}
         for source, rows in self._rows().items():
-            names = [name for row in rows for sample in row for name in sample or ()] or ["reward"]
+            samples = [sample for row in rows for sample in row if sample]
+            names = [name for sample in samples for name in sample] or ["reward"]
             at_floor = {name: self.floors.get(name, 0.0) for name in names}
             filled = [[sample or at_floor for sample in row] for row in rows]
-            table[source] = {
-                name: [values for row in filled if (values := [s[name] for s in row if name in s])]
-                for name in at_floor
-            }
+            table[source] = {name: _values_by_row(filled, name) for name in at_floor}
         return table
 
     def unscored_share(self) -> float:
@@ -103,3 +102,9 @@ class Scores:
             for source, named in table.items()
             for name, rows in named.items()
         }
+
+
+def _values_by_row(rows: list[list[Metrics]], name: str) -> list[list[float]]:
+    """Without the rows for which the reward never gave this number."""
+    values = [[sample[name] for sample in row if name in sample] for row in rows]
+    return [row for row in values if row]

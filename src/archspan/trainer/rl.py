@@ -2,27 +2,50 @@
 
 from pathlib import Path
 
+from archspan.batch.summary import token_count
 from archspan.config.schema import Config
 from archspan.trainer.algorithm import Algorithm
+from archspan.trainer.collector import Collector
 from archspan.trainer.job import RlJob
+from archspan.trainer.performance import Performance
+from archspan.trainer.recorder import MetricNames
 from archspan.trainer.rollout import Rollout
-from archspan.trainer.run import MetricNames, Run
-from archspan.workers.group import Workers
+from archspan.trainer.supervisor import Attempt, Supervisor
+from archspan.trainer.validation import validate
 
 
 def train(config: Config, more_metrics: MetricNames | None = None) -> Path:
     """Gives the folder of the final model."""
-    with RlJob(config) as job, Run(job, more_metrics) as run:
-        return run.supervise(lambda workers: _loop(job, run, workers))
+    with RlJob(config) as job, Supervisor(job, more_metrics) as supervisor:
+        return supervisor.run(lambda attempt: _loop(job, attempt))
 
 
-def _loop(job: RlJob, run: Run, workers: Workers) -> None:
-    algorithm = Algorithm(job.config, workers, run)
-    with Rollout(job, workers, run) as rollout:
-        for step in run.remaining_steps(rollout.validate, rollout.paused):
+def _loop(job: RlJob, attempt: Attempt) -> None:
+    workers, state, recorder, timer = attempt.workers, attempt.state, attempt.recorder, attempt.timer
+    performance = Performance(job, workers, timer)
+    with Collector(job, workers, version=state.step) as collector, recorder.using(collector.pool):
+        rollout = Rollout(collector, state.progress, timer, on_idle=attempt.check)
+        algorithm = Algorithm(job, workers, state.progress, timer)
+        if state.step == 0 and job.validates_at(0):
+            recorder.add_metrics(0, validate(0, collector, state, recorder))
+
+        for step in attempt.remaining_steps():
+            performance.start(step)
             episodes, metrics = rollout.collect(step)
-            metrics |= algorithm.prepare(episodes)
+            collector.backend.make_room()  # servers that share the GPUs sleep
+            metrics |= algorithm.prepare(episodes, step)
+            state.begin_update()
             metrics |= algorithm.update(episodes, step)
-            with run.keeping(step, episodes, metrics):
-                rollout.load_weights(version=step)
-            run.record(step, episodes, metrics)
+            recorder.add_rollouts(step, episodes)
+            try:
+                with timer("sync"):
+                    collector.load_weights(version=step)  # and they wake
+                metrics |= performance.stop(step, token_count(episodes))
+                if job.validates_at(step):
+                    metrics |= validate(step, collector, state, recorder)
+            finally:  # the step is whole, so after an error it is saved on the way out
+                state.finish_step(step)
+                recorder.add_metrics(step, metrics)
+            if job.saves_at(step, state.progress.best_step):
+                with collector.paused():
+                    attempt.start_save()

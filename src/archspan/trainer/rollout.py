@@ -1,139 +1,111 @@
 """Gives each step its episodes. Sampling runs `max_staleness` batches ahead; with none, it is synchronous."""
 
 from collections import deque
+from collections.abc import Callable
 
-from archspan.batch.episode import Episode, by_group
+from archspan.batch.summary import Summary, by_group, scored
 from archspan.errors import UserError, suggest
 from archspan.trainer import console
 from archspan.trainer.collector import TRAINING, Collector, Pending
-from archspan.trainer.job import RlJob
-from archspan.trainer.logprob_guard import check_gap, probe_gaps
-from archspan.trainer.metrics import Metrics, Scores, episode_metrics, lower_floors
-from archspan.trainer.run import Run
-from archspan.workers.group import Workers
+from archspan.trainer.logprob_guard import probe_sampler
+from archspan.trainer.metrics import Metrics, episode_metrics, lower_floors
+from archspan.trainer.state import Progress
+from archspan.trainer.timer import Timer
 
 
-class Rollout(Collector):
-    def __init__(self, job: RlJob, workers: Workers, run: Run) -> None:
-        super().__init__(job, workers, run.progress.step)
-        self.run = run
+class Rollout:
+    def __init__(
+        self, collector: Collector, progress: Progress, timer: Timer, on_idle: Callable[[], None]
+    ) -> None:
+        """`on_idle` is called often while episodes are awaited, and may raise."""
+        self.collector, self.job, self.config = collector, collector.job, collector.config
+        self.progress, self.timer, self.on_idle = progress, timer, on_idle
         # Only batches that were trained on count as consumed, so a resumed run samples the others again.
         self.in_flight: deque[Pending] = deque()
-        self.reported_failure = False
-        self.longest: Episode | None = None  # of the last step
+        self.has_reported_failure = False
+        self.longest: Summary | None = None  # of the last step
 
-    def collect(self, step: int) -> tuple[list[Episode], Metrics]:
-        if self.in_flight:  # this step's batch was begun under older weights
-            self._probe_sampler(step)
+    def collect(self, step: int) -> tuple[list[Summary], Metrics]:
+        if self.in_flight and self.longest:  # this step's batch was begun under older weights
+            with self.timer("probe"):
+                probe_sampler(self.longest, step, self.job, self.collector.backend, self.collector.workers)
         algorithm, wanted = self.config.algorithm, self.config.trainer.prompts_per_step
-        groups: list[list[Episode]] = []
-        sampled = []
-        for _ in range(algorithm.max_sampling_rounds if algorithm.dynamic_sampling else 1):
-            sampled.append(self._next_batch(step))
-            groups += filter(self._is_kept, by_group(sampled[-1]))
-            if len(groups) >= wanted:
-                break
-        self.backend.make_room()
-        episodes = [episode for group in groups[:wanted] for episode in group] or sampled[-1]
-        metrics = episode_metrics([episode for batch in sampled for episode in batch])
-        metrics["rollout/staleness"] = max(self.version - episode.version for episode in episodes)
+        batches: list[list[Summary]] = []
+        kept: list[list[Summary]] = []
+        rounds = algorithm.max_sampling_rounds if algorithm.dynamic_sampling else 1
+        while len(kept) < wanted and len(batches) < rounds:
+            batches.append(self._next_batch(step))
+            kept += filter(self._is_kept, by_group(batches[-1]))
+        episodes = [episode for group in kept[:wanted] for episode in group] or batches[-1]
+        metrics = episode_metrics([episode for batch in batches for episode in batch])
+        metrics["rollout/staleness"] = max(self.collector.version - episode.version for episode in episodes)
         if algorithm.dynamic_sampling:
-            metrics |= {"rollout/rounds": len(sampled), "rollout/kept_groups": min(len(groups), wanted)}
-        self.longest = max(episodes, key=lambda episode: len(episode.prompt.ids) + len(episode.response_ids))
+            metrics |= {"rollout/rounds": len(batches), "rollout/kept_groups": min(len(kept), wanted)}
+        self.longest = max(episodes, key=lambda episode: episode.size.longest_sequence)
         return episodes, metrics
 
-    def _probe_sampler(self, step: int) -> None:
-        assert self.longest is not None
-        with self.run.timer("probe"):
-            gaps = probe_gaps(
-                self.longest, self.backend, self.workers, self.config, self.job.encoder.stop_ids
-            )
-        check_gap(gaps, step, self.config)
-
-    def _next_batch(self, step: int) -> list[Episode]:
-        run, rollout, count = self.run, self.config.rollout, self.config.trainer.prompts_per_step
-        needs_greedy = self.config.algorithm.advantage == "remax"
-        temperatures = [rollout.temperature] * rollout.samples_per_prompt + [0.0] * needs_greedy
-        with run.timer("data"):
-            while len(self.in_flight) <= min(rollout.max_staleness, self.job.steps - step):
-                first = run.progress.position + count * len(self.in_flight)
-                prompts = {
-                    first + n: self.job.train.prompt(index) for n, index in enumerate(self.job.rows_at(first))
-                }
-                self.in_flight.append(self.submit(prompts, TRAINING, temperatures))
-        episodes = self.wait(self.in_flight.popleft(), run.timer, run.signals.raise_if_received)
-        run.progress.position += count
+    def _next_batch(self, step: int) -> list[Summary]:
+        with self.timer("data"):
+            while len(self.in_flight) <= min(self.config.rollout.max_staleness, self.job.steps - step):
+                self.in_flight.append(self._submit_next())
+        episodes = self.collector.wait(self.in_flight.popleft(), self.timer, self.on_idle)
+        self.progress.position += self.config.trainer.prompts_per_step
         self._report_first_failure(episodes)
-        lower_floors(run.progress.floors, episodes)
+        lower_floors(self.progress.floors, episodes)
         for episode in episodes:
             self._penalise_length(episode)
-        if needs_greedy:
-            self._check_failures(episodes := _with_greedy_baselines(episodes))
+        if self.config.has_greedy_baseline:
+            episodes = _with_greedy_baselines(episodes)
+            self.collector.check_failures(episodes)
         return episodes
 
-    def _report_first_failure(self, episodes: list[Episode]) -> None:
+    def _submit_next(self) -> Pending:
+        """A group's number is its row's place in the run."""
+        rollout = self.config.rollout
+        temperatures = [rollout.temperature] * rollout.samples_per_prompt
+        if self.config.has_greedy_baseline:
+            temperatures.append(0.0)
+        first = self.progress.position + self.config.trainer.prompts_per_step * len(self.in_flight)
+        rows = dict(enumerate(self.job.rows_at(first), start=first))
+        return self.collector.submit(TRAINING, rows, temperatures)
+
+    def _report_first_failure(self, episodes: list[Summary]) -> None:
         failed = next((episode for episode in episodes if episode.reward is None), None)
-        if failed and not self.reported_failure:
-            self.reported_failure = True
+        if failed and not self.has_reported_failure:
+            self.has_reported_failure = True
             console.note(
-                f"The reward failed for row {failed.prompt.row}. Such episodes are left out, and counted in "
+                f"The reward failed for row {failed.row}. Such episodes are left out, and counted in "
                 f"reward/failed.\n{failed.reward_error}"
             )
 
-    def _penalise_length(self, episode: Episode) -> None:
+    def _penalise_length(self, episode: Summary) -> None:
         """DAPO's soft limit (Yu et al. 2025)."""
         algorithm = self.config.algorithm
         if algorithm.overlong_buffer and episode.reward is not None:
-            excess = len(episode.response_ids) - (
-                self.config.rollout.max_new_tokens - algorithm.overlong_buffer
-            )
-            penalty = algorithm.overlong_penalty * max(0, excess) / algorithm.overlong_buffer
+            soft_limit = self.config.rollout.max_new_tokens - algorithm.overlong_buffer
+            excess = max(0, episode.size.response_tokens - soft_limit)
             episode.reward_metrics.setdefault("score", episode.reward)
-            episode.reward -= penalty
+            episode.reward -= algorithm.overlong_penalty * excess / algorithm.overlong_buffer
 
-    def _is_kept(self, group: list[Episode]) -> bool:
+    def _is_kept(self, group: list[Summary]) -> bool:
         key = self.config.algorithm.dynamic_sampling
         if key is None:
             return True
-        values = [{"score": e.reward} | e.reward_metrics for e in group if e.reward is not None]
+        values = [{"score": episode.reward} | episode.reward_metrics for episode in scored(group)]
         if lacking := [numbers for numbers in values if key not in numbers]:
             raise UserError(
                 f"algorithm.dynamic_sampling: the reward gives no {key}. {suggest(key, lacking[0])}"
             )
         return len({numbers[key] for numbers in values}) > 1
 
-    def load_weights(self, version: int) -> None:
-        with self.run.timer("sync"):
-            self.backend.load_weights()
-        self.version = version
 
-    def validate(self, step: int) -> Metrics:
-        scores = Scores(
-            self.config.rollout.val_samples, self.job.val.overlong_by_source, self.run.progress.floors
-        )
-        with self.run.folder.episode_file("validation", step) as write:
-            for episodes in self.validation():
-                scores.add(episodes)
-                write(episodes)
-        self._rescore_best(step, scores)
-        return scores.metrics()
-
-    def _rescore_best(self, step: int, scores: Scores) -> None:
-        """The best validation so far and this one are compared with their unscored samples at the same floor."""
-        progress, floor = self.run.progress, scores.floors["reward"]
-        best = str(progress.best_step)
-        shares = {str(step): scores.unscored_share()}
-        if progress.best_score is not None and best in progress.unscored_shares:
-            shares[best] = progress.unscored_shares[best]
-            progress.best_score += shares[best] * (floor - progress.best_score_floor)
-        progress.unscored_shares, progress.best_score_floor = shares, floor
-
-
-def _with_greedy_baselines(episodes: list[Episode]) -> list[Episode]:
+def _with_greedy_baselines(episodes: list[Summary]) -> list[Summary]:
     """Each group's last episode is its greedy one, which is not trained on."""
+    kept = []
     for *sampled, greedy in by_group(episodes):
         for episode in sampled:
             episode.greedy_reward = greedy.reward
             if greedy.reward is None:
                 episode.reward, episode.reward_error = None, greedy.reward_error
-    return [episode for group in by_group(episodes) for episode in group[:-1]]
+        kept += sampled
+    return kept

@@ -7,18 +7,13 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from archspan.batch.episode import Episode
 from archspan.bridge.folder import read_json
-from archspan.data.encoder import Encoder
 from archspan.errors import UserError, some
 from archspan.files import PARTIAL, sync, write_text
 from archspan.trainer import console
-from archspan.trainer.episode_records import as_records
 from archspan.trainer.identity import differences
 from archspan.trainer.run_files import (
     CONFIG,
@@ -27,10 +22,10 @@ from archspan.trainer.run_files import (
     RUN_FILE,
     TOKENIZER,
     read_metrics,
-    step_name,
     step_of,
     step_of_line,
 )
+from archspan.types import HfTokenizer, JsonObject, JsonValue
 
 FORMAT = 1
 EPISODE_FOLDERS = ("rollouts", "validation")
@@ -38,8 +33,8 @@ OURS = (CONFIG, METRICS, TOKENIZER, "checkpoints", "model", "adapter", "images",
 
 
 class RunFolder:
-    def __init__(self, path: Path, encoder: Encoder) -> None:
-        self.path, self.encoder = path, encoder
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._remembering = threading.Lock()
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -52,7 +47,7 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"trainer.output_dir: {path} cannot be written: {error.strerror}.") from None
 
-    def claim(self, identity: dict[str, Any]) -> None:
+    def claim(self, identity: JsonObject, tokenizer: HfTokenizer) -> None:
         """Refuse a folder that holds another run, or somebody else's files under our names."""
         path = self.path
         if not (path / RUN_FILE).exists():
@@ -61,7 +56,7 @@ class RunFolder:
                     f"{path} is not a run folder, and a run would overwrite its {some(foreign)}. "
                     "Choose another trainer.output_dir."
                 )
-            self.state: dict[str, Any] = {
+            self.state: JsonObject = {
                 "format": FORMAT,
                 "id": uuid.uuid4().hex,
                 "damaged": [],
@@ -81,12 +76,15 @@ class RunFolder:
                     "trainer.output_dir; model.path can name one of its checkpoints to go on from."
                 )
         self.remember(identity=identity)
-        if self.encoder.tokenizer.is_fast:  # so that a report can show tokens wherever the model is
-            write_text(path / TOKENIZER, self.encoder.tokenizer.backend_tokenizer.to_str())
+        if tokenizer.is_fast:  # so that a report can show tokens wherever the model is
+            write_text(path / TOKENIZER, tokenizer.backend_tokenizer.to_str())
         for leftover in (*path.glob(f".*{PARTIAL}"), *path.glob(f"*/.*{PARTIAL}")):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
 
-    def remember(self, **values: Any) -> None:
+    def remember(self, **values: JsonValue) -> None:
         """From any thread. `state` is replaced, never changed, so that a reader needs no lock."""
         with self._remembering:
             self.state = self.state | values
@@ -131,18 +129,6 @@ class RunFolder:
             file.write(json.dumps(values) + "\n")
             file.flush()
             os.fsync(file.fileno())
-
-    @contextmanager
-    def episode_file(self, kind: str, step: int) -> Iterator[Callable[[Sequence[Episode]], None]]:
-        path = self.path / kind / f"{step_name(step)}.jsonl"
-        path.parent.mkdir(exist_ok=True)
-        draft = path.with_name(f".{path.name}{PARTIAL}")
-        with draft.open("w") as file:
-            yield lambda episodes: file.writelines(
-                json.dumps(r) + "\n" for r in as_records(episodes, self.encoder, self.path)
-            )
-        sync(draft)
-        draft.replace(path)
 
     def close(self) -> None:
         self.lock.close()

@@ -1,18 +1,21 @@
 """The supervised loop: the loss is on the assistant's turns."""
 
+import time
 from itertools import batched
 from pathlib import Path
 
-import torch
-
+from archspan.algorithms.measures import log_likelihood
 from archspan.algorithms.objectives import likelihood_objective
 from archspan.config.schema import SftConfig
 from archspan.engine.protocol import Head
 from archspan.trainer.job import Job
 from archspan.trainer.metrics import Metrics
-from archspan.trainer.run import Run
+from archspan.trainer.performance import Performance
+from archspan.trainer.state import TrainState
+from archspan.trainer.supervisor import Attempt, Supervisor
 from archspan.trainer.updates import Updates
 from archspan.workers.group import Workers
+from archspan.workers.passes import Pass
 from archspan.workers.roles import ACTOR
 
 VALIDATION_BATCH = 256
@@ -20,26 +23,47 @@ VALIDATION_BATCH = 256
 
 def fine_tune(config: SftConfig) -> Path:
     """Gives the folder of the final model."""
-    with Job(config) as job, Run(job) as run:
-        return run.supervise(lambda workers: _loop(job, run, workers))
+    with Job(config) as job, Supervisor(job) as supervisor:
+        return supervisor.run(lambda attempt: _loop(job, attempt))
 
 
-def _loop(job: Job, run: Run, workers: Workers) -> None:
-    count = job.config.trainer.prompts_per_step
-    for step in run.remaining_steps(lambda step: _validate(job, workers)):
-        with run.timer("data"):
-            episodes = [job.train.chat(index) for index in job.rows_at(run.progress.position)]
-        run.progress.position += count
-        updates = Updates(ACTOR, job.config.optim, workers, run, step)
-        updates.apply(episodes, episodes, Head(), likelihood_objective)
-        run.record(step, episodes, updates.metrics())
+def _loop(job: Job, attempt: Attempt) -> None:
+    workers, state, recorder, timer = attempt.workers, attempt.state, attempt.recorder, attempt.timer
+    performance = Performance(job, workers, timer)
+    if state.step == 0 and job.validates_at(0):
+        recorder.add_metrics(0, _validate(0, job, workers, state))
+
+    for step in attempt.remaining_steps():
+        performance.start(step)
+        with timer("data"):
+            chats = workers.store([job.train.chat(index) for index in job.rows_at(state.progress.position)])
+        state.progress.position += len(chats)
+        state.begin_update()
+        updates = Updates(ACTOR, job.config.optim, job, workers, state.progress, step)
+        with timer("update"):
+            updates.apply(chats, chats, Pass(Head()), likelihood_objective)
+        metrics = updates.metrics()
+        try:
+            metrics |= performance.stop(step, sum(chat.size.longest_sequence for chat in chats))
+            if job.validates_at(step):
+                metrics |= _validate(step, job, workers, state)
+        finally:  # the step is whole, so after an error it is saved on the way out
+            state.finish_step(step)
+            recorder.add_metrics(step, metrics)
+        if job.saves_at(step, state.progress.best_step):
+            attempt.start_save()
 
 
-def _validate(job: Job, workers: Workers) -> Metrics:
-    total = tokens = 0.0
+def _validate(step: int, job: Job, workers: Workers, state: TrainState) -> Metrics:
+    started, total, tokens = time.perf_counter(), 0.0, 0
     for indices in batched(range(len(job.val)), VALIDATION_BATCH):
-        episodes = [job.val.chat(index) for index in indices]
-        for episode, output in zip(episodes, workers.forward(ACTOR, episodes, Head()), strict=True):
-            total -= float(output["logprobs"].double() @ torch.tensor(episode.response_mask).double())
-            tokens += int(episode.response_mask.sum())
-    return {"val/loss": total / tokens, "val/count": len(job.val)}
+        chats = workers.store([job.val.chat(index) for index in indices])
+        measured = workers.forward(ACTOR, chats, Pass(Head(), measure=log_likelihood))
+        total += sum(numbers["log_likelihood"] for numbers in measured)
+        tokens += sum(chat.size.trained_tokens for chat in chats)
+    state.note_score(step, total / tokens)
+    return {
+        "val/loss": -total / tokens,
+        "val/count": len(job.val),
+        "timing_s/validate": time.perf_counter() - started,
+    }

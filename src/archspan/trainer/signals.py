@@ -3,11 +3,12 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from types import FrameType
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
+
+Handler = Callable[[int, FrameType | None], object] | int | None
 
 
 class Interrupted(KeyboardInterrupt):
@@ -18,18 +19,19 @@ class Interrupted(KeyboardInterrupt):
 class Signals:
     def __init__(self) -> None:
         self.received = 0
+        self.handlers: dict[int, Handler] = {}  # those that were there before ours
 
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._handle) for number in STOPS if in_main_thread}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def defer(self) -> None:
+        """From now until `restore`, a signal is only noted."""
+        if threading.current_thread() is threading.main_thread():
+            for number in STOPS:
+                self.handlers[number] = signal.signal(number, self._handle)
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def restore(self) -> None:
+        while self.handlers:
+            signal.signal(*self.handlers.popitem())
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received and number == signal.SIGINT:  # a scheduler may repeat SIGTERM, and means no harm
             os._exit(128 + number)  # safe: every write is atomic, and our child processes end with us
         self.received = number

@@ -1,5 +1,7 @@
 """What a checkpoint holds of the controller."""
 
+import math
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 
@@ -15,6 +17,40 @@ class Progress:
     best_score: float | None = None
     floors: dict[str, float] = field(default_factory=dict)  # what validation counts an unscored sample as
     best_score_floor: float = 0.0  # the floor that best_score was worked out with
-    unscored_shares: dict[str, float] = field(
-        default_factory=dict
-    )  # of the best and last validation, by step
+    # Of the best and the last validation, by step.
+    unscored_shares: dict[str, float] = field(default_factory=dict)
+
+
+class TrainState:
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress  # it changes in the course of a step
+        self.finished = deepcopy(progress)  # as the last whole step left it, which is what a checkpoint gets
+        self.is_between_steps = True  # whether the weights are that step's too
+
+    @property
+    def step(self) -> int:
+        """The last whole one."""
+        return self.finished.step
+
+    def begin_update(self) -> None:
+        self.is_between_steps = False
+
+    def finish_step(self, step: int) -> None:
+        self.progress.step = step
+        self.finished = deepcopy(self.progress)
+        self.is_between_steps = True
+
+    def note_score(self, step: int, score: float) -> None:
+        """A validation's. Higher is better."""
+        best = self.progress.best_score
+        if step and math.isfinite(score) and (best is None or score > best):
+            self.progress.best_step, self.progress.best_score = step, score
+
+    def move_floor(self, step: int, floor: float, unscored_share: float) -> None:
+        """The best validation so far and this one are compared with their unscored samples at the same floor."""
+        progress, best = self.progress, str(self.progress.best_step)
+        shares = {str(step): unscored_share}
+        if progress.best_score is not None and best in progress.unscored_shares:
+            shares[best] = progress.unscored_shares[best]
+            progress.best_score += shares[best] * (floor - progress.best_score_floor)
+        progress.unscored_shares, progress.best_score_floor = shares, floor

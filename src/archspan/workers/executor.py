@@ -63,7 +63,7 @@ class Executor(Protocol):
 
     def run[T, R](self, calls: Sequence[Call[T, R]], collective: bool) -> list[R]: ...
 
-    def drain[T, R](self, call: Call[T, R | None]) -> Iterator[tuple[int, R]]: ...
+    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[R]: ...
 
 
 class Ranks[T]:
@@ -82,12 +82,18 @@ class Ranks[T]:
         return self.call_each([Call(method, *args, **kwargs)] * self.executor.size)
 
     def call_each[R](self, calls: Sequence[Call[T, R]], collective: bool = True) -> list[R]:
-        """One call for each rank. In a `collective` ranks wait for each other, so a failure breaks them all."""
+        """A call for each rank, from the first on. In a `collective` one rank's failure leaves the others stuck."""
         return self.executor.run(calls, collective)
 
-    def drain[R](self, method: Callable[[T], R | None]) -> Iterator[tuple[int, R]]:
-        """Call each rank at its own pace until it gives None. Yields ranks and their results."""
-        return self.executor.drain(Call(method))
+    def call_first[**P, R](
+        self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """On the first rank alone."""
+        return self.call_each([Call(method, *args, **kwargs)], collective=False)[0]
+
+    def repeat[R](self, method: Callable[[T], R], again: Callable[[R], bool]) -> Iterator[R]:
+        """Call each rank at its own pace, for as long as `again` says so of its last result."""
+        return self.executor.repeat(Call(method), again)
 
 
 class InProcess:
@@ -107,9 +113,12 @@ class InProcess:
     def run[T, R](self, calls: Sequence[Call[T, R]], collective: bool) -> list[R]:
         return [call.run(self.target) for call in calls]
 
-    def drain[T, R](self, call: Call[T, R | None]) -> Iterator[tuple[int, R]]:
-        while (result := call.run(self.target)) is not None:
-            yield 0, result
+    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[R]:
+        while True:
+            result = call.run(self.target)
+            yield result
+            if not again(result):
+                return
 
     def close(self) -> None:
         self.target = None

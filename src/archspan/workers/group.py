@@ -1,27 +1,36 @@
 """The controller's handle on all ranks. It divides the work among them and puts the results together."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
-from archspan.batch.episode import Episode, Prompt
+from archspan.algorithms.estimation import Advantages
+from archspan.algorithms.measures import Numbers
+from archspan.algorithms.stored import ScoredBatch
+from archspan.batch.episode import Episode
+from archspan.batch.handles import Handle, LocalRef, Put, Ref, add_column
 from archspan.batch.planning import CPU_FILL, plan
+from archspan.batch.size import Size
 from archspan.bridge import AutoBridge
 from archspan.config.schema import ClusterConfig, Config, RunConfig
-from archspan.engine.protocol import Head, Loss, Microbatches, Result, Tensors
+from archspan.engine.protocol import Loss
 from archspan.errors import UserError
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.servers.host import Host
+from archspan.workers import ray_store
 from archspan.workers.executor import Call
-from archspan.workers.flops import FlopCounter
 from archspan.workers.launcher import Launcher
 from archspan.workers.memory import MemoryPlan, MemoryPlanner
+from archspan.workers.passes import Pass, PassResult, Share
 from archspan.workers.placement import RemoteHost, server_hosts
 from archspan.workers.rank_groups import RankGroups, warn_of_failures
 from archspan.workers.roles import ACTOR, REWARD_MODEL, Role, group_roles
+from archspan.workers.rollout_hosts import Caller, exchange
 from archspan.workers.user_files import UserFiles
 from archspan.workers.worker import Worker
 
@@ -36,40 +45,38 @@ class Workers:
         cluster: ClusterConfig | None = None,
         planner: MemoryPlanner | None = None,
         on_choice: Callable[[MemoryPlan], None] = lambda choice: None,
-        rollout_workers: int = 0,
     ) -> None:
         """Every rank must see the file `shared`. `cluster` stands in for the config's.
 
         Without a `planner`, memory is planned for the longest prompt that the config allows. `on_choice`
-        is called before the models are built, which is when a job that is too large fails. With
-        `rollout_workers`, even a lone rank runs on Ray, and a private Ray has a CPU for each of them.
+        is called before the models are built, which is when a job that is too large fails.
         """
-        planner = planner or MemoryPlanner(config, roles, bridges, config.data.max_prompt_tokens)
+        self.planner = planner or MemoryPlanner(config, roles, bridges, config.data.max_prompt_tokens)
         self.config, self.roles = config, roles
         self.cluster = cluster or config.cluster
-        self.counters = {role: FlopCounter(bridge.architecture) for role, bridge in bridges.items()}
-        self.max_positions = {role: bridge.architecture.max_positions for role, bridge in bridges.items()}
-        self.flops = 0.0
+        self.architectures = {role: bridge.architecture for role, bridge in bridges.items()}
+        self.flops = 0.0  # since these ranks started
         self.actor_version = 0  # its updates since these ranks started
         self.user_files = UserFiles.of(config)
 
         groups = group_roles(roles)
+        asks_for_workers = isinstance(config, Config) and config.rollout.workers != "auto"
         self.launcher = Launcher(
             self.cluster,
             config.trainer.worker_timeout_s,
             devices=sum(group.layout.ranks for group in groups if group.reserves_devices),
-            needs_ray=len(groups) > 1 or rollout_workers > 0,
-            spare_cpus=rollout_workers,
+            needs_ray=len(groups) > 1 or asks_for_workers,
         )
         self.ray = self.launcher.ray  # None if nothing uses Ray
+        self.put: Put = ray_store.put if self.ray else LocalRef
         try:
             self.groups = RankGroups(self.launcher, groups)
             device, self.dtype = self.groups.probe(
                 config.model.dtype, shared if self.cluster.address else None
             )
-            self.choice = planner.choose(device, self.dtype)
+            self.choice = self.planner.choose(device, self.dtype)
             on_choice(self.choice)
-            self.hardware = self.groups.build(config, self.user_files, self.choice, self.dtype)
+            self.hardware = self.groups.build(config, self.user_files, self.choice, self.dtype, self.put)
         except BaseException:
             self.launcher.close()
             raise
@@ -85,53 +92,89 @@ class Workers:
         """After a failure, some ranks may be stuck in a collective."""
         return self.groups.broken
 
-    def forward(self, role: str, episodes: Sequence[Episode], head: Head) -> list[Tensors]:
+    def store(self, episodes: Sequence[Episode]) -> list[Handle]:
+        """For episodes that the controller has made. Each is stored apart, so that a rank fetches only its own."""
+        return [
+            Handle(self.put([replace(episode, prompt=episode.prompt.model_inputs())]), 0, episode.size())
+            for episode in episodes
+        ]
+
+    def forward(self, role: str, handles: Sequence[Handle], request: Pass) -> list[Numbers]:
+        """Gives what was measured, in the order of `handles`. A column that is kept is added to them."""
         if role == REWARD_MODEL:  # it has its own template and tokenizer, so only now are its lengths known
-            longest = max((len(e.prompt.ids) + len(e.response_ids) for e in episodes), default=0)
-            if longest > self.max_positions[role]:
+            longest = max((handle.size.longest_sequence for handle in handles), default=0)
+            limit = self.architectures[role].max_positions
+            if longest > limit:
                 raise UserError(
-                    f"An episode is {longest} tokens to the reward model, which has {self.max_positions[role]:.0f} "
+                    f"An episode is {longest} tokens to the reward model, which has {limit:.0f} "
                     "positions. Lower rollout.max_new_tokens or data.max_prompt_tokens."
                 )
-        return self._spread(role, episodes, lambda share: Call(Worker.forward, role, share, head), 1).outputs
+        result = self._spread(
+            role, handles, request, lambda share: Call(Worker.forward, role, share, request)
+        )
+        self.flops += result.forward_flops
+        return result.numbers
 
-    def update(self, role: str, episodes: Sequence[Episode], head: Head, loss: Loss, lr: float) -> Result:
+    def update(
+        self, role: str, handles: Sequence[Handle], request: Pass, loss: Loss, lr: float
+    ) -> PassResult:
         if role == ACTOR:
             self.actor_version += 1
-        passes = 2 if self.roles[role].lora else 3
-        return self._spread(
-            role, episodes, lambda share: Call(Worker.update, role, share, head, loss, lr), passes
+        result = self._spread(
+            role, handles, request, lambda share: Call(Worker.update, role, share, request, loss, lr)
         )
+        # The backward pass has a matmul for the inputs' gradient, and one for the weights' if they are trained.
+        self.flops += (2 if self.roles[role].lora else 3) * result.forward_flops
+        return result
 
     def _spread(
         self,
         role: str,
-        episodes: Sequence[Episode],
-        call: Callable[[Microbatches], Call[Worker, Result]],
-        passes: int,
-    ) -> Result:
-        """The outputs come in the order of `episodes`."""
-        layout, sent = self.roles[role].layout, _essentials(episodes)
-        budget = int(self.choice.engine(role).max_tokens_per_microbatch)
-        fill = CPU_FILL * layout.tp * layout.cp if self.hardware[0].device == "cpu" else None
-        sizes, shared_up_to = [episode.size() for episode in sent], self.counters[role].shared_up_to
-        planned = plan(sizes, layout.dp, budget, layout.microbatch_multiple, fill, shared_up_to)
-        shares = [[[sent[index] for index in batch] for batch in share] for share in planned]
-        rank_shares = [shares[layout.dp_index(rank)] for rank in range(layout.ranks)]
+        handles: Sequence[Handle],
+        request: Pass,
+        call: Callable[[Ref[Share]], Call[Worker, PassResult]],
+    ) -> PassResult:
+        layout = self.roles[role].layout
+        planned = self._plan(role, [handle.size for handle in handles])
+        sent = [handle.with_columns(request.reads) for handle in handles]
+        shares = [self.put([[sent[index] for index in batch] for batch in batches]) for batches in planned]
         ranks = self.groups.use(role)
-        results = ranks.call_each([call(share) for share in rank_shares])
+        results = ranks.call_each([call(shares[layout.dp_index(rank)]) for rank in range(layout.ranks)])
         warn_of_failures(ranks)
 
-        total = Result(grad_norm=results[0].grad_norm)
-        outputs: dict[Episode, Tensors] = {}
-        for share, result in zip(rank_shares, results, strict=True):
-            if result.outputs:
-                outputs.update(zip(chain.from_iterable(share), result.outputs, strict=True))
+        total = PassResult(grad_norm=results[0].grad_norm)
+        measured: dict[int, Numbers] = {}
+        for rank, result in enumerate(results):
+            indices = list(chain.from_iterable(planned[layout.dp_index(rank)]))
+            if result.numbers:
+                measured.update(zip(indices, result.numbers, strict=True))
+            if request.keep_as and result.columns:
+                add_column([handles[index] for index in indices], request.keep_as, result.columns)
             for name, value in result.sums.items():
                 total.sums[name] = total.sums.get(name, 0.0) + value
-        total.outputs = [outputs[episode] for episode in sent]
-        self.flops += passes * sum(self.counters[role](batch) for share in shares for batch in share)
+            total.forward_flops += result.forward_flops
+        total.numbers = [measured[index] for index in sorted(measured)]
         return total
+
+    def _plan(self, role: str, sizes: list[Size]) -> list[list[list[int]]]:
+        layout = self.roles[role].layout
+        budget = int(self.choice.engine(role).max_tokens_per_microbatch)
+        fill = CPU_FILL * layout.tp * layout.cp if self.hardware[0].device == "cpu" else None
+        return plan(
+            sizes, layout.dp, budget, layout.microbatch_multiple, fill, self.architectures[role].fixed_up_to
+        )
+
+    def add_advantages(self, batch: ScoredBatch) -> Advantages:
+        """To the batch's handles, and value targets if it has values. One rank sees the whole batch."""
+        assert isinstance(self.config, Config)
+        ranks = self.groups.workers[ACTOR]
+        advantages, columns = ranks.call_first(Worker.estimate_advantages, batch, self.config.algorithm)
+        for name, stored in columns.items():
+            add_column(batch.handles, name, stored)
+        if advantages.per_episode is not None:
+            for handle, advantage in zip(batch.handles, advantages.per_episode.tolist(), strict=True):
+                handle.constants["advantages"] = advantage
+        return advantages
 
     def refresh_sampler(self) -> None:
         self.groups.use(ACTOR).call(Worker.refresh_sampler)
@@ -186,25 +229,31 @@ class Workers:
         assert isinstance(self.config, Config)
         return server_hosts(self.config.rollout, self.groups.actor_places, self.groups.places, self.cluster)
 
-    def generate(self, requests: Sequence[Request]) -> Iterator[list[tuple[int, Completion]]]:
-        """Groups are dealt to the ranks in turn. Completions come with their requests' indices."""
+    @property
+    def samplers(self) -> int:
+        """How many built-in ones there are, if the run has any."""
+        return self.roles[ACTOR].layout.ranks
+
+    def connect_sampler(self, worker: int, workers: int, caller: Caller) -> None:
+        """Groups are dealt to workers and samplers in turn, so only some of them ever meet."""
+        period = math.gcd(workers, self.samplers)
+        calls = []
+        for sampler in range(self.samplers):
+            if (sampler - worker) % period == 0:
+                calls.append(Call(Worker.connect_sampler, worker, partial(exchange, caller, sampler)))
+            else:
+                calls.append(Call(Worker.ping))
+        self.groups.workers[ACTOR].call_each(calls, collective=False)
+
+    def sample(self, is_done: Callable[[], bool]) -> Iterator[bool]:
+        """A sampler ends what it has begun, since the weights may change next."""
         ranks = self.groups.use(ACTOR)
-        shares: list[list[int]] = [[] for _ in range(ranks.executor.size)]
-        for _, group in groupby(range(len(requests)), lambda index: requests[index].prompt):
-            min(shares, key=len).extend(group)
-        sent = _essentials(requests)
-        calls = [Call(Worker.start_sampling, [sent[index] for index in share]) for share in shares]
-        ranks.call_each(calls, collective=False)
-        done: dict[int, Episode] = {}
-        for rank, completions in ranks.drain(Worker.sample):
-            ended = [(shares[rank][place], completion) for place, completion in completions]
-            done |= {index: Episode(requests[index].prompt, completion.ids) for index, completion in ended}
-            yield ended
+        for served in ranks.repeat(Worker.sample, again=lambda served: served.has_more or not is_done()):
+            self.flops += served.flops
+            yield served.has_sampled
         warn_of_failures(ranks)
-        self.flops += self.counters[ACTOR]([done[index] for index in sorted(done)])
 
-
-def _essentials[T: (Episode, Request)](items: Sequence[T]) -> list[T]:
-    """Copies whose prompts hold only what a model reads."""
-    prompts = {item.prompt: Prompt(item.prompt.ids, item.prompt.images, item.prompt.row) for item in items}
-    return [replace(item, prompt=prompts[item.prompt]) for item in items]
+    def probe(self, requests: Sequence[Request]) -> list[Completion]:
+        prompt = requests[0].prompt.model_inputs()
+        sent = [replace(request, prompt=prompt) for request in requests]
+        return self.groups.use(ACTOR).call_first(Worker.probe, sent)

@@ -16,18 +16,13 @@ from archspan.workers.ray_session import RaySession
 
 class Launcher:
     def __init__(
-        self,
-        cluster: ClusterConfig,
-        timeout_s: float,
-        devices: int,
-        needs_ray: bool = False,
-        spare_cpus: int = 0,
+        self, cluster: ClusterConfig, timeout_s: float, devices: int, needs_ray: bool = False
     ) -> None:
-        """`devices` is how many the groups will reserve in all. `spare_cpus` are for actors that are not ranks."""
+        """`devices` is how many the groups will reserve in all."""
         self.timeout_s, self.stack = timeout_s, ExitStack()
         self.ray: RaySession | None = None
         if needs_ray or devices > 1 or not _runs_here(cluster):
-            self.ray = RaySession(cluster, devices, spare_cpus)
+            self.ray = RaySession(cluster, devices)
             self.stack.callback(self.ray.close)
 
     def start(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from archspan.batch.handles import Put
 from archspan.config.schema import RunConfig
 from archspan.engine.memory import Device
 from archspan.errors import UserError
@@ -64,19 +65,18 @@ class RankGroups:
         return min(devices, key=lambda device: device.memory), max(dtypes, key=lambda dtype: dtype.itemsize)
 
     def build(
-        self, config: RunConfig, files: UserFiles, plan: MemoryPlan, dtype: torch.dtype
+        self, config: RunConfig, files: UserFiles, plan: MemoryPlan, dtype: torch.dtype, put: Put
     ) -> list[Hardware]:
         """Loads the models. Gives each reserved device's hardware, the actor's first."""
         hardware = []
         for name, group in self.groups.items():
             roles = {key: replace(role, engine=plan.engine(key)) for key, role in group.roles.items()}
             self._hand_over(name)
-            ranks = self.workers[name] = Ranks(self.executors[name], Worker, config, files, roles, dtype)
+            ranks = self.workers[name] = Ranks(self.executors[name], Worker, config, files, roles, dtype, put)
             if group.reserves_devices:
                 hardware += ranks.call(Worker.describe)
-            if (
-                plan.device.kind == "cuda"
-            ):  # a CPU compiles only for large tensors, so its checks come with those
+            # A CPU compiles only for large tensors, so its checks come with those.
+            if plan.device.kind == "cuda":
                 ranks.call(Worker.warm_up)
             warn_of_failures(ranks)
         return hardware

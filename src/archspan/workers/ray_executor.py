@@ -58,17 +58,17 @@ class RayExecutor:
         self._gather([actor.build.remote(factory) for actor in self.actors], max(self.timeout_s, START_S))
 
     def run[T, R](self, calls: Sequence[Call[T, R]], collective: bool) -> list[R]:
-        answers = [actor.run.remote(call) for actor, call in zip(self.actors, calls, strict=True)]
+        answers = [actor.run.remote(call) for actor, call in zip(self.actors, calls, strict=False)]
         return self._gather(answers, self.timeout_s, collective)
 
-    def drain[T, R](self, call: Call[T, R | None]) -> Iterator[tuple[int, R]]:
+    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[R]:
         pending = {actor.run.remote(call): rank for rank, actor in enumerate(self.actors)}
-        result: R | None
+        result: R
         while pending:
             rank, result = self._next(pending, self.timeout_s, collective=False)
-            if result is not None:
+            if again(result):
                 pending[self.actors[rank].run.remote(call)] = rank
-                yield rank, result
+            yield result
 
     def _gather[R](self, answers: "list[ObjectRef[R]]", timeout_s: float, collective: bool = True) -> list[R]:
         pending = {answer: rank for rank, answer in enumerate(answers)}

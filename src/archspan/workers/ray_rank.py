@@ -16,7 +16,7 @@ from archspan.distributed import init_distributed
 from archspan.errors import RunError, UserError
 from archspan.quiet import silence_libraries
 from archspan.stores import host_store, interface_settings
-from archspan.workers.executor import Call, Place, explaining_memory
+from archspan.workers.executor import Call, Place, RankLost, explaining_memory
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,8 @@ def _guarded[R](action: Callable[[], R]) -> R | Failure:
         return action()
     except UserError as error:
         return Failure(UserError(str(error)))
+    except RankLost as error:
+        return Failure(RankLost(str(error)))
     except RunError as error:
         return Failure(RunError(f"Rank {dist.get_rank()}: {error}"))
     except Exception as error:

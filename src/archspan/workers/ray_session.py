@@ -22,21 +22,21 @@ if TYPE_CHECKING:
 class RaySession:
     """Ray reads its settings as it is imported, so nothing may import it before a session has started."""
 
-    def __init__(self, cluster: ClusterConfig, devices: int, spare_cpus: int = 0) -> None:
-        """A private Ray has room for ranks on `devices` devices, and `spare_cpus` for other actors."""
+    def __init__(self, cluster: ClusterConfig, devices: int) -> None:
+        """A private Ray has room for ranks on `devices` devices."""
         self.cluster = cluster
         os.environ.update(local_ray.QUIET)
         with ExitStack() as stack:
-            self._connect(cluster.address or self._start_private(devices, spare_cpus, stack), stack)
+            self._connect(cluster.address or self._start_private(devices, stack), stack)
             self.resource = self._rank_resource()
             self.stack = stack.pop_all()
 
-    def _start_private(self, devices: int, spare_cpus: int, stack: ExitStack) -> str:
+    def _start_private(self, devices: int, stack: ExitStack) -> str:
         gpus = 0 if self.cluster.device == "cpu" else torch.cuda.device_count()
         if 0 < gpus < devices:
             raise UserError(f"The layout needs {devices} GPUs, and this machine has {gpus}.")
         os.environ.update(local_ray.PRIVATE)
-        private = local_ray.LocalRay(devices + spare_cpus, gpus)
+        private = local_ray.LocalRay(devices, gpus)
         stack.callback(private.close)
         return private.address
 
@@ -63,6 +63,13 @@ class RaySession:
         if self.cluster.device == "auto":
             return "GPU" if ray.cluster_resources().get("GPU") else "CPU"
         return "GPU" if self.cluster.device == "cuda" else "CPU"
+
+    def cores(self) -> int:
+        import ray
+
+        if self.cluster.address is None:  # a private Ray is told of only as many as it has ranks
+            return os.cpu_count() or 1
+        return int(ray.cluster_resources().get("CPU", 1))
 
     def reserve(self, devices: int, together: int, whose: str) -> "PlacementGroup":
         """In bundles of `together` devices, each on one node. `whose` is for the error message."""

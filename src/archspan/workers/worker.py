@@ -3,17 +3,18 @@
 The controller imports this module to name them, so Megatron is imported only by a worker that uses it.
 """
 
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from archspan.algorithms.stored import ScoredBatch
+from archspan.batch.handles import Put, Ref
 from archspan.config.rollout import RolloutConfig
-from archspan.config.schema import Config, RunConfig
+from archspan.config.schema import AlgorithmConfig, Config, RunConfig
 from archspan.device import current_device, dtype_name
-from archspan.engine.protocol import Engine, Head, Loss, Microbatches, Result
+from archspan.engine.protocol import Engine, Loss
 from archspan.errors import RunError
 from archspan.files import import_file
 from archspan.ops import forms
@@ -22,19 +23,31 @@ from archspan.rollout.request import Completion, Request
 from archspan.rollout.sampler import Sampler
 from archspan.rollout.servers.broadcast import Broadcaster
 from archspan.rollout.servers.endpoint import Endpoint
+from archspan.rollout.serving import Exchange, SamplerServer, Served
 from archspan.workers import hardware
 from archspan.workers.engines import build_engine, init_process_groups
 from archspan.workers.executor import explaining_memory
+from archspan.workers.flops import FlopCounter
+from archspan.workers.passes import (
+    Pass,
+    PassResult,
+    Share,
+    StoredAdvantages,
+    estimate_advantages,
+    fetch_share,
+    reduce_result,
+)
 from archspan.workers.roles import ACTOR, Role
 from archspan.workers.user_files import UserFiles
 from archspan.workers.warm_up import warm_up_engine, warm_up_sampler
 
-REPORT_S = 0.2  # how often a sampling rank hands over what has ended
+SAMPLING_ADVICE = "Lower rollout.cache_gib or rollout.max_new_tokens, or set engine.offload."
+PATIENCE_S = 30  # of an idle sampler with a rollout worker that does not answer
 
 
 class Worker:
     def __init__(
-        self, config: RunConfig, files: UserFiles, roles: dict[str, Role], dtype: torch.dtype
+        self, config: RunConfig, files: UserFiles, roles: dict[str, Role], dtype: torch.dtype, put: Put
     ) -> None:
         """The roles have one layout, and no `auto` left in their engines' settings."""
         hardware.keep_freed_memory()
@@ -44,6 +57,8 @@ class Worker:
         backends = {role.engine.backend for role in roles.values()}
         init_process_groups(backends, self.layout, config.trainer.worker_timeout_s)
         self.bridges = {name: role.open() for name, role in roles.items()}
+        self.put = put
+        self.count_flops = {name: FlopCounter(bridge.architecture) for name, bridge in self.bridges.items()}
         self.shares_gpu = (
             isinstance(config, Config) and config.rollout.shares_gpus and torch.cuda.is_available()
         )
@@ -60,8 +75,9 @@ class Worker:
         if ACTOR in roles and isinstance(config, Config) and config.rollout.backend == "builtin":
             self.has_sampler = True
             self.sampler = self._build_sampler(config.rollout, roles[ACTOR])
+            patience_s = min(PATIENCE_S, config.rollout.agent_timeout_s)
+            self.server = SamplerServer(self.sampler, self.count_flops[ACTOR], patience_s)
         self.broadcaster: Broadcaster | None = None
-        self.sampling: Iterator[list[tuple[int, Completion]]] = iter(())
 
     def _build_sampler(self, config: RolloutConfig, actor: Role) -> Sampler:
         architecture = self.bridges[ACTOR].architecture
@@ -113,17 +129,22 @@ class Worker:
             self.release_device()
 
     @explaining_memory("forward", "Lower engine.max_tokens_per_microbatch.")
-    def forward(self, role: str, microbatches: Microbatches, head: Head) -> Result:
-        return self._switch_to(role).forward(microbatches, head)
+    def forward(self, role: str, share: Ref[Share], request: Pass) -> PassResult:
+        microbatches = fetch_share(share.get())
+        result = self._switch_to(role).forward(microbatches, request.head)
+        return reduce_result(result, microbatches, request, self.count_flops[role], self.put)
 
     @explaining_memory("update", "Lower engine.max_tokens_per_microbatch, or set engine.recompute=true.")
-    def update(self, role: str, microbatches: Microbatches, head: Head, loss: Loss, lr: float) -> Result:
-        engine = self._switch_to(role)
-        result = engine.forward_backward(microbatches, head, loss)
+    def update(self, role: str, share: Ref[Share], request: Pass, loss: Loss, lr: float) -> PassResult:
+        engine, microbatches = self._switch_to(role), fetch_share(share.get())
+        result = engine.forward_backward(microbatches, request.head, loss)
         result.grad_norm = engine.step(lr)
         if role == ACTOR:
             self.actor_version += 1
-        return result
+        return reduce_result(result, microbatches, request, self.count_flops[role], self.put)
+
+    def estimate_advantages(self, batch: ScoredBatch, config: AlgorithmConfig) -> StoredAdvantages:
+        return estimate_advantages(batch, config, self.put)
 
     def refresh_sampler(self) -> None:
         actor, model = self._switch_to(ACTOR), self.sampler.model
@@ -143,24 +164,25 @@ class Worker:
             self.actor_version,
         )
 
-    def start_sampling(self, requests: list[Request]) -> None:
+    def connect_sampler(self, worker: int, exchange: Exchange) -> None:
+        self.server.connect(worker, exchange)
+
+    @explaining_memory("sample", SAMPLING_ADVICE)
+    def sample(self) -> Served:
+        return self.server.serve(self._prepare_to_sample)
+
+    @explaining_memory("sample", SAMPLING_ADVICE)
+    def probe(self, requests: list[Request]) -> list[Completion]:
+        self._prepare_to_sample()
+        return [completion for ended in self.sampler.generate(requests) for _, completion in ended]
+
+    def _prepare_to_sample(self) -> None:
         if self.sampler_version != self.actor_version:
             raise RunError(
                 f"The sampler missed a weight update: it has version {self.sampler_version}, and the "
                 f"trainer has version {self.actor_version}."
             )
         self._offload_engines()
-        self.sampling = self.sampler.generate(requests)
-
-    @explaining_memory("sample", "Lower rollout.cache_gib or rollout.max_new_tokens, or set engine.offload.")
-    def sample(self) -> list[tuple[int, Completion]] | None:
-        """Sample for a moment, and give what ended; or None when all has been given."""
-        ended, until = [], time.monotonic() + REPORT_S
-        for completions in self.sampling:
-            ended += completions
-            if time.monotonic() > until:
-                return ended
-        return ended or None
 
     def start_save(self, draft: Path) -> list[str]:
         return [self._switch_to(role).start_save(draft / role) for role in self.trained]

@@ -15,6 +15,7 @@ from typing import Literal, Protocol
 from archspan.config.schema import Config
 from archspan.errors import RunError
 from archspan.files import PARTIAL
+from archspan.rollout.backend import pause_since
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers import codec
 from archspan.rollout.servers.dialects import DIALECTS, KEY_VARIABLE, Call, Launch
@@ -124,14 +125,19 @@ class Fleet:
             self.close()
             raise
 
-    def work(self) -> Iterator[None]:
-        if time.monotonic() > self.supervised_at + CHECK_S:
-            self._supervise()
-            self.supervised_at = time.monotonic()
-        for replica in self._live():
-            if replica.version != self.ranks.actor_version:
-                raise missed_update(replica.endpoint, replica.version, self.ranks.actor_version)
-        return iter(())
+    def work(self, is_done: Callable[[], bool]) -> Iterator[bool]:
+        started = time.monotonic()
+        while True:
+            if time.monotonic() > self.supervised_at + CHECK_S:
+                self._supervise()
+                self.supervised_at = time.monotonic()
+            for replica in self._live():
+                if replica.version != self.ranks.actor_version:
+                    raise missed_update(replica.endpoint, replica.version, self.ranks.actor_version)
+            yield self.clients.waiting > 0
+            if is_done():
+                return
+            pause_since(started)
 
     def probe(self, requests: Sequence[Request]) -> list[Completion]:
         """Every live replica answers every request, ahead of those that wait in the clients."""

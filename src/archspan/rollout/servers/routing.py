@@ -40,6 +40,10 @@ class Clients(Protocol):
     def count(self) -> int:
         """The same for the whole job."""
 
+    @property
+    def waiting(self) -> int:
+        """Requests that have no answer yet."""
+
     def route(self, routing: Routing) -> None:
         """Blocks until all have it. It is called only for a change, so a new client must be given the last one."""
 

@@ -1,0 +1,59 @@
+"""Advantages of stored episodes. It runs on a rank, which fetches tokens only if the estimator reads them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy
+import torch
+from torch import Tensor
+
+from archspan.algorithms.advantages import Rollouts
+from archspan.algorithms.measures import token_kl
+from archspan.batch.episode import Episode
+from archspan.batch.handles import Fetcher, Handle
+
+
+@dataclass(frozen=True)
+class ScoredBatch:
+    handles: list[Handle]
+    rewards: list[float]
+    scores: list[float]  # the rewards, less the KL penalties of all tokens
+    groups: list[int]
+    greedy_rewards: list[float] | None
+    kl_coef: float  # in the reward
+    kl_estimator: str
+
+    def rollouts(self) -> Rollouts:
+        sizes = [handle.size for handle in self.handles]
+        has_values = "old_values" in self.handles[0].spans
+        greedy_scores = None
+        if self.greedy_rewards is not None:
+            greedy_scores = torch.tensor(self.greedy_rewards, dtype=torch.float64)
+        return Rollouts(
+            scores=torch.tensor(self.scores, dtype=torch.float64),
+            lengths=torch.tensor([size.response_tokens for size in sizes]),
+            trained_tokens=torch.tensor([size.trained_tokens for size in sizes]),
+            groups=torch.tensor(self.groups).unique(return_inverse=True)[1],
+            greedy_scores=greedy_scores,
+            load_rewards=self._token_rewards,
+            load_mask=lambda: self._joined(lambda episode: episode.response_mask),
+            load_values=self._values if has_values else None,
+        )
+
+    def _episodes(self) -> Iterable[Episode]:
+        return map(Fetcher(), self.handles)
+
+    def _joined(self, column: Callable[[Episode], numpy.ndarray]) -> Tensor:
+        return torch.from_numpy(numpy.concatenate([column(episode) for episode in self._episodes()]))
+
+    def _values(self) -> Tensor:
+        return self._joined(lambda episode: episode.per_token["old_values"])
+
+    def _token_rewards(self) -> Tensor:
+        lengths = torch.tensor([handle.size.response_tokens for handle in self.handles])
+        rewards = torch.zeros(int(lengths.sum()), dtype=torch.float64)
+        rewards[lengths.cumsum(0) - 1] = torch.tensor(self.rewards, dtype=torch.float64)
+        if self.kl_coef:
+            for part, episode in zip(rewards.split(lengths.tolist()), self._episodes(), strict=True):
+                part -= self.kl_coef * token_kl(episode, episode.per_token["old_logprobs"], self.kl_estimator)
+        return rewards

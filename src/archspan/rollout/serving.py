@@ -1,0 +1,123 @@
+"""A rank's side of the built-in back end: it fetches requests from rollout workers, and brings them the answers."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from archspan.batch.episode import Episode
+from archspan.rollout.backend import pause_since
+from archspan.rollout.mailbox import Completions, Requests
+from archspan.rollout.request import Completion, Request
+from archspan.rollout.sampler import Sampler
+
+ROUND_S = 0.2  # how long one call from the controller lasts
+EXCHANGE_S = 0.05
+
+Exchange = Callable[[Completions], Future[Requests]]  # calls one rollout worker's mailbox
+
+
+@dataclass(eq=False)
+class Line:
+    """The connection to one rollout worker. One that is dead or stuck holds up no other."""
+
+    exchange: Exchange
+    outbox: Completions = field(default_factory=list)
+    call: Future[Requests] | None = None
+    called_at: float = 0.0
+    is_dead: bool = False
+
+    def send(self) -> None:
+        if self.call is None and not self.is_dead:
+            self.call, self.called_at, self.outbox = self.exchange(self.outbox), time.monotonic(), []
+
+    def receive(self, patience_s: float) -> Requests:
+        """Waits until the call is `patience_s` old."""
+        if self.call is None:
+            return []
+        if not wait([self.call], max(0.0, self.called_at + patience_s - time.monotonic())).done:
+            return []
+        call, self.call = self.call, None
+        if call.exception():  # the controller notices too, and runs its episodes again
+            self.is_dead = True
+            return []
+        return call.result()
+
+
+@dataclass(frozen=True)
+class Served:
+    has_sampled: bool
+    has_more: bool
+    flops: float
+
+
+class SamplerServer:
+    def __init__(
+        self, sampler: Sampler, count_flops: Callable[[list[Episode]], float], patience_s: float
+    ) -> None:
+        self.sampler, self.count_flops, self.patience_s = sampler, count_flops, patience_s
+        self.lines: dict[int, Line] = {}  # by rollout worker
+        self.queued: list[tuple[Line, int, Request]] = []
+        self.running: list[tuple[Line, int, Request]] = []
+        self.steps: Iterator[list[tuple[int, Completion]]] | None = None
+        self.episodes: dict[int, Episode] = {}
+        self.last_busy = time.monotonic()
+
+    def connect(self, worker: int, exchange: Exchange) -> None:
+        """A worker that replaces another has tickets of its own, so it gets none of that one's answers."""
+        if earlier := self.lines.get(worker):
+            earlier.is_dead = True
+        self.lines[worker] = Line(exchange)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.queued) or self.steps is not None
+
+    def serve(self, before_sampling: Callable[[], None]) -> Served:
+        """Sample for a moment. With nothing to do, pause instead."""
+        self._exchange()
+        if not self.is_busy:
+            pause_since(self.last_busy)
+            return Served(has_sampled=False, has_more=False, flops=0.0)
+        before_sampling()
+        finished, until = [], time.monotonic() + ROUND_S
+        while self.is_busy and time.monotonic() < until:
+            finished += self._sample(time.monotonic() + EXCHANGE_S)
+            self._exchange()
+        self.last_busy = time.monotonic()
+        groups = groupby(finished, lambda episode: episode.prompt)
+        flops = sum(self.count_flops(list(group)) for _, group in groups)
+        return Served(has_sampled=True, has_more=self.is_busy, flops=flops)
+
+    def _exchange(self) -> None:
+        """An idle sampler waits for every worker. So a step's first batch is the same in every run."""
+        patience_s = 0.0 if self.is_busy else self.patience_s
+        self._receive(patience_s)
+        for line in self.lines.values():
+            line.send()
+        self._receive(patience_s)
+
+    def _receive(self, patience_s: float) -> None:
+        for line in self.lines.values():
+            self.queued += [(line, ticket, request) for ticket, request in line.receive(patience_s)]
+
+    def _sample(self, until: float) -> list[Episode]:
+        if self.steps is None:
+            self.running, self.queued = sorted(self.queued, key=lambda entry: _order(entry[2])), []
+            self.steps = self.sampler.generate([request for _, _, request in self.running])
+        for ended in self.steps:
+            for index, completion in ended:
+                line, ticket, request = self.running[index]
+                line.outbox.append((ticket, completion))
+                self.episodes[index] = Episode(request.prompt, completion.ids)
+            if time.monotonic() > until:
+                return []
+        finished = [self.episodes[index] for index in sorted(self.episodes)]
+        self.steps, self.running, self.episodes = None, [], {}
+        return finished
+
+
+def _order(request: Request) -> tuple[float, Sequence[int]]:
+    """The sampler batches neighbours that are alike."""
+    return -request.sampling.temperature, request.seed

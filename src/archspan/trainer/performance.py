@@ -1,0 +1,35 @@
+"""A step's speed and memory, and its profile if one was asked for."""
+
+from pathlib import Path
+
+from archspan.trainer.job import Job
+from archspan.trainer.metrics import Metrics
+from archspan.trainer.run_files import step_name
+from archspan.trainer.timer import Timer
+from archspan.workers.group import Workers
+
+
+class Performance:
+    def __init__(self, job: Job, workers: Workers, timer: Timer) -> None:
+        self.config, self.workers, self.timer = job.config.trainer, workers, timer
+
+    def start(self, step: int) -> None:
+        self.timer.restart()
+        self.flops_before = self.workers.flops
+        if step in self.config.profile_steps:
+            self.workers.start_profile()
+
+    def stop(self, step: int, tokens: int) -> Metrics:
+        workers, seconds = self.workers, self.timer.elapsed()
+        flops = workers.flops - self.flops_before
+        metrics = {
+            "perf/tokens_per_s": tokens / seconds,
+            "perf/tflop": flops / 1e12,
+            "perf/utilization": flops / seconds / sum(device.matrix_rate for device in workers.hardware),
+            "perf/peak_memory_gib": workers.peak_memory() / 2**30,
+            "timing_s/step": seconds,
+            **{f"timing_s/{phase}": spent for phase, spent in self.timer.phases.items()},
+        }
+        if step in self.config.profile_steps:
+            workers.stop_profile(Path(self.config.output_dir) / "profiles" / step_name(step))
+        return metrics

@@ -1,0 +1,70 @@
+"""A pass over stored episodes: what the controller asks for, and how a rank keeps the tokens out of its answer."""
+
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy
+
+from archspan.algorithms.estimation import Advantages, estimate
+from archspan.algorithms.measures import Measure, Numbers
+from archspan.algorithms.stored import ScoredBatch
+from archspan.batch.episode import Episode
+from archspan.batch.handles import Columns, Fetcher, Handle, Put, Ref
+from archspan.config.schema import AlgorithmConfig
+from archspan.engine.protocol import Head, Microbatches, Result
+from archspan.workers.flops import FlopCounter
+
+Share = list[list[Handle]]  # one data-parallel replica's micro-batches
+
+
+@dataclass(frozen=True)
+class Pass:
+    head: Head
+    reads: tuple[str, ...] = ()  # which of the handles' added columns the loss or the measure needs
+    keep_as: str | None = None  # the head's output becomes this column
+    measure: Measure | None = None
+
+
+@dataclass
+class PassResult:
+    """Of a rank, or put together from all."""
+
+    numbers: list[Numbers] = field(default_factory=list)  # what the measure gave for each episode
+    columns: Ref[Columns] | None = None
+    sums: dict[str, float] = field(default_factory=dict)
+    grad_norm: float = 0.0
+    forward_flops: float = 0.0
+
+
+def fetch_share(share: Share) -> list[list[Episode]]:
+    fetch = Fetcher()
+    return [[fetch(handle) for handle in microbatch] for microbatch in share]
+
+
+def reduce_result(
+    result: Result, microbatches: Microbatches, request: Pass, count_flops: FlopCounter, put: Put
+) -> PassResult:
+    reduced = PassResult(sums=result.sums, grad_norm=result.grad_norm)
+    if not result.outputs:  # another rank answers for this replica
+        return reduced
+    reduced.forward_flops = sum(map(count_flops, microbatches))
+    outputs = [output[request.head.output].flatten().numpy() for output in result.outputs]
+    if request.measure:
+        pairs = zip(chain.from_iterable(microbatches), outputs, strict=True)
+        reduced.numbers = [request.measure(episode, output) for episode, output in pairs]
+    if request.keep_as:
+        reduced.columns = put({request.keep_as: numpy.concatenate(outputs)})
+    return reduced
+
+
+class StoredAdvantages(NamedTuple):
+    summary: Advantages  # without what has a value for each token
+    columns: dict[str, Ref[Columns]]  # that, by name
+
+
+def estimate_advantages(batch: ScoredBatch, config: AlgorithmConfig, put: Put) -> StoredAdvantages:
+    advantages = estimate(batch.rollouts(), config)
+    flat = {"advantages": advantages.per_token, "value_targets": advantages.value_targets}
+    stored = {name: put({name: tensor.numpy()}) for name, tensor in flat.items() if tensor is not None}
+    return StoredAdvantages(replace(advantages, per_token=None, value_targets=None), stored)
