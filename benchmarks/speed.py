@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
+import controller
 import workloads
 
 HERE = Path(__file__).parent
@@ -22,6 +23,7 @@ OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
+OTHERS = {"controller": controller.measure}  # they print their own figures
 
 
 def measure(contender, name, model, folder, warm_up, steps, device):
@@ -66,7 +68,7 @@ def show(name, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"any of {list(workloads.EVERY)}; by default all for the device"
+        "names", nargs="*", help=f"any of {[*workloads.EVERY, *OTHERS]}; by default the device's workloads"
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=3, help="timed steps of Archspan")
@@ -77,6 +79,10 @@ def main():
     report = {}
     args.json.parent.mkdir(parents=True, exist_ok=True)
     for name in args.names or default:
+        if name in OTHERS:
+            report[name] = OTHERS[name]()
+            args.json.write_text(json.dumps(report, indent=2))
+            continue
         workload = workloads.EVERY[name]
         ours, *peers = contenders(name, workload)
         report[name] = {}
