@@ -47,6 +47,8 @@ class Reward:
                 f"The reward {spec} needs {some(unknown)}, which nothing supplies. It is called by keyword "
                 f"with any of {some((*ARGUMENTS, *ON_REQUEST))}, and with reward.kwargs."
             )
+        if self.is_built_in:
+            self.required.append("own_text")
 
     def __call__(self, arguments: JsonObject, runner: asyncio.Runner) -> tuple[float, dict[str, float]]:
         if self.is_built_in and "own_text" in arguments:  # what a tool or a user said earns nothing

@@ -28,10 +28,11 @@ class Runner:
             return conversation, Score(None, {}, failure)
         arguments = conversation.task | {
             "solution_str": conversation.response_text(),
-            "own_text": conversation.own_text(),  # what the built-in rewards judge
             "finish_reason": conversation.finish_reason,
             "extra_info": conversation.task["extra_info"] | conversation.extra_info,
         }
+        if "own_text" in self.user_code.rewards.required:  # decoding is most of what a long episode costs here
+            arguments["own_text"] = conversation.own_text()
         return conversation, await asyncio.wrap_future(self.user_code.rewards.submit(arguments))
 
     async def _run_agent(self, conversation: Conversation) -> str | None:
