@@ -1,24 +1,35 @@
 """What the commands do, for Python. A config is a YAML file, a bundled recipe's name, or a dict."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from archspan.quiet import silence_libraries
+from archspan.types import JsonObject
 
-ConfigSource = str | Path | dict[str, Any]
+if TYPE_CHECKING:
+    from archspan.config.schema import Config, SftConfig
+
+ConfigSource = str | Path | JsonObject
 
 
-def _load(config: ConfigSource, overrides: tuple[str, ...], supervised: bool = False) -> Any:
+def _load_rl(config: ConfigSource, overrides: tuple[str, ...]) -> "Config":
     """Called before torch is imported, so that a typo is answered at once."""
     silence_libraries()
-    from archspan.recipes import load_rl, load_sft
+    from archspan.recipes import load_rl
 
-    return (load_sft if supervised else load_rl)(config, overrides)
+    return load_rl(config, overrides)
+
+
+def _load_sft(config: ConfigSource, overrides: tuple[str, ...]) -> "SftConfig":
+    silence_libraries()
+    from archspan.recipes import load_sft
+
+    return load_sft(config, overrides)
 
 
 def train(config: ConfigSource, *overrides: str) -> Path:
     """Run or resume RL, and give the folder of the final model."""
-    checked = _load(config, overrides)
+    checked = _load_rl(config, overrides)
     from archspan.trainer import rl
 
     return rl.train(checked)
@@ -26,15 +37,15 @@ def train(config: ConfigSource, *overrides: str) -> Path:
 
 def sft(config: ConfigSource, *overrides: str) -> Path:
     """Run or resume supervised fine-tuning, and give the folder of the final model."""
-    checked = _load(config, overrides, supervised=True)
+    checked = _load_sft(config, overrides)
     from archspan.trainer.sft import fine_tune
 
     return fine_tune(checked)
 
 
-def evaluate(config: ConfigSource, *overrides: str) -> list[dict[str, Any]]:
+def evaluate(config: ConfigSource, *overrides: str) -> list[JsonObject]:
     """Sample and score the validation set. Gives a record for each data source and measure."""
-    checked = _load(config, overrides)
+    checked = _load_rl(config, overrides)
     from archspan.trainer import evaluation
 
     return evaluation.evaluate(checked)
@@ -42,7 +53,7 @@ def evaluate(config: ConfigSource, *overrides: str) -> list[dict[str, Any]]:
 
 def dry_run(config: ConfigSource, *overrides: str, supervised: bool = False) -> None:
     """Check the config, data, reward and layout without loading weights, and print what a run would do."""
-    checked = _load(config, overrides, supervised)
+    checked = _load_sft(config, overrides) if supervised else _load_rl(config, overrides)
     from archspan.trainer.dry_run import describe_run
 
     describe_run(checked)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, NamedTuple, overload
 
 import numpy
 from numpy.typing import ArrayLike, NDArray
 
 from archspan.batch.size import Size, hash_bytes, hash_prefixes
+from archspan.types import JsonObject
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -52,9 +53,9 @@ class Prompt:
     ids: ArrayField[numpy.int32] = ArrayField(numpy.int32)
     images: dict[str, Tensor] = field(default_factory=dict)  # what the model's processor made of them
     row: int = 0
-    messages: list[dict[str, Any]] = field(default_factory=list)
-    task: dict[str, Any] = field(default_factory=dict)  # what the reward function is told about the row
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    messages: list[JsonObject] = field(default_factory=list)
+    task: JsonObject = field(default_factory=dict)  # what the reward function is told about the row
+    template_kwargs: JsonObject = field(default_factory=dict)
     pictures: list[Image] = field(default_factory=list)  # the images as decoded, for those who need them so
     # The row's ids with one mark for each image.
     unexpanded: ArrayField[numpy.int32] = ArrayField(numpy.int32, optional=True)

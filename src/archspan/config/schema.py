@@ -149,7 +149,7 @@ class RewardConfig(RoleConfig):
     timeout_s: Positive = 60
     """A call that takes longer is killed, and its episode left out."""
     workers: Size = 4
-    """Processes that run the function. Raise it for rewards that wait on a network."""
+    """Processes that run the function, for each rollout worker. Raise it for rewards that wait on a network."""
     max_failed: Fraction = 0.5
     """The run stops when more than this share of a batch's rewards fail."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Literal
 
 import numpy
 
@@ -17,6 +17,7 @@ from archspan.chat.messages import text_of
 from archspan.data.encoder import Encoder
 from archspan.rollout.request import Generator, Request
 from archspan.rollout.trajectory import Trajectory
+from archspan.types import JsonObject
 
 OPENED_REASONING = re.compile(r"(<think>|<\|channel>thought|\[THINK\])\s*\Z")
 TAIL_TOKENS = 24  # enough for any of those
@@ -70,7 +71,7 @@ class Conversation:
     def __init__(self, opening: Request, generator: Generator, encoder: Encoder, max_turns: int) -> None:
         self.messages = opening.prompt.messages
         self.task = opening.prompt.task
-        self.extra_info: dict[str, Any] = {}  # added to what the reward function is given
+        self.extra_info: JsonObject = {}  # added to what the reward function is given
         self.turns = 0
         self.finish_reason: FinishReason = "stop"
         self.deadline = asyncio.timeout(None)

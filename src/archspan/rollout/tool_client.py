@@ -15,6 +15,7 @@ from typing import Any
 from archspan.children import POLL_S, Service
 from archspan.errors import UserError
 from archspan.rollout.tool_definitions import ToolResult
+from archspan.types import JsonObject
 
 LOAD_TIMEOUT_S = 300
 END_TIMEOUT_S = 4  # for the process to say that it has ended a call
@@ -32,7 +33,7 @@ class _Call:
 class _Process:
     def __init__(self, specs: list[str]) -> None:
         self.child = Service("archspan.rollout.tool_process")
-        self.schemas: Future[list[dict[str, Any]]] = Future()
+        self.schemas: Future[list[JsonObject]] = Future()
         self.takes_calls = True
         self.calls: dict[int, _Call] = {}  # those that an episode is waiting for
         self.verdicts: dict[int, Future[bool]] = {}  # whether a call could be ended
@@ -121,7 +122,7 @@ class ToolClient:
             self.close()
             raise
 
-    async def call(self, name: str, arguments: dict[str, Any], task: dict[str, Any]) -> ToolResult:
+    async def call(self, name: str, arguments: JsonObject, task: JsonObject) -> ToolResult:
         """Its time runs from when it starts. If a stuck process never started it, the next one does."""
         options = (task["extra_info"].get("tools_kwargs") or {}).get(name) or {}
         while True:

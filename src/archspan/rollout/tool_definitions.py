@@ -13,6 +13,7 @@ from archspan.config.load import read_sections
 from archspan.errors import UserError
 from archspan.files import find_function
 from archspan.rollout.calculator import calculator
+from archspan.types import JsonObject
 
 
 class ToolResult(NamedTuple):
@@ -21,10 +22,10 @@ class ToolResult(NamedTuple):
 
 
 # Takes a call's arguments, and the row's `tools_kwargs` for this tool.
-Tool = Callable[[dict[str, Any], dict[str, Any]], ToolResult | Awaitable[ToolResult]]
+Tool = Callable[[JsonObject, JsonObject], ToolResult | Awaitable[ToolResult]]
 
 
-def load_tools(specs: list[str]) -> tuple[list[dict[str, Any]], dict[str, Tool]]:
+def load_tools(specs: list[str]) -> tuple[list[JsonObject], dict[str, Tool]]:
     """Their schemas, and the tools by name."""
     schemas, tools = [], {}
     for spec in specs:
@@ -37,7 +38,7 @@ def load_tools(specs: list[str]) -> tuple[list[dict[str, Any]], dict[str, Tool]]
     return schemas, tools
 
 
-def _function(spec: str) -> tuple[dict[str, Any], Tool]:
+def _function(spec: str) -> tuple[JsonObject, Tool]:
     from transformers.utils import get_json_schema
 
     function = find_function(spec, {"calculator": calculator}, "rollout.tools", "tool")
@@ -48,10 +49,10 @@ def _function(spec: str) -> tuple[dict[str, Any], Tool]:
             f"rollout.tools: {spec} needs type hints, and a docstring that lists each argument under `Args:`. {error}"
         ) from None
 
-    def call_plain(arguments: dict[str, Any], options: dict[str, Any]) -> ToolResult:
+    def call_plain(arguments: JsonObject, options: JsonObject) -> ToolResult:
         return _as_text(checked(**arguments))
 
-    async def call_async(arguments: dict[str, Any], options: dict[str, Any]) -> ToolResult:
+    async def call_async(arguments: JsonObject, options: JsonObject) -> ToolResult:
         return _as_text(await checked(**arguments))
 
     return schema, call_async if inspect.iscoroutinefunction(function) else call_plain
@@ -70,14 +71,14 @@ class _Schema(pydantic.BaseModel):
     function: "_Schema | None" = None
 
 
-def _classes(path: Path) -> list[tuple[dict[str, Any], Tool]]:
+def _classes(path: Path) -> list[tuple[JsonObject, Tool]]:
     """Classes with async `create`, `execute` and `release`, listed under `tools:`."""
     entries = read_sections(path).get("tools")
     if not isinstance(entries, list) or not all(isinstance(e, dict) and "class_name" in e for e in entries):
         raise UserError(
             f"{path} must have a list under `tools:`, each with class_name, config and tool_schema."
         )
-    tools: list[tuple[dict[str, Any], Tool]] = []
+    tools: list[tuple[JsonObject, Tool]] = []
     for entry in entries:
         name, options = str(entry["class_name"]), entry.get("config") or {}
         if options.get("type", "native") != "native":
@@ -96,7 +97,7 @@ def _classes(path: Path) -> list[tuple[dict[str, Any], Tool]]:
     return tools
 
 
-async def _call_instance(tool: Any, arguments: dict[str, Any], options: dict[str, Any]) -> ToolResult:
+async def _call_instance(tool: Any, arguments: JsonObject, options: JsonObject) -> ToolResult:
     created = await tool.create(create_kwargs=options.get("create_kwargs") or {})
     identity = created[0] if isinstance(created, tuple) else created
     try:

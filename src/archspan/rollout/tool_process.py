@@ -20,6 +20,7 @@ from archspan.children import forks_end_here, parent_connection
 from archspan.errors import UserError
 from archspan.rollout.activity import TRACKED, Activity, DaemonThreads, Ended, activity_of, track_processes
 from archspan.rollout.tool_definitions import Tool, ToolResult, load_tools
+from archspan.types import JsonObject
 
 CHECKS, CHECK_S = 6, 0.25  # how often, and how far apart, an ended call is checked for signs of life
 
@@ -45,7 +46,7 @@ class Server:
         with self.sending:
             self.parent.send((kind, number, value))
 
-    def _start(self, number: int, name: str, arguments: dict[str, Any], options: dict[str, Any]) -> None:
+    def _start(self, number: int, name: str, arguments: JsonObject, options: JsonObject) -> None:
         tool, activity = self.tools[name], Activity()
         activity.adopt()
 

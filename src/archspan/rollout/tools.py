@@ -1,13 +1,13 @@
 """Tools that the model can call. Whatever goes wrong in a call goes back to the model as text."""
 
 import weakref
-from typing import Any
 
 from archspan.chat import ToolCall
 from archspan.config.rollout import RolloutConfig
 from archspan.errors import UserError, some
 from archspan.rollout.tool_client import ToolClient
 from archspan.rollout.tool_definitions import ToolResult
+from archspan.types import JsonObject
 
 
 class Toolbox:
@@ -18,7 +18,7 @@ class Toolbox:
         self.schemas = self.client.schemas
         self.tools = [schema["function"]["name"] for schema in self.schemas]
 
-    async def run(self, call: ToolCall, task: dict[str, Any], index: int = 0) -> ToolResult:
+    async def run(self, call: ToolCall, task: JsonObject, index: int = 0) -> ToolResult:
         """`index` is the call's place in its turn."""
         try:
             if index >= self.config.max_calls_per_turn:
@@ -37,7 +37,7 @@ class Toolbox:
             text = f"{text[: limit - limit // 2]} [cut] {text[len(text) - limit // 2 :]}"
         return ToolResult(text.encode(errors="replace").decode(), reward)
 
-    def _parse(self, call: ToolCall) -> tuple[str, dict[str, Any]]:
+    def _parse(self, call: ToolCall) -> tuple[str, JsonObject]:
         if call.name not in self.tools:
             raise ValueError(f"there is no tool {call.name}; the tools are {some(self.tools, 30)}")
         return call.name, call.arguments

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from statistics import NormalDist, fmean, stdev
-from typing import Any
 
 from archspan.config.schema import Config
 from archspan.errors import UserError
@@ -11,13 +10,14 @@ from archspan.trainer import console
 from archspan.trainer.collector import Collector
 from archspan.trainer.job import RlJob
 from archspan.trainer.metrics import Scores
+from archspan.types import JsonObject
 from archspan.workers.group import Workers
 
 Z = NormalDist().inv_cdf(0.975)
 PASS_MARK = 1.0
 
 
-def evaluate(config: Config) -> list[dict[str, Any]]:
+def evaluate(config: Config) -> list[JsonObject]:
     if not config.data.val:
         raise UserError("There is nothing to evaluate. Set data.val.")
     with (
@@ -40,7 +40,7 @@ def evaluate(config: Config) -> list[dict[str, Any]]:
     ]
 
 
-def _measures(named: dict[str, list[list[float]]], samples: int) -> Iterator[dict[str, Any]]:
+def _measures(named: dict[str, list[list[float]]], samples: int) -> Iterator[JsonObject]:
     for name, rows in named.items():
         yield {"measure": f"{name} mean@{samples}"} | estimate([fmean(row) for row in rows])
     judged = named.get("acc") or named["reward"]
@@ -56,7 +56,7 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def estimate(values: list[float]) -> dict[str, Any]:
+def estimate(values: list[float]) -> JsonObject:
     """The mean over rows with a 95% interval: Wilson's for zeros and ones, and else the normal one."""
     count, mean = len(values), fmean(values)
     if set(values) <= {0, 1}:

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+
+from archspan.types import JsonObject
 
 # These say how a config was written or what a call returns, and nothing about the model.
 INCIDENTAL = {
@@ -19,7 +20,7 @@ INCIDENTAL = {
 }
 
 
-def meaning_of(config: dict[str, Any]) -> dict[str, Any]:
+def meaning_of(config: JsonObject) -> JsonObject:
     """Of a model's config as transformers has read it, with its defaults filled in and old keys renamed."""
     return {
         key: meaning_of(value) if isinstance(value, dict) else value
@@ -28,7 +29,7 @@ def meaning_of(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def differences(earlier: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def differences(earlier: JsonObject, now: JsonObject, prefix: str = "") -> Iterator[str]:
     """A key that only one has comes from another release, ours or transformers', and is no difference."""
     keys = earlier.keys() & now.keys()
     if ".rope_parameters." in prefix:  # no defaults are filled in here, so an added key is the user's

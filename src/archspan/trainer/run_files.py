@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from archspan.types import JsonObject
 
 RUN_FILE = "run.json"
 METRICS = "metrics.jsonl"
@@ -21,7 +22,7 @@ def step_of(path: Path) -> int | None:
     return int(digits) if path.name.startswith("step_") and digits.isdecimal() else None
 
 
-def read_records(path: Path) -> Iterator[dict[str, Any]]:
+def read_records(path: Path) -> Iterator[JsonObject]:
     """A line that is not a whole object is passed over: a kill, or a write in progress, leaves one."""
     if not path.exists():
         return
@@ -44,5 +45,5 @@ def step_of_line(line: bytes) -> int | None:
     return step if isinstance(step, int) else None
 
 
-def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+def read_metrics(folder: Path) -> Iterator[JsonObject]:
     return (record for record in read_records(folder / METRICS) if isinstance(record.get("step"), int))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from pydantic import BaseModel
 
@@ -13,20 +13,21 @@ from archspan.files import write_text
 from archspan.trainer import console
 from archspan.trainer.run_files import CONFIG
 from archspan.trainer.run_folder import RunFolder
+from archspan.types import JsonObject, JsonValue
 
 
 class Stretch(TypedDict):
     """Steps that were trained under one config."""
 
     from_step: int
-    changed: dict[str, dict[str, Any]]
-    config: dict[str, Any]
+    changed: dict[str, JsonObject]
+    config: JsonObject
 
 
 class Change(NamedTuple):
     key: str
-    old: Any
-    new: Any
+    old: JsonValue
+    new: JsonValue
 
     def __str__(self) -> str:
         return f"{self.key} from {json.dumps(self.old)} to {json.dumps(self.new)}"
@@ -67,7 +68,7 @@ def _stretches(folder: RunFolder, done: int) -> list[Stretch]:
     return []
 
 
-def _changes(earlier: dict[str, Any], section: BaseModel, prefix: str = "") -> Iterator[Change]:
+def _changes(earlier: JsonObject, section: BaseModel, prefix: str = "") -> Iterator[Change]:
     """A key that an earlier release did not have counts as having had its default."""
     values = section.model_dump(mode="json")
     for name, field in type(section).model_fields.items():

@@ -1,7 +1,6 @@
 """Fits each role's memory settings to the devices that the ranks turn out to have."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -9,6 +8,7 @@ from archspan.bridge import AutoBridge
 from archspan.config.schema import Config, EngineConfig, RunConfig
 from archspan.engine.auto import Choice, choose
 from archspan.engine.memory import GIB, USABLE, Device, Footprint, MemoryModel, Model, Workload
+from archspan.types import JsonObject
 from archspan.workers.roles import ACTOR, Role, RoleGroup, group_roles, require_room_on_gpus
 
 PROCESS_BYTES = GIB  # on a GPU, for each further process: its CUDA context and NCCL's buffers
@@ -66,7 +66,7 @@ class MemoryPlanner:
     roles: dict[str, Role]
     bridges: dict[str, AutoBridge]
     longest_row: int  # a prompt, or under SFT a whole chat
-    earlier: dict[str, Any] | None = None  # the `record` of the run that is being resumed
+    earlier: JsonObject | None = None  # the `record` of the run that is being resumed
 
     def choose(self, device: Device, dtype: torch.dtype) -> MemoryPlan:
         if device.kind == "cuda":
@@ -88,7 +88,7 @@ class MemoryPlanner:
         settled = [replace(chosen.role_set, engine=chosen.choice.engine) for chosen in choices]
         return MemoryPlan([self._choose(role_set, choices, device, dtype) for role_set in settled])
 
-    def record(self, plan: MemoryPlan, dtype: torch.dtype) -> dict[str, Any]:
+    def record(self, plan: MemoryPlan, dtype: torch.dtype) -> JsonObject:
         """What a run keeps, so that it makes the same choice when it resumes, under any release."""
         actor, *others = plan.choices
         record = {"settings": actor.choice.settings, "inputs": self._inputs(plan.device, dtype)}
@@ -147,7 +147,7 @@ class MemoryPlanner:
             return replace(workload, has_sampler=True, cache_bytes=(rollout.cache_gib or 0) * GIB)
         return workload
 
-    def _inputs(self, device: Device, dtype: torch.dtype) -> dict[str, Any]:
+    def _inputs(self, device: Device, dtype: torch.dtype) -> JsonObject:
         """All that a choice depends on, as JSON gives it back."""
         config = self.config
         actor, *others = self._role_sets(device)

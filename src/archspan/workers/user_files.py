@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import yaml
 
@@ -16,6 +16,7 @@ from archspan.config.schema import Config, RunConfig
 from archspan.errors import UserError
 from archspan.files import RELOCATED, split_function
 from archspan.scratch import ScratchFolder
+from archspan.types import JsonObject
 from archspan.workers.user_modules import imported_modules, is_readable, nearby_modules
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -33,7 +34,7 @@ class _Folder:
 @dataclass(frozen=True)
 class UserFiles:
     folders: dict[Path, _Folder]
-    tool_lists: dict[Path, dict[str, Any]]  # the YAML files in rollout.tools, parsed
+    tool_lists: dict[Path, JsonObject]  # the YAML files in rollout.tools, parsed
 
     @classmethod
     def of(cls, config: RunConfig) -> Self:
@@ -133,7 +134,7 @@ def _relocate(spec: str, copies: dict[Path, Path]) -> str:
     return f"{copies[Path(path)]}:{function}" if function else str(copies[Path(path)])
 
 
-def _file_tools(tool_list: dict[str, Any]) -> list[dict[str, Any]]:
+def _file_tools(tool_list: JsonObject) -> list[JsonObject]:
     """The entries whose class is in a file. What is wrong with a list is reported when its tools are loaded."""
     entries = tool_list.get("tools")
     if not isinstance(entries, list):
@@ -141,11 +142,11 @@ def _file_tools(tool_list: dict[str, Any]) -> list[dict[str, Any]]:
     return [entry for entry in entries if isinstance(entry, dict) and ".py:" in str(entry.get("class_name"))]
 
 
-def _class_spec(tool_list_path: Path, tool: dict[str, Any]) -> str:
+def _class_spec(tool_list_path: Path, tool: JsonObject) -> str:
     return str(tool_list_path.parent / tool["class_name"])
 
 
-def _rewrite_tool_list(path: Path, tool_list: dict[str, Any], copies: dict[Path, Path]) -> Path | None:
+def _rewrite_tool_list(path: Path, tool_list: JsonObject, copies: dict[Path, Path]) -> Path | None:
     """If the list or a class file of it was unpacked, gives a list that names each class by its path here."""
     tool_list = deepcopy(tool_list)
     has_moved = path in copies

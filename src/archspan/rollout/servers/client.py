@@ -5,7 +5,6 @@ import math
 import threading
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 
 import httpx
 
@@ -15,6 +14,7 @@ from archspan.rollout.servers import codec
 from archspan.rollout.servers.dialects import DIALECTS, Answer, Call
 from archspan.rollout.servers.endpoint import Endpoint, ReplicaFailed, checked_json, missed_update
 from archspan.rollout.servers.routing import Routing
+from archspan.types import JsonValue
 
 POLL_S = 0.05
 MAX_EMPTY_ANSWERS = 20  # in a row
@@ -36,7 +36,7 @@ class Connection:
             trust_env=False,
         )
 
-    async def post(self, call: Call) -> Any:
+    async def post(self, call: Call) -> JsonValue:
         try:
             return checked_json(await self.http.post(call.path, json=call.body))
         except httpx.HTTPError as error:
@@ -111,7 +111,7 @@ class Client:
         self._check_version(endpoint, version, answer)
         return answer
 
-    async def _send(self, call: Call, group: Hashable) -> tuple[Endpoint, int, Any]:
+    async def _send(self, call: Call, group: Hashable) -> tuple[Endpoint, int, JsonValue]:
         """Tries until a replica answers. Gives that replica, its version when it was asked, and its reply."""
         while True:
             connection = self._home(group)

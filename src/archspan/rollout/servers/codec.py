@@ -3,13 +3,13 @@
 import base64
 import io
 from functools import lru_cache
-from typing import Any
 
 from archspan.batch.episode import Prompt
 from archspan.errors import RunError
 from archspan.rollout.request import Request
 from archspan.rollout.servers.dialects import Answer, Call, Dialect
 from archspan.rollout.servers.endpoint import Endpoint
+from archspan.types import JsonValue
 
 
 def encode(dialect: Dialect, request: Request, sampled_ids: list[int], banned_ids: list[int]) -> Call:
@@ -19,7 +19,7 @@ def encode(dialect: Dialect, request: Request, sampled_ids: list[int], banned_id
 
 
 def decode(
-    dialect: Dialect, request: Request, sampled_ids: list[int], endpoint: Endpoint, reply: Any
+    dialect: Dialect, request: Request, sampled_ids: list[int], endpoint: Endpoint, reply: JsonValue
 ) -> Answer:
     try:
         answer = dialect.read(reply)

@@ -4,10 +4,11 @@ import json
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from archspan.config.schema import Config
 from archspan.rollout.request import Request
+from archspan.types import JsonObject
 
 # The host fills these in, since they differ from node to node.
 HOST, PORT, SCRATCH = "{host}", "{port}", "{scratch}"
@@ -16,7 +17,7 @@ KEY_VARIABLE = "ARCHSPAN_SERVER_KEY"
 
 class Call(NamedTuple):
     path: str
-    body: dict[str, Any]  # posted as JSON
+    body: JsonObject  # posted as JSON
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,12 @@ class Dialect(Protocol):
 
     def generate(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call: ...
 
-    def read(self, reply: dict[str, Any]) -> Answer: ...
+    def read(self, reply: JsonObject) -> Answer: ...
 
     def load(self, folder: Path, version: int) -> Call: ...
 
 
-def _sampling(request: Request, banned: list[int]) -> dict[str, Any]:
+def _sampling(request: Request, banned: list[int]) -> JsonObject:
     """Every value that a server would otherwise take from the model's generation config."""
     sampling = request.sampling
     return {
@@ -139,7 +140,7 @@ class Vllm:
         }
         return Call("/inference/v1/generate", body)
 
-    def read(self, reply: dict[str, Any]) -> Answer:
+    def read(self, reply: JsonObject) -> Answer:
         (choice,) = reply["choices"]
         entries = (choice.get("logprobs") or {}).get("content") or []
         logprobs = [entry["logprob"] for entry in entries]
@@ -200,7 +201,7 @@ class Sglang:
         }
         return Call("/generate", body)
 
-    def read(self, reply: dict[str, Any]) -> Answer:
+    def read(self, reply: JsonObject) -> Answer:
         info = reply["meta_info"]
         entries = info.get("output_token_logprobs") or []
         return Answer(

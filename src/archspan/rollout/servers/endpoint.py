@@ -1,12 +1,12 @@
 """One server process as its callers see it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import httpx
 
 from archspan.errors import RunError
 from archspan.rollout.servers.dialects import Call
+from archspan.types import JsonValue
 
 CONNECT_TIMEOUT_S = 30
 HEALTH_TIMEOUT_S = 10
@@ -31,7 +31,7 @@ class Endpoint:
     def timeout(self) -> httpx.Timeout:
         return httpx.Timeout(self.timeout_s, connect=CONNECT_TIMEOUT_S)
 
-    def post(self, call: Call) -> Any:
+    def post(self, call: Call) -> JsonValue:
         url = self.url + call.path
         try:
             response = httpx.post(
@@ -51,7 +51,7 @@ class Endpoint:
         return response.is_success
 
 
-def checked_json(response: httpx.Response) -> Any:
+def checked_json(response: httpx.Response) -> JsonValue:
     """Both servers can report a failure in the body of a successful reply."""
     body = None
     if response.headers.get("content-type", "").startswith("application/json"):
