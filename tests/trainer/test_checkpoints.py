@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from archspan.checkpoint import manifest, reports, torch_dist
 from archspan.config.schema import TrainerConfig
 from archspan.errors import RunError
 from archspan.trainer import checkpoints
+from archspan.trainer.algorithm import Algorithm
 from archspan.trainer.checkpoints import Checkpointer
 from archspan.trainer.state import Progress
 from archspan.workers.executor import RankLost
@@ -54,6 +56,16 @@ def load_moment(checkpoint):
     dcp.load({key: moment}, checkpoint_id=checkpoint / "actor", no_dist=True)
     assert moment.any()
     return moment
+
+
+def test_a_slow_save_is_finished_when_the_next_update_stops_the_run(job, monkeypatch):
+    write_chunks, update = torch_dist.write_chunks, Algorithm.update
+    monkeypatch.setattr(checkpoints, "ABANDONED_S", 0.05)
+    monkeypatch.setattr(torch_dist, "write_chunks", lambda *args: time.sleep(2) or write_chunks(*args))
+    monkeypatch.setattr(Algorithm, "update", lambda *args: update(*args) if args[-1] == 1 else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        job.train("trainer.steps=3", "trainer.save_every=1")
+    assert job.run().checkpoint(1).is_dir()
 
 
 def test_a_failure_in_the_background_stops_the_run(job, monkeypatch):

@@ -53,7 +53,7 @@ class Attempt:
         self._checkpointer.check()
 
     def start_save(self) -> None:
-        """Records are durable before the checkpoint that follows them, so a resumed run lacks none."""
+        """The checkpoint appears after the records so far, so a kill leaves a resumed run lacking none."""
         self._checkpointer.start(self.state.finished, self.workers, self.recorder.written())
 
 
@@ -183,10 +183,11 @@ class Supervisor:
                 raise
 
     def _save_before_stopping(self, attempt: Attempt) -> None:
-        if self.state.is_between_steps and not attempt.workers.broken:
+        if not attempt.workers.broken:
             try:
-                attempt.start_save()
-                self.checkpointer.wait(attempt.workers)
+                if self.state.is_between_steps:
+                    attempt.start_save()
+                self.checkpointer.wait(attempt.workers)  # also for an earlier step's, however slow the disk
             except (RunError, OSError) as error:  # what stopped the run is the error to end with
                 console.note(f"Step {self.state.step} was not saved. {error}")
         self.checkpointer.abandon()
