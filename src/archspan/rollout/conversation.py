@@ -129,9 +129,11 @@ class Conversation:
         started = clock()
         if due:
             self.deadline.reschedule(None)
-        yield
-        if due:
-            self.deadline.reschedule(due + clock() - started)
+        try:
+            yield
+        finally:
+            if due:
+                self.deadline.reschedule(due + clock() - started)
 
     def _prefill(self, context: numpy.ndarray) -> str:
         opened = OPENED_REASONING.search(self._encoder.decode(context[-TAIL_TOKENS:], special=True))
