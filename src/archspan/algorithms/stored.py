@@ -1,7 +1,9 @@
 """Advantages of stored episodes. It runs on a rank, which fetches tokens only if the estimator reads them."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
 
 import numpy
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from archspan.algorithms.advantages import Rollouts
 from archspan.algorithms.measures import token_kl
-from archspan.batch.episode import Episode
+from archspan.batch.episode import Episode, Prompt
 from archspan.batch.handles import Fetcher, Handle
 
 
@@ -40,11 +42,17 @@ class ScoredBatch:
             load_values=self._values if has_values else None,
         )
 
-    def _episodes(self) -> Iterable[Episode]:
-        return map(Fetcher(), self.handles)
+    @cached_property
+    def _episodes(self) -> list[Episode]:
+        """Without their prompts, so that only one group's pixels are here at a time."""
+        fetch, episodes, no_prompt = Fetcher(), [], Prompt([])
+        for _, group in groupby(self.handles, lambda handle: handle.group):
+            episodes += [replace(fetch(handle), prompt=no_prompt, branches=()) for handle in group]
+            fetch.groups.clear()
+        return episodes
 
     def _joined(self, column: Callable[[Episode], numpy.ndarray]) -> Tensor:
-        return torch.from_numpy(numpy.concatenate([column(episode) for episode in self._episodes()]))
+        return torch.from_numpy(numpy.concatenate([column(episode) for episode in self._episodes]))
 
     def _values(self) -> Tensor:
         return self._joined(lambda episode: episode.per_token["old_values"])
@@ -54,6 +62,6 @@ class ScoredBatch:
         rewards = torch.zeros(int(lengths.sum()), dtype=torch.float64)
         rewards[lengths.cumsum(0) - 1] = torch.tensor(self.rewards, dtype=torch.float64)
         if self.kl_coef:
-            for part, episode in zip(rewards.split(lengths.tolist()), self._episodes(), strict=True):
+            for part, episode in zip(rewards.split(lengths.tolist()), self._episodes, strict=True):
                 part -= self.kl_coef * token_kl(episode, episode.per_token["old_logprobs"], self.kl_estimator)
         return rewards
