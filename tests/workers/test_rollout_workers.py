@@ -20,7 +20,7 @@ import os, signal, time
 from pathlib import Path
 
 async def agent(conversation):
-    await conversation.generate()
+    await conversation.generate(7)
     here = Path(__file__).parent
     with open(here / "plays", "a") as plays:
         print(conversation.task["ground_truth"], os.getpid(), file=plays)
@@ -85,6 +85,16 @@ def test_a_dead_or_stuck_worker_costs_only_its_episodes(job, shared_ranks, capsy
     assert_same_tensors(run.model, unbroken.model, atol=2e-5)
     rows = [line.split()[0] for line in (job.folder / "plays").read_text().splitlines()]
     assert rows.count("0") == rows.count("2") == 3 < rows.count("1")
+
+
+@pytest.mark.slow
+def test_a_worker_that_a_sampler_cannot_reach_is_replaced(job, shared_ranks, capsys):
+    breaks = "conversation._generator.exchange = None"
+    agent = job.file(
+        "agent.py", FAULTY_AGENT.format(once=ONCE, fault=f"{breaks}; await conversation.generate()")
+    )
+    run = job.train("data.shuffle=false", "rollout.max_new_tokens=400", *TWO, f"rollout.agent={agent}")
+    assert "A sampler's call to it failed" in capsys.readouterr().out and len(run.episodes()) == 9
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ Exchange = Callable[[Completions], Future[Requests]]  # calls one rollout worker
 class Line:
     """The connection to one rollout worker. One that is dead or stuck holds up no other."""
 
+    serial: int  # the worker's
     exchange: Exchange
     outbox: Completions = field(default_factory=list)
     call: Future[Requests] | None = None
@@ -39,7 +40,7 @@ class Line:
         if not wait([self.call], max(0.0, self.called_at + patience_s - time.monotonic())).done:
             return []
         call, self.call = self.call, None
-        if call.exception():  # the controller notices too, and runs its episodes again
+        if call.exception():  # requests may be lost, so the controller replaces the worker
             self.is_dead = True
             return []
         return call.result()
@@ -50,6 +51,7 @@ class Served:
     has_sampled: bool
     has_more: bool
     flops: float
+    unreachable: list[int]  # the serials of rollout workers
 
 
 class SamplerServer:
@@ -64,31 +66,35 @@ class SamplerServer:
         self.episodes: dict[int, Episode] = {}
         self.last_busy = time.monotonic()
 
-    def connect(self, worker: int, exchange: Exchange) -> None:
+    def connect(self, index: int, serial: int, exchange: Exchange) -> None:
         """A worker that replaces another has tickets of its own, so it gets none of that one's answers."""
-        if earlier := self.lines.get(worker):
+        if earlier := self.lines.get(index):
             earlier.is_dead = True
-        self.lines[worker] = Line(exchange)
+        self.lines[index] = Line(serial, exchange)
 
     @property
     def is_busy(self) -> bool:
         return bool(self.queued) or self.steps is not None
 
-    def serve(self, before_sampling: Callable[[], None]) -> Served:
-        """Sample for a moment. With nothing to do, pause instead."""
+    def serve(self, before_sampling: Callable[[], None], shortest_s: float) -> Served:
+        """Sample for a moment. With nothing to do, pause instead. No call takes under `shortest_s`."""
         self._exchange()
         if not self.is_busy:
+            time.sleep(shortest_s)
             pause_since(self.last_busy)
-            return Served(has_sampled=False, has_more=False, flops=0.0)
+            return Served(has_sampled=False, has_more=False, flops=0.0, unreachable=self._unreachable())
         before_sampling()
-        finished, until = [], time.monotonic() + ROUND_S
+        finished, until = [], time.monotonic() + ROUND_S + 4 * shortest_s
         while self.is_busy and time.monotonic() < until:
             finished += self._sample(time.monotonic() + EXCHANGE_S)
             self._exchange()
         self.last_busy = time.monotonic()
         groups = groupby(finished, lambda episode: episode.prompt)
         flops = sum(self.count_flops(list(group)) for _, group in groups)
-        return Served(has_sampled=True, has_more=self.is_busy, flops=flops)
+        return Served(has_sampled=True, has_more=self.is_busy, flops=flops, unreachable=self._unreachable())
+
+    def _unreachable(self) -> list[int]:
+        return [line.serial for line in self.lines.values() if line.is_dead]
 
     def _exchange(self) -> None:
         """An idle sampler waits for every worker. So a step's first batch is the same in every run."""

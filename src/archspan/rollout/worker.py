@@ -93,7 +93,7 @@ class RolloutWorker:
         track_processes()
 
     def submit(self, jobs: Sequence[GroupJob]) -> None:
-        """Returns once every episode has made its first request, so that they are sampled as one batch."""
+        """Returns once every agent has run up to its first wait, so that first requests are sampled together."""
         prompts = [make_prompt(job.record, self.encoder) for job in jobs]
         started = self.events.start(self._start(jobs, prompts))
         while True:

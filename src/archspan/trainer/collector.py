@@ -23,7 +23,7 @@ from archspan.trainer.timer import Timer
 from archspan.workers.group import Workers
 from archspan.workers.passes import Pass
 from archspan.workers.roles import REWARD_MODEL
-from archspan.workers.rollout_hosts import Host, LocalHost, RayHost
+from archspan.workers.rollout_hosts import LocalHost, RayHost, RolloutHost
 from archspan.workers.rollout_pool import RolloutPool
 from archspan.workers.rollout_setup import RolloutSetup, worker_count
 
@@ -144,22 +144,22 @@ class Collector:
 def _start_pool(job: RlJob, workers: Workers) -> RolloutPool:
     config = job.config
 
-    def start_here(index: int) -> Host:
+    def start_here(index: int) -> RolloutHost:
         return LocalHost(
             RolloutWorker(config, job.encoder, job.user_code, job.banned_ids, job.reward_model_inputs)
         )
 
-    def start_actor(index: int) -> Host:
+    def start_actor(index: int) -> RolloutHost:
         setup = RolloutSetup(
             config, workers.user_files, job.encoder.processor is not None, job.banned_ids, index
         )
         return RayHost(setup.build)
 
     if workers.ray is None:
-        return RolloutPool(config, 1, start_here, workers.connect_sampler, console.note)
+        return RolloutPool(config, 1, start_here, workers, console.note)
     job.user_code.close()  # it was loaded to be checked, and each actor has its own
     count = worker_count(config, workers.samplers, workers.ray.cores())
-    return RolloutPool(config, count, start_actor, workers.connect_sampler, console.note)
+    return RolloutPool(config, count, start_actor, workers, console.note)
 
 
 def _start_backend(job: RlJob, workers: Workers, pool: RolloutPool) -> Backend:

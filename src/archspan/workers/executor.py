@@ -63,7 +63,7 @@ class Executor(Protocol):
 
     def run[T, R](self, calls: Sequence[Call[T, R]], collective: bool) -> list[R]: ...
 
-    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[R]: ...
+    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[tuple[int, R]]: ...
 
 
 class Ranks[T]:
@@ -91,8 +91,8 @@ class Ranks[T]:
         """On the first rank alone."""
         return self.call_each([Call(method, *args, **kwargs)], collective=False)[0]
 
-    def repeat[R](self, method: Callable[[T], R], again: Callable[[R], bool]) -> Iterator[R]:
-        """Call each rank at its own pace, for as long as `again` says so of its last result."""
+    def repeat[R](self, method: Callable[[T], R], again: Callable[[R], bool]) -> Iterator[tuple[int, R]]:
+        """Call each rank at its own pace, for as long as `again` says so of its last result. Yields both."""
         return self.executor.repeat(Call(method), again)
 
 
@@ -113,10 +113,10 @@ class InProcess:
     def run[T, R](self, calls: Sequence[Call[T, R]], collective: bool) -> list[R]:
         return [call.run(self.target) for call in calls]
 
-    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[R]:
+    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[tuple[int, R]]:
         while True:
             result = call.run(self.target)
-            yield result
+            yield 0, result
             if not again(result):
                 return
 

@@ -55,6 +55,7 @@ class Workers:
         self.config, self.roles = config, roles
         self.cluster = cluster or config.cluster
         self.architectures = {role: bridge.architecture for role, bridge in bridges.items()}
+        self.unreachable: set[int] = set()  # the serials of rollout workers that a sampler has lost
         self.flops = 0.0  # since these ranks started
         self.actor_version = 0  # its updates since these ranks started
         self.user_files = UserFiles.of(config)
@@ -234,13 +235,13 @@ class Workers:
         """How many built-in ones there are, if the run has any."""
         return self.roles[ACTOR].layout.ranks
 
-    def connect_sampler(self, worker: int, workers: int, caller: Caller) -> None:
-        """Groups are dealt to workers and samplers in turn, so only some of them ever meet."""
-        period = math.gcd(workers, self.samplers)
+    def connect_sampler(self, index: int, count: int, serial: int, caller: Caller) -> None:
+        """To one of `count` rollout workers. Groups are dealt to both in turn, so only some ever meet."""
+        period = math.gcd(count, self.samplers)
         calls = []
         for sampler in range(self.samplers):
-            if (sampler - worker) % period == 0:
-                calls.append(Call(Worker.connect_sampler, worker, partial(exchange, caller, sampler)))
+            if (sampler - index) % period == 0:
+                calls.append(Call(Worker.connect_sampler, index, serial, partial(exchange, caller, sampler)))
             else:
                 calls.append(Call(Worker.ping))
         self.groups.workers[ACTOR].call_each(calls, collective=False)
@@ -248,9 +249,17 @@ class Workers:
     def sample(self, is_done: Callable[[], bool]) -> Iterator[bool]:
         """A sampler ends what it has begun, since the weights may change next."""
         ranks = self.groups.use(ACTOR)
-        for served in ranks.repeat(Worker.sample, again=lambda served: served.has_more or not is_done()):
+        sampling: set[int] = set()
+        for rank, served in ranks.repeat(
+            Worker.sample, again=lambda served: served.has_more or not is_done()
+        ):
             self.flops += served.flops
-            yield served.has_sampled
+            self.unreachable.update(served.unreachable)
+            yield served.has_sampled or bool(sampling)
+            if served.has_more:
+                sampling.add(rank)
+            else:
+                sampling.discard(rank)
         warn_of_failures(ranks)
 
     def probe(self, requests: Sequence[Request]) -> list[Completion]:

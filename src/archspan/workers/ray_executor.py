@@ -61,14 +61,14 @@ class RayExecutor:
         answers = [actor.run.remote(call) for actor, call in zip(self.actors, calls, strict=False)]
         return self._gather(answers, self.timeout_s, collective)
 
-    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[R]:
+    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[tuple[int, R]]:
         pending = {actor.run.remote(call): rank for rank, actor in enumerate(self.actors)}
         result: R
         while pending:
             rank, result = self._next(pending, self.timeout_s, collective=False)
             if again(result):
                 pending[self.actors[rank].run.remote(call)] = rank
-            yield result
+            yield rank, result
 
     def _gather[R](self, answers: "list[ObjectRef[R]]", timeout_s: float, collective: bool = True) -> list[R]:
         pending = {answer: rank for rank, answer in enumerate(answers)}

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from ray.actor import ActorHandle
 
 THREADS = 8  # a report that waits, a submission, records and several samplers at once
-CLOSE_S = 5
 
 Factory = Callable[[ExitStack], RolloutWorker]  # what it leaves on the stack is closed with the worker
 
@@ -41,8 +40,8 @@ def exchange(caller: Caller, sampler: int, completions: Completions) -> Future[R
     return caller.call(Call(RolloutWorker.exchange, sampler, completions))
 
 
-class Host(Protocol):
-    ready: Future[None]
+class RolloutHost(Protocol):
+    ready: Future[None]  # no call may be made before this is done
 
     @property
     def caller(self) -> Caller: ...
@@ -50,7 +49,7 @@ class Host(Protocol):
     def keep[R](self, call: Call[RolloutWorker, R]) -> Future[Ref[R]]:
         """The result does not come to this process, and outlives the worker."""
 
-    def close(self) -> None: ...
+    def close(self) -> Future[None]: ...
 
     def kill(self) -> None: ...
 
@@ -75,10 +74,11 @@ class LocalHost:
     def keep[R](self, call: Call[RolloutWorker, R]) -> Future[Ref[R]]:
         return _completed(lambda: LocalRef(call.run(self.worker)))
 
-    def close(self) -> None:
-        self.worker.close()
+    def close(self) -> Future[None]:
+        return _completed(self.worker.close)
 
-    kill = close
+    def kill(self) -> None:
+        self.worker.close()
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class RolloutActor:
         silence_libraries()
         send_tensors_as_arrays()
         self.stack = ExitStack()
-        self.worker: Future[RolloutWorker] = Future()  # calls that overtake `build` wait for it
+        self.worker: RolloutWorker | None = None
         self.output: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._capture_output()
 
@@ -125,23 +125,25 @@ class RolloutActor:
     def build(self, factory: Factory) -> _Failure | None:
         built = _guarded(lambda: factory(self.stack))
         if isinstance(built, _Failure):
-            self.worker.set_exception(built.error)
             return built
         built.output = self.output
         self.stack.callback(built.close)
-        self.worker.set_result(built)
+        self.worker = built
         return None
 
     def run[R](self, call: Call[RolloutWorker, R]) -> R | _Failure:
-        return _guarded(lambda: call.run(self.worker.result()))
+        worker = self.worker
+        if worker is None:
+            return _Failure(WorkerLost("It is closed."))
+        return _guarded(lambda: call.run(worker))
 
     def keep[R](self, call: Call[RolloutWorker, R]) -> tuple[_Failure | None, R | None]:
         result = self.run(call)
         return (result, None) if isinstance(result, _Failure) else (None, result)
 
     def close(self) -> None:
+        self.worker = None
         self.stack.close()
-        self.worker = Future()
 
 
 def start_actor() -> "ActorHandle":
@@ -171,9 +173,9 @@ class RayHost:
         status, value = self.actor.keep.options(num_returns=2).remote(call)
         return _outcome(status, lambda _: RayRef(value))
 
-    def close(self) -> None:
+    def close(self) -> Future[None]:
         """Ends what its agents started. The process itself ends with the session."""
-        wait([self.actor.close.remote().future()], CLOSE_S)
+        return self.actor.close.remote().future()
 
     def kill(self) -> None:
         import ray

@@ -1,10 +1,12 @@
 """The controller's handle on the rollout workers. It deals out groups, and plays a lost worker's again."""
 
+import itertools
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from archspan.batch.episode import Episode
 from archspan.batch.handles import Ref, handles_of
@@ -18,24 +20,39 @@ from archspan.rollout.servers.routing import Routing
 from archspan.rollout.worker import FinishedGroup, GroupJob, Report, RolloutWorker, WorkerLost
 from archspan.workers.executor import Call
 from archspan.workers.ray_executor import START_S
-from archspan.workers.rollout_hosts import Caller, Host, LocalHost
+from archspan.workers.rollout_hosts import Caller, LocalHost, RolloutHost
 
 POLL_S = 0.02
 REPORT_S = 0.5  # the longest that a worker holds back a report with nothing in it
 RECORDS_S = 60
+CLOSE_S = 5
 
 
 @dataclass(eq=False)
 class _Member:
-    host: Host
+    host: RolloutHost
+    serial: int  # tells it from the workers that had its index before
+    restarts: int = 0  # of those, since one last started
+    is_started: bool = False
     jobs: dict[int, GroupJob] = field(default_factory=dict)  # by ticket, until their episodes are stored
-    orders: list[Future[None]] = field(default_factory=list)  # calls that it has yet to confirm
+    unconfirmed: list[Future[None]] = field(default_factory=list)  # calls that it has yet to answer
     storing: list[tuple[FinishedGroup, Future[Ref[list[Episode]]]]] = field(default_factory=list)
     report: Future[Report] | None = None
-    restarts: int = 0  # of its predecessors, since one last reported
-    asked_at: float = 0.0
-    has_reported: bool = False
+    asked_at: float = field(default_factory=time.monotonic)
     waiting: int = 0
+
+    def send(self, call: Call[RolloutWorker, None]) -> None:
+        """One that is still starting is told all at once, when it has."""
+        if self.is_started:
+            self.unconfirmed.append(self.host.caller.call(call))
+
+
+class Samplers(Protocol):
+    """The built-in ones."""
+
+    unreachable: set[int]  # the serials of workers to which a sampler's call has failed
+
+    def connect_sampler(self, index: int, count: int, serial: int, caller: Caller) -> None: ...
 
 
 class RolloutPool:
@@ -43,25 +60,19 @@ class RolloutPool:
         self,
         config: Config,
         count: int,
-        start: Callable[[int], Host],
-        connect: Callable[[int, int, Caller], None],
+        start: Callable[[int], RolloutHost],
+        samplers: Samplers,
         note: Callable[[str], None],
     ) -> None:
-        """`start` gives the host of the worker with an index, and `connect` tells the samplers of it."""
-        self.config, self.count, self.start, self.connect, self.note = config, count, start, connect, note
+        """`start` gives the host of the worker with an index."""
+        self.config, self.count, self.start, self.samplers, self.note = config, count, start, samplers, note
         self.finished: dict[int, list[Summary]] = {}  # by ticket
         self.losses: Counter[int] = Counter()  # of unfinished groups, by ticket
         self.routing: Routing | None = None
         self.failures: list[tuple[Endpoint, str]] = []
-        self.members = [_Member(start(index)) for index in range(count)]
-        for index, member in enumerate(self.members):
-            member.orders.append(member.host.ready)
-            self._connect(index)
-        self._await_orders()
-
-    def _connect(self, index: int) -> None:
-        if self.config.rollout.backend == "builtin":
-            self.connect(index, self.count, self.members[index].host.caller)
+        self.serials = itertools.count()
+        self.members = [_Member(start(index), next(self.serials)) for index in range(count)]
+        self._await_all()
 
     @property
     def waiting(self) -> int:
@@ -69,45 +80,64 @@ class RolloutPool:
         return sum(member.waiting for member in self.members)
 
     def submit(self, jobs: Sequence[GroupJob]) -> None:
-        """Returns once every episode has made its first request."""
+        """Returns once every agent has begun."""
         for index, member in enumerate(self.members):
-            self._give(member, [job for job in jobs if job.worker == index])
-        self._await_orders()
-
-    def _give(self, member: _Member, jobs: list[GroupJob]) -> None:
-        if jobs:
-            member.jobs |= {job.ticket: job for job in jobs}
-            member.orders.append(member.host.caller.call(Call(RolloutWorker.submit, jobs)))
+            if share := [job for job in jobs if job.worker == index]:
+                member.jobs |= {job.ticket: job for job in share}
+                member.send(Call(RolloutWorker.submit, share))
+        self._await_all()
 
     def route(self, routing: Routing) -> None:
-        self._await_orders()  # a worker's threads could otherwise take two routings in the wrong order
+        self._await_all()  # a worker's threads could otherwise take two routings in the wrong order
         self.routing = routing
         for member in self.members:
-            member.orders.append(member.host.caller.call(Call(RolloutWorker.route, routing)))
-        self._await_orders()
+            member.send(Call(RolloutWorker.route, routing))
+        self._await_all()
 
     def take_failures(self) -> list[tuple[Endpoint, str]]:
         self.poll()
         failures, self.failures = self.failures, []
         return failures
 
-    def _await_orders(self) -> None:
-        while orders := [order for member in self.members for order in member.orders]:
-            wait(orders, POLL_S)
+    def _await_all(self) -> None:
+        """Until every worker has started, and has answered all that it was sent."""
+        while True:
+            calls = [call for member in self.members for call in member.unconfirmed]
+            calls += [member.host.ready for member in self.members if not member.is_started]
+            if not calls:
+                return
+            wait(calls, POLL_S)
             self.poll()
 
     def poll(self) -> None:
         """Take in what the workers have answered, without waiting."""
         for index, member in enumerate(self.members):
             try:
-                self._hear(member)
+                if member.is_started:
+                    self._poll_running(member)
+                else:
+                    self._poll_starting(index, member)
             except WorkerLost as error:
                 self._replace(index, error)
 
-    def _hear(self, member: _Member) -> None:
-        for order in [order for order in member.orders if order.done()]:
-            member.orders.remove(order)
-            order.result()
+    def _poll_starting(self, index: int, member: _Member) -> None:
+        if not member.host.ready.done():
+            if time.monotonic() - member.asked_at > START_S:
+                raise WorkerLost(f"It did not start within {START_S} s.")
+            return
+        member.host.ready.result()
+        member.is_started = True
+        if self.routing:
+            member.send(Call(RolloutWorker.route, self.routing))
+        if member.jobs:
+            member.send(Call(RolloutWorker.submit, list(member.jobs.values())))
+        if self.config.rollout.backend == "builtin":
+            self.samplers.connect_sampler(index, self.count, member.serial, member.host.caller)
+
+    def _poll_running(self, member: _Member) -> None:
+        for call in [call for call in member.unconfirmed if call.done()]:
+            member.unconfirmed.remove(call)
+            call.result()
         if member.report is None:
             wait_s = 0.0 if isinstance(member.host, LocalHost) else REPORT_S
             member.report = member.host.caller.call(Call(RolloutWorker.report, wait_s))
@@ -115,17 +145,16 @@ class RolloutPool:
         if member.report.done():
             report, member.report = member.report.result(), None
             self._read(member, report)
-        elif time.monotonic() - member.asked_at > self._patience_s(member):
+        elif time.monotonic() - member.asked_at > REPORT_S + self.config.rollout.agent_timeout_s:
             raise WorkerLost("It gave no answer within rollout.agent_timeout_s.")
         while member.storing and member.storing[0][1].done():
             group, stored = member.storing.pop(0)
             self._finish(member, group, stored.result())
-
-    def _patience_s(self, member: _Member) -> float:
-        return REPORT_S + self.config.rollout.agent_timeout_s + (0 if member.has_reported else START_S)
+        if member.serial in self.samplers.unreachable:
+            raise WorkerLost("A sampler's call to it failed.")
 
     def _read(self, member: _Member, report: Report) -> None:
-        member.has_reported, member.waiting = True, report.waiting
+        member.waiting = report.waiting
         self.failures += report.failures
         for group in report.finished:
             member.storing.append((group, member.host.keep(Call(RolloutWorker.take, group.ticket))))
@@ -152,29 +181,33 @@ class RolloutPool:
                 self._finish(lost, group, stored.result())
         self.losses.update(lost.jobs.keys())
         most = max((self.losses[ticket] for ticket in lost.jobs), default=0)
-        restarts = 1 if lost.has_reported else lost.restarts + 1
+        restarts = 1 if lost.is_started else lost.restarts + 1
         if max(most, restarts) > self.config.trainer.max_restarts:
             raise RunError(
                 f"Rollout worker {index} keeps failing, which used up trainer.max_restarts. {error}"
             )
         self.note(f"Rollout worker {index} is replaced, and its {len(lost.jobs)} groups start again. {error}")
-        member = self.members[index] = _Member(self.start(index), restarts=restarts)
-        member.orders.append(member.host.ready)
-        if self.routing:
-            member.orders.append(member.host.caller.call(Call(RolloutWorker.route, self.routing)))
-        self._give(member, list(lost.jobs.values()))
-        self._connect(index)
+        self.members[index] = _Member(self.start(index), next(self.serials), restarts, jobs=lost.jobs)
 
     def records(self, groups: Sequence[tuple[Record, list[Summary]]]) -> Iterator[GroupRecords | None]:
-        """For the recorder's thread. None stands for a group whose worker was lost meanwhile."""
-        answers = [
-            self.members[number % self.count].host.caller.call(Call(RolloutWorker.records, record, group))
-            for number, (record, group) in enumerate(groups)
-        ]
-        for answer in answers:
-            has_answered = wait([answer], RECORDS_S).done and not answer.exception()
-            yield answer.result() if has_answered else None
+        """For the recorder's thread. None stands for a group whose worker was lost meanwhile.
+
+        Each worker has one at a time, so that its samplers never wait behind them.
+        """
+        members, remaining = [member for member in self.members if member.is_started], deque(groups)
+        while members and remaining:
+            asked = [
+                (member, member.host.caller.call(Call(RolloutWorker.records, *remaining.popleft())))
+                for member in members[: len(remaining)]
+            ]
+            wait([answer for _, answer in asked], RECORDS_S)
+            for member, answer in asked:
+                if answer.done() and not answer.exception():
+                    yield answer.result()
+                else:
+                    members.remove(member)
+                    yield None
+        yield from [None] * len(remaining)
 
     def close(self) -> None:
-        for member in self.members:
-            member.host.close()
+        wait([member.host.close() for member in self.members], CLOSE_S)

@@ -42,6 +42,7 @@ from archspan.workers.user_files import UserFiles
 from archspan.workers.warm_up import warm_up_engine, warm_up_sampler
 
 SAMPLING_ADVICE = "Lower rollout.cache_gib or rollout.max_new_tokens, or set engine.offload."
+CALLS_A_SECOND = 1000  # from all idle samplers together, which the controller must keep up with
 PATIENCE_S = 30  # of an idle sampler with a rollout worker that does not answer
 
 
@@ -164,12 +165,12 @@ class Worker:
             self.actor_version,
         )
 
-    def connect_sampler(self, worker: int, exchange: Exchange) -> None:
-        self.server.connect(worker, exchange)
+    def connect_sampler(self, index: int, serial: int, exchange: Exchange) -> None:
+        self.server.connect(index, serial, exchange)
 
     @explaining_memory("sample", SAMPLING_ADVICE)
     def sample(self) -> Served:
-        return self.server.serve(self._prepare_to_sample)
+        return self.server.serve(self._prepare_to_sample, self.layout.ranks / CALLS_A_SECOND)
 
     @explaining_memory("sample", SAMPLING_ADVICE)
     def probe(self, requests: list[Request]) -> list[Completion]:
