@@ -46,7 +46,7 @@ class ScoredBatch:
     def _episodes(self) -> list[Episode]:
         """Without their prompts, so that only one group's pixels are here at a time."""
         fetch, episodes, no_prompt = Fetcher(), [], Prompt([])
-        for _, group in groupby(self.handles, lambda handle: handle.group):
+        for _, group in groupby(self.handles, lambda handle: handle.stored):
             episodes += [replace(fetch(handle), prompt=no_prompt, branches=()) for handle in group]
             fetch.groups.clear()
         return episodes

@@ -43,7 +43,7 @@ class Span(NamedTuple):
 class Handle:
     """An episode as a rollout worker stored it, and the columns that later phases have added."""
 
-    group: Ref[list[Episode]]
+    stored: Ref[list[Episode]]  # with the rest of its group
     index: int
     size: Size
     spans: dict[str, Span] = field(default_factory=dict)
@@ -79,9 +79,9 @@ class Fetcher:
         self.columns: dict[Ref[Columns], Columns] = {}
 
     def __call__(self, handle: Handle) -> Episode:
-        if handle.group not in self.groups:
-            self.groups[handle.group] = handle.group.get()
-        episode = self.groups[handle.group][handle.index]
+        if handle.stored not in self.groups:
+            self.groups[handle.stored] = handle.stored.get()
+        episode = self.groups[handle.stored][handle.index]
         added = {name: self._column(name, span, handle.size) for name, span in handle.spans.items()}
         for name, value in handle.constants.items():
             added[name] = episode.response_mask * numpy.float32(value)

@@ -20,7 +20,7 @@ class Summary:
     size: Size
     finish_reason: FinishReason
     turns: int  # how often the model spoke
-    surprise: float  # the sum of the sampled tokens' negative log-probs
+    logprob_sum: float  # of the sampled tokens, as the sampler gave them
     reward: float | None = None  # None if the reward failed
     reward_error: str | None = None
     reward_metrics: dict[str, float] = field(default_factory=dict)

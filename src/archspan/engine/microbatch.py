@@ -50,7 +50,7 @@ class LossInputs(Mapping[str, Tensor]):
         return numpy.concatenate([episode.per_token[name] for episode in self.episodes])
 
 
-class Collector:
+class OutputCollector:
     """Keeps a call's outputs and sums on the device until its end, so that no pass waits for the one before."""
 
     def __init__(self, head: Head, loss: Loss | None) -> None:

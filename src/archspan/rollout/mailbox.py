@@ -10,7 +10,7 @@ from dataclasses import replace
 from archspan.batch.episode import Prompt
 from archspan.rollout.request import Completion, Request
 
-Requests = list[tuple[int, Request]]  # each under its ticket
+Requests = list[tuple[int, Request]]  # each under its id
 Completions = list[tuple[int, Completion]]
 
 
@@ -19,7 +19,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.tickets = itertools.count()
+        self.request_ids = itertools.count()
         self.queued: dict[int, Requests] = defaultdict(list)  # for each sampler
         self.answers: dict[int, asyncio.Future[Completion]] = {}
 
@@ -28,16 +28,16 @@ class Mailbox:
         return len(self.answers)
 
     async def generate(self, request: Request) -> Completion:
-        ticket, answer = next(self.tickets), asyncio.get_running_loop().create_future()
+        request_id, answer = next(self.request_ids), asyncio.get_running_loop().create_future()
         with self.lock:
-            self.answers[ticket] = answer
-            self.queued[request.sampler].append((ticket, request))
+            self.answers[request_id] = answer
+            self.queued[request.sampler].append((request_id, request))
         return await answer
 
     def exchange(self, sampler: int, completions: Completions) -> Requests:
         """Take what a sampler has finished, and give it its new requests."""
         with self.lock:
-            answers = [(self.answers.pop(ticket), completion) for ticket, completion in completions]
+            answers = [(self.answers.pop(request_id), completion) for request_id, completion in completions]
             requests = self.queued.pop(sampler, [])
         if answers:
             with contextlib.suppress(RuntimeError):  # the loop is closed, as the run ends
@@ -54,4 +54,6 @@ def _deliver(answers: list[tuple[asyncio.Future[Completion], Completion]]) -> No
 def _only_model_inputs(requests: Requests) -> Requests:
     """Requests that shared a prompt still do."""
     prompts: dict[Prompt, Prompt] = {request.prompt: request.prompt.model_inputs() for _, request in requests}
-    return [(ticket, replace(request, prompt=prompts[request.prompt])) for ticket, request in requests]
+    return [
+        (request_id, replace(request, prompt=prompts[request.prompt])) for request_id, request in requests
+    ]

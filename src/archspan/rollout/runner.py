@@ -31,9 +31,8 @@ class Runner:
             "finish_reason": conversation.finish_reason,
             "extra_info": conversation.task["extra_info"] | conversation.extra_info,
         }
-        if (
-            "own_text" in self.user_code.rewards.required
-        ):  # decoding is most of what a long episode costs here
+        # Decoding is most of what a long episode costs here.
+        if "own_text" in self.user_code.rewards.required:
             arguments["own_text"] = conversation.own_text()
         return conversation, await asyncio.wrap_future(self.user_code.rewards.submit(arguments))
 

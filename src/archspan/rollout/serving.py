@@ -19,7 +19,7 @@ Exchange = Callable[[Completions], Future[Requests]]  # calls one rollout worker
 
 
 @dataclass(eq=False)
-class Line:
+class Connection:
     """The connection to one rollout worker. One that is dead or stuck holds up no other."""
 
     serial: int  # the worker's
@@ -54,23 +54,23 @@ class Served:
     unreachable: list[int]  # the serials of rollout workers
 
 
-class SamplerServer:
+class SamplingLoop:
     def __init__(
         self, sampler: Sampler, count_flops: Callable[[list[Episode]], float], patience_s: float
     ) -> None:
         self.sampler, self.count_flops, self.patience_s = sampler, count_flops, patience_s
-        self.lines: dict[int, Line] = {}  # by rollout worker
-        self.queued: list[tuple[Line, int, Request]] = []
-        self.running: list[tuple[Line, int, Request]] = []
+        self.connections: dict[int, Connection] = {}  # by rollout worker
+        self.queued: list[tuple[Connection, int, Request]] = []
+        self.running: list[tuple[Connection, int, Request]] = []
         self.steps: Iterator[list[tuple[int, Completion]]] | None = None
         self.episodes: dict[int, Episode] = {}
         self.last_busy = time.monotonic()
 
     def connect(self, index: int, serial: int, exchange: Exchange) -> None:
-        """A worker that replaces another has tickets of its own, so it gets none of that one's answers."""
-        if earlier := self.lines.get(index):
+        """A worker that replaces another has request ids of its own, so it gets none of that one's answers."""
+        if earlier := self.connections.get(index):
             earlier.is_dead = True
-        self.lines[index] = Line(serial, exchange)
+        self.connections[index] = Connection(serial, exchange)
 
     @property
     def is_busy(self) -> bool:
@@ -94,19 +94,21 @@ class SamplerServer:
         return Served(has_sampled=True, has_more=self.is_busy, flops=flops, unreachable=self._unreachable())
 
     def _unreachable(self) -> list[int]:
-        return [line.serial for line in self.lines.values() if line.is_dead]
+        return [connection.serial for connection in self.connections.values() if connection.is_dead]
 
     def _exchange(self) -> None:
         """An idle sampler waits for every worker. So a step's first batch is the same in every run."""
         patience_s = 0.0 if self.is_busy else self.patience_s
         self._receive(patience_s)
-        for line in self.lines.values():
-            line.send()
+        for connection in self.connections.values():
+            connection.send()
         self._receive(patience_s)
 
     def _receive(self, patience_s: float) -> None:
-        for line in self.lines.values():
-            self.queued += [(line, ticket, request) for ticket, request in line.receive(patience_s)]
+        for connection in self.connections.values():
+            self.queued += [
+                (connection, request_id, request) for request_id, request in connection.receive(patience_s)
+            ]
 
     def _sample(self, until: float) -> list[Episode]:
         if self.steps is None:
@@ -114,8 +116,8 @@ class SamplerServer:
             self.steps = self.sampler.generate([request for _, _, request in self.running])
         for ended in self.steps:
             for index, completion in ended:
-                line, ticket, request = self.running[index]
-                line.outbox.append((ticket, completion))
+                connection, request_id, request = self.running[index]
+                connection.outbox.append((request_id, completion))
                 self.episodes[index] = Episode(request.prompt, completion.ids)
             if time.monotonic() > until:
                 return []

@@ -143,7 +143,7 @@ class RolloutWorker:
                 size=sizes[sample],
                 finish_reason=conversation.finish_reason,
                 turns=conversation.turns,
-                surprise=-float(episodes[sample].per_token["rollout_logprobs"].sum(dtype=float)),
+                logprob_sum=float(episodes[sample].per_token["rollout_logprobs"].sum(dtype=float)),
                 reward=score.value,
                 reward_metrics=score.metrics,
                 reward_error=score.error,

@@ -38,7 +38,7 @@ def episode_metrics(episodes: Sequence[Summary]) -> Metrics:
         "response/cut_off": fmean(episode.finish_reason == "length" for episode in episodes),
         "response/turns": fmean(episode.turns for episode in episodes),
         "rollout/episodes": len(episodes),
-        "rollout/entropy": sum(episode.surprise for episode in episodes) / trained_tokens,
+        "rollout/entropy": -sum(episode.logprob_sum for episode in episodes) / trained_tokens,
     }
 
 

@@ -23,7 +23,7 @@ from archspan.rollout.request import Completion, Request
 from archspan.rollout.sampler import Sampler
 from archspan.rollout.servers.broadcast import Broadcaster
 from archspan.rollout.servers.endpoint import Endpoint
-from archspan.rollout.serving import Exchange, SamplerServer, Served
+from archspan.rollout.serving import Exchange, SamplingLoop, Served
 from archspan.workers import hardware
 from archspan.workers.engines import build_engine, init_process_groups
 from archspan.workers.executor import explaining_memory
@@ -77,7 +77,7 @@ class Worker:
             self.has_sampler = True
             self.sampler = self._build_sampler(config.rollout, roles[ACTOR])
             patience_s = min(PATIENCE_S, config.rollout.agent_timeout_s)
-            self.server = SamplerServer(self.sampler, self.count_flops[ACTOR], patience_s)
+            self.sampling = SamplingLoop(self.sampler, self.count_flops[ACTOR], patience_s)
         self.broadcaster: Broadcaster | None = None
 
     def _build_sampler(self, config: RolloutConfig, actor: Role) -> Sampler:
@@ -166,11 +166,11 @@ class Worker:
         )
 
     def connect_sampler(self, index: int, serial: int, exchange: Exchange) -> None:
-        self.server.connect(index, serial, exchange)
+        self.sampling.connect(index, serial, exchange)
 
     @explaining_memory("sample", SAMPLING_ADVICE)
     def sample(self) -> Served:
-        return self.server.serve(self._prepare_to_sample, self.layout.ranks / CALLS_A_SECOND)
+        return self.sampling.serve(self._prepare_to_sample, self.layout.ranks / CALLS_A_SECOND)
 
     @explaining_memory("sample", SAMPLING_ADVICE)
     def probe(self, requests: list[Request]) -> list[Completion]:

@@ -23,7 +23,7 @@ from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
 from archspan.engine.fsdp.shards import ShardMap, local_part
 from archspan.engine.hugging_face import PackedTransformer
-from archspan.engine.microbatch import Collector
+from archspan.engine.microbatch import OutputCollector
 from archspan.engine.packing_check import WINDOW, check_packing
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
@@ -97,14 +97,14 @@ class FsdpEngine:
 
     @torch.no_grad()
     def forward(self, microbatches: Microbatches, head: Head) -> Result:
-        collector = Collector(head, None)
+        collector = OutputCollector(head, None)
         for episodes in microbatches:
             collector.apply_loss(episodes, self.model(episodes, head))
         cast(FSDPModule, self.model).reshard()
         return collector.result()
 
     def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result:
-        collector = Collector(head, loss)
+        collector = OutputCollector(head, loss)
         self.drop_gradients()
         for episodes in microbatches:
             collector.apply_loss(episodes, self.model(episodes, head)).backward()

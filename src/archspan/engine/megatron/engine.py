@@ -16,7 +16,7 @@ from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
 from archspan.engine.megatron.host_optimizer import HostOptimizer
 from archspan.engine.megatron.optimizer import Optimizer, gradient_buffers
-from archspan.engine.microbatch import Collector
+from archspan.engine.microbatch import OutputCollector
 from archspan.engine.offload import Offloaded
 from archspan.engine.protocol import Head, Loss, Microbatches, Result, Tensors
 from archspan.engine.recompute import Recompute
@@ -117,7 +117,7 @@ class MegatronEngine:
         return self._run(microbatches, head, loss)
 
     def _run(self, microbatches: Microbatches, head: Head, loss: Loss | None) -> Result:
-        collector = Collector(head, loss)
+        collector = OutputCollector(head, loss)
         for chunk in self.chunks:
             chunk.adapters.on = head.adapters
         packs = [self.chunks[0].pack(episodes, head.last_token_only) for episodes in microbatches]
