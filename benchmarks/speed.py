@@ -23,7 +23,16 @@ OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
-OTHERS = {"controller": controller.measure}  # they print their own figures
+
+
+def shared_prefix():
+    script = [sys.executable, HERE / "shared_prefix.py"]
+    figures = json.loads(subprocess.run(script, check=True, stdout=subprocess.PIPE).stdout)
+    print(f"shared-prefix {figures}", flush=True)
+    return figures
+
+
+OTHERS = {"controller": controller.measure, "shared-prefix": shared_prefix}  # they print their own figures
 
 
 def measure(contender, name, model, folder, warm_up, steps, device):
