@@ -380,3 +380,115 @@ def test_a_script_runs_on_the_device(tmp_path):
     )
     command = [sys.executable, "-m", "simulated", script, "--flag"]
     assert subprocess.check_output(command, text=True).split() == ["cuda:0", "--flag"]
+
+
+@triton.jit
+def add_number(values, number, SIZE: tl.constexpr):
+    tl.store(values + tl.arange(0, SIZE), tl.load(values + tl.arange(0, SIZE)) + number)
+
+
+@on_device
+def test_a_graph_runs_only_when_replayed_with_the_values_of_its_capture():
+    compiled = torch.compile(lambda x: x * 2 + 1)
+    x, calls, numbers = torch.ones(4, device="cuda"), torch.zeros(1, device="cuda"), [10.0]
+
+    def step():
+        calls.add_(1)
+        out = compiled(x.flip(0))
+        add_number[(1,)](out, numbers[0], 4)
+        return out
+
+    with simulated.unobserved():
+        step()
+    with record() as eager:
+        step()
+    graph = torch.cuda.CUDAGraph()
+    with record() as capturing, torch.cuda.graph(graph):
+        assert torch.cuda.is_current_stream_capturing()
+        out = step()
+    assert out.isnan().all() and calls.item() == 2 and not capturing.launches
+
+    numbers[0] = 20.0
+    x.copy_(torch.arange(4))
+    with record() as replayed:
+        graph.replay()
+    assert out.tolist() == [17, 15, 13, 11] and calls.item() == 3
+    assert (eager.launches, replayed.launches) == (4, 1) and replayed.seconds == eager.seconds
+    graph.reset()
+    with pytest.raises(RuntimeError, match="preceding successful capture"):
+        graph.replay()
+
+
+@on_device
+def test_a_capture_refuses_syncs_pageable_copies_and_compilation():
+    x = torch.ones(4, device="cuda")
+    refused = [
+        x.tolist,
+        x.nonzero,
+        torch.cuda.synchronize,
+        lambda: x.copy_(torch.ones(4), non_blocking=True),
+        lambda: torch.compile(lambda x: x - 3)(x),
+    ]
+    for action in refused:
+        with pytest.raises(RuntimeError, match="during capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            action()
+    with pytest.raises(RuntimeError, match="non-default stream"):
+        torch.cuda.CUDAGraph().capture_begin()
+    torch.cuda.set_sync_debug_mode("error")
+    with pytest.raises(RuntimeError, match="synchronizing CUDA operation"):
+        x.tolist()
+    torch.cuda.set_sync_debug_mode("default")
+
+
+@on_device
+def test_a_graph_does_not_keep_its_inputs_alive():
+    for spoil in (list.clear, lambda kept: kept[0].untyped_storage().resize_(64)):
+        for kept in ([torch.ones(4, device="cuda")], [torch.ones(4).pin_memory()]):
+            if kept[0].is_cpu and spoil is not list.clear:
+                continue
+            graph, out = torch.cuda.CUDAGraph(), torch.zeros(4, device="cuda")
+            with torch.cuda.graph(graph):
+                out.copy_(kept[0], non_blocking=True)
+            kept[0].fill_(5)
+            graph.replay()
+            assert out.tolist() == [5] * 4
+            spoil(kept)
+            with pytest.raises(RuntimeError, match="freed or moved"):
+                graph.replay()
+
+
+@on_device
+def test_a_replay_overwrites_the_outputs_of_later_graphs_in_its_pool():
+    x, pool, outputs = torch.ones(4, device="cuda"), torch.cuda.graph_pool_handle(), []
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    for graph in (first, second):
+        with torch.cuda.graph(graph, pool):
+            outputs.append(x * 2 + 1)
+    first.replay()
+    second.replay()
+    assert outputs[0].tolist() == outputs[1].tolist() == [3] * 4
+    first.replay()
+    assert outputs[1].isnan().all()
+
+
+@on_device(dry=True)
+def test_a_dry_graph_counts_its_kernels_collectives_and_pool():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        x, count, graph = torch.empty(4096, 4096, **BF16), cumulative(3), torch.cuda.CUDAGraph()
+        before = torch.cuda.memory_allocated()
+        with torch.cuda.graph(graph):
+            x @ x @ x
+            total = count + 1
+            dist.all_reduce(total)
+        assert torch.cuda.memory_allocated() - before == pytest.approx(2 * x.nbytes, abs=100)
+        with record() as ledger:
+            graph.replay()
+        assert ledger.flops == 4 * 4096**3 and ledger.launches == 1 and Kind.COLLECTIVE in ledger.by_kind()
+        assert total.tolist() == [2, 8]
+        graph.reset()
+        assert torch.cuda.memory_allocated() - before == total.nbytes
+    finally:
+        dist.destroy_process_group()

@@ -2,7 +2,7 @@
 
 It checks device placement, kernels' preconditions, host syncs, live memory and operator counts. It says
 nothing of real kernels, NCCL, races between streams or fragmentation. Its times are modelled.
-It has no CUDA graphs and no `torch.Generator("cuda")`, and it never runs out of memory.
+It has no `torch.Generator("cuda")`, and it never runs out of memory.
 
 From a test, whose own process stays without the device:
 
@@ -23,6 +23,7 @@ On the device:
     with unobserved()                       suspends both of those, on every thread
     with eager_regions()                    torch.compile does nothing
     torch.cuda.memory_allocated()           also max_memory_allocated, reset_peak_memory_stats, mem_get_info
+    torch.cuda.graph(...)                   captures; a replay costs the host one launch
     cudnn_shapes                            the distinct problems that cuDNN attention has seen
     kernel_sources()                        of the Triton kernels seen so far, by name
     compile_kernels(80, 90, 100)            really compiles them, and checks their shared memory

@@ -63,7 +63,7 @@ MEMORY_BOUND_TAGS = {
 }
 
 
-def _is_host_copy(call: Call) -> bool:
+def is_host_copy(call: Call) -> bool:
     return call.name == "copy_" and call["self"].is_cuda != call["src"].is_cuda
 
 
@@ -71,7 +71,7 @@ def sync_reason(call: Call) -> str | None:
     """Why the host would wait for the device in this call, if it would."""
     if call.name in SYNCING:
         return call.name
-    if _is_host_copy(call):
+    if is_host_copy(call):
         if not call["non_blocking"]:
             return "a blocking copy to the device" if call["self"].is_cuda else "a blocking copy to the host"
         if call["self"].is_cpu and not call["self"].is_pinned():
@@ -98,7 +98,7 @@ def account(call: Call, result: Any) -> None:
     name = call.name.removesuffix("_")
     if name == "_local_scalar_dense":
         ledger.note(Kind.PINNED_COPY, call.name, call["self"].element_size())
-    elif _is_host_copy(call):
+    elif is_host_copy(call):
         host = call["src"] if call["self"].is_cuda else call["self"]
         kind = Kind.PINNED_COPY if host.is_pinned() else Kind.PAGEABLE_COPY
         on_device = call["self"] if call["self"].is_cuda else call["src"]

@@ -42,6 +42,16 @@ def run(call: Call) -> Any:
     return (call.args[0], work) if len(call.operator.schema.returns) == 2 else work
 
 
+def skip(call: Call) -> Any:
+    """The result of a collective that is only captured."""
+    return (call.args[0], _finished_work()) if len(call.operator.schema.returns) == 2 else _finished_work()
+
+
+def run_to_the_end(call: Call) -> None:
+    result = run(call)
+    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+
+
 def _finished_work() -> Any:
     return torch._C._distributed_c10d.FakeWork().boxed()
 

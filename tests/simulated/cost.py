@@ -20,6 +20,7 @@ class Kind(StrEnum):
     PAGEABLE_COPY = "pageable copy"
     PINNED_COPY = "pinned copy"
     SYNC = "sync"
+    GRAPH_LAUNCH = "graph launch"  # the host's part of a replay; the kernels have their own entries
     UNKNOWN = "unknown"
 
 
@@ -51,7 +52,7 @@ def matmul_kind(itemsize: int) -> Kind:
 
 
 def seconds(kind: Kind, nbytes: float, flops: float) -> float:
-    if kind is Kind.SYNC:
+    if kind in (Kind.SYNC, Kind.GRAPH_LAUNCH):
         return 0.0
     if kind is Kind.COLLECTIVE:
         return COLLECTIVE_SECONDS + nbytes / COLLECTIVE_BANDWIDTH

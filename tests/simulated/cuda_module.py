@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from simulated import dry_mode, ledger, pinned
+from simulated import capture, dry_mode, ledger, pinned
 from simulated.memory import DEVICE, usage
 
 PROPERTIES = SimpleNamespace(
@@ -117,6 +117,13 @@ def _reset_peak(device: Any = None) -> None:
     usage.peak = usage.live
 
 
+def _rng_state(device: Any = None) -> torch.Tensor:
+    """Dynamo asks for it, so nothing can be compiled during a capture."""
+    if active := capture.current():
+        active.refuse("reading the generator's state")
+    return torch.get_rng_state()
+
+
 def _constant(value: Any) -> Callable[..., Any]:
     """A new function each time, because Dynamo keys its rules by function."""
     return lambda *arguments, **options: value
@@ -134,7 +141,6 @@ def install() -> None:
         "get_device_name": PROPERTIES.name,
         "get_device_capability": (PROPERTIES.major, PROPERTIES.minor),
         "is_bf16_supported": True,
-        "is_current_stream_capturing": False,
         "default_stream": _Current.stream,
         "cudart": pinned.Runtime(),
     }
@@ -148,7 +154,9 @@ def install() -> None:
         "set_stream": _set_stream,
         "current_stream": lambda device=None: _current.stream,
         "synchronize": lambda device=None: ledger.note_sync("synchronize"),
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "get_rng_state": _rng_state,
+        "set_sync_debug_mode": ledger.set_sync_debug_mode,
+        "get_sync_debug_mode": ledger.get_sync_debug_mode,
         "mem_get_info": _free_and_total,
         "memory_allocated": lambda device=None: usage.live,
         "memory_reserved": lambda device=None: usage.live,

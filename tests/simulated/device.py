@@ -11,6 +11,7 @@ from simulated import (
     cuda_module,
     dispatch,
     dry_mode,
+    graphs,
     hooks,
     inductor,
 )
@@ -29,6 +30,7 @@ def install(dry: bool = False) -> None:
     dry_mode.enabled = dry
     hooks.install()
     cuda_module.install()
+    graphs.install()
     allocator.install()
     dispatch.install()
     collectives.install()

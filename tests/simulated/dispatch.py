@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulated import accounting, allocator, collectives, dry_mode, host_kernels, ledger, memory
+from simulated import accounting, allocator, capture, collectives, dry_mode, host_kernels, ledger, memory
 from simulated.call import Call, Operator
 
 # These have one kernel for all devices, which would go on to the driver.
@@ -62,12 +62,64 @@ def _kernel(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     _check_devices(call)
     if reason := accounting.sync_reason(call):
         ledger.note_sync(reason)
-    if operator.namespace == "c10d":
-        return collectives.run(call)
+    if active := capture.current():
+        return _record(active, call)
+    return collectives.run(call) if operator.namespace == "c10d" else _run(call)
+
+
+def _run(call: Call) -> Any:
     result = dry_mode.run(call) if dry_mode.applies_to(call) else _run_on_host(call)
     if ledger.is_recording():
         accounting.account(call, result)
     return result
+
+
+def _record(active: capture.Capture, call: Call) -> Any:
+    """Its new outputs are unset until a replay."""
+    if accounting.is_host_copy(call) and not all(
+        tensor.is_cuda or tensor.is_pinned() for tensor in call.tensors
+    ):
+        active.refuse("a copy from pageable memory")
+    outputs = None
+    if call.operator.namespace == "c10d":
+        result = collectives.skip(call)
+    elif call.written:
+        if "out" in call.kwargs and not call.written[0].numel():
+            call.written[0].data = _unset_outputs(active, call)
+        returns = len(call.operator.schema.returns)
+        result = tuple(call.written) if returns > 1 else call.written[0] if returns else None
+    else:
+        result = outputs = _unset_outputs(active, call)
+    active.add(partial(_replay, call.operator), call.args, call.kwargs, outputs)
+    return result
+
+
+def _unset_outputs(active: capture.Capture, call: Call) -> Any:
+    def with_valid_offsets(tensor: Tensor) -> Tensor:
+        is_unset = active.owns(tensor) and not tensor.is_floating_point()
+        return memory.to_device(torch.zeros_like(tensor, device="cpu")) if is_unset else tensor
+
+    def allocate(layout: Tensor) -> Tensor:
+        return torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=memory.DEVICE)
+
+    if not call.operator.schema.returns:
+        return None
+    if host_kernels.is_replaced(call.operator):  # these read their integers to check them
+        call = Call(call.operator, *memory.map_tensors(with_valid_offsets, (call.args, call.kwargs)))
+    return memory.map_tensors(allocate, dry_mode.output_layouts(call))
+
+
+def _replay(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
+    call = Call(operator, args, kwargs)
+    if operator.namespace == "c10d":
+        collectives.run_to_the_end(call)
+        return
+    result = _run(call)
+    for output, value in zip(memory.tensors_in(outputs), memory.tensors_in(result), strict=False):
+        if memory.is_virtual(value):
+            dry_mode.forget_values(output)
+        elif not memory.is_virtual(output):
+            memory.to_host(output).copy_(memory.to_host(value))
 
 
 def _without_modes(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -47,7 +47,7 @@ def run(call: Call) -> Any:
         return _copy(call["self"], call["src"])
     if call.written:
         return _write(call)
-    return memory.map_tensors(lambda layout: _new_output(call, layout), _output_layouts(call))
+    return memory.map_tensors(lambda layout: _new_output(call, layout), output_layouts(call))
 
 
 def _copy(target: Tensor, source: Tensor) -> Tensor:
@@ -61,9 +61,9 @@ def _write(call: Call) -> Any:
     """Skip an operator that works in place or has an `out`."""
     is_resizing = "out" in call.kwargs and not call.written[0].numel()
     if is_resizing:
-        call.written[0].data = _new_output(call, _output_layouts(call))
+        call.written[0].data = _new_output(call, output_layouts(call))
     elif host_kernels.is_replaced(call.operator):
-        _output_layouts(call)  # for the kernel's checks
+        output_layouts(call)  # for the kernel's checks
     for tensor in call.written:
         forget_values(tensor)
     returns = len(call.operator.schema.returns)
@@ -80,7 +80,7 @@ def _cache_key(value: Any) -> Any:
     return type(value), value
 
 
-def _output_layouts(call: Call) -> Any:
+def output_layouts(call: Call) -> Any:
     """The call's result, as meta tensors."""
     if host_kernels.is_replaced(call.operator):  # these check the real lengths and offsets
         args, kwargs = memory.map_tensors(_meta_if_float, (call.args, call.kwargs))

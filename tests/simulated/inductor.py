@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from simulated import dry_mode, ledger, memory, triton_compiler
+from simulated import capture, dry_mode, ledger, memory, triton_compiler
 from simulated.triton_compiler import Specialization
 
 # The interpreter pays for each operation of each program, so it wants few programs, of blocks that fit a cache.
@@ -63,6 +63,9 @@ class GeneratedKernel:
         )
 
     def run(self, *values: Any, stream: Any = None, **options: Any) -> None:
+        capture.launch_or_record(self._run, *values)
+
+    def _run(self, *values: Any) -> None:
         from simulated import triton_interpreter, triton_traffic
 
         triton_compiler.remember(self.specialization)

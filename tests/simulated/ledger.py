@@ -1,6 +1,8 @@
 """The log of what the device did, and where the program asked for it."""
 
 import sys
+import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,6 +38,7 @@ class Entry:
     place: str  # "folder/file.py:line", or the name of an autograd node
     nbytes: float = 0
     flops: float = 0
+    is_replayed: bool = False  # by a CUDA graph, so the host did not launch it
 
     @property
     def seconds(self) -> float:
@@ -56,7 +59,8 @@ class Ledger:
 
     @property
     def launches(self) -> int:
-        return len(self.entries) - len(self.syncs)
+        """By the host, for which a whole graph is one."""
+        return sum(entry.kind is not Kind.SYNC and not entry.is_replayed for entry in self.entries)
 
     @property
     def nbytes(self) -> float:
@@ -103,6 +107,35 @@ class Ledger:
 _ledgers: dict[object, Ledger] = {}
 _sync_bans: set[object] = set()
 _pauses: set[object] = set()
+sync_hooks: list[Callable[[str], None]] = []
+SYNC_DEBUG_MODES = ("default", "warn", "error")
+_sync_debug_mode = 0
+
+
+class _Replay(threading.local):
+    place: str | None = None
+
+
+_replay = _Replay()
+
+
+@contextmanager
+def replaying(place: str) -> Iterator[None]:
+    """Around a launch that a graph captured at this place."""
+    _replay.place = place
+    try:
+        yield
+    finally:
+        _replay.place = None
+
+
+def set_sync_debug_mode(mode: int | str) -> None:
+    global _sync_debug_mode
+    _sync_debug_mode = SYNC_DEBUG_MODES.index(mode) if isinstance(mode, str) else mode
+
+
+def get_sync_debug_mode() -> int:
+    return _sync_debug_mode
 
 
 @contextmanager
@@ -141,6 +174,7 @@ def reset() -> None:
     """Forget what a failed test left open."""
     _ledgers.clear()
     _sync_bans.clear()
+    set_sync_debug_mode("default")
 
 
 def _is_observed() -> bool:
@@ -154,12 +188,19 @@ def is_recording() -> bool:
 
 def note(kind: Kind, name: str, nbytes: float = 0, flops: float = 0) -> None:
     if is_recording():
-        entry = Entry(kind, name, current_place(), nbytes, flops)
+        entry = Entry(kind, name, _replay.place or current_place(), nbytes, flops, _replay.place is not None)
         for ledger in list(_ledgers.values()):
             ledger.entries.append(entry)
 
 
 def note_sync(name: str) -> None:
+    for hook in sync_hooks:
+        hook(name)
+    if _sync_debug_mode:
+        message = f"called a synchronizing CUDA operation: {name}, at {current_place()}"
+        if SYNC_DEBUG_MODES[_sync_debug_mode] == "error":
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)
     if _sync_bans and _is_observed():
         raise SyncError(f"The host waits for the device in {name}, at {current_place()}.")
     note(Kind.SYNC, name)

@@ -1,5 +1,8 @@
 """Device memory: CUDA storages whose bytes lie in host storages, or nowhere if they are virtual."""
 
+import copy
+import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,17 +22,26 @@ class Usage:
 
 
 usage = Usage()
+serials = itertools.count()
 
 
 class Allocation:
-    def __init__(self, host: UntypedStorage | None, nbytes: int) -> None:
-        self.host, self.nbytes = host, nbytes
+    def __init__(self, host: UntypedStorage | None, nbytes: int, address: int = 0) -> None:
+        self.host, self.nbytes, self.address, self.serial = host, nbytes, address, next(serials)
         self.usage = usage  # the module's names may be gone when the last tensor is freed
         usage.live += nbytes
         usage.peak = max(usage.peak, usage.live)
 
     def __del__(self) -> None:
         self.usage.live -= self.nbytes
+
+    def uncounted_twin(self) -> "Allocation":
+        twin = copy.copy(self)
+        twin.usage = Usage()
+        return twin
+
+
+by_address: weakref.WeakValueDictionary[int, Allocation] = weakref.WeakValueDictionary()
 
 
 def _storage_at(address: int, nbytes: int) -> UntypedStorage:
@@ -44,7 +56,8 @@ def storage_over(host: UntypedStorage | None, nbytes: int) -> UntypedStorage:
         address = host.data_ptr()
     # torch asks the driver for the device of a null pointer.
     storage = _storage_at(address or ALIGNMENT, nbytes)
-    storage.allocation = Allocation(host, nbytes)  # torch keeps this object for as long as the storage
+    # torch keeps this object for as long as the storage.
+    storage.allocation = by_address[address] = Allocation(host, nbytes, address)
     return storage
 
 
@@ -52,12 +65,21 @@ def to_device(tensor: Tensor) -> Tensor:
     """A CUDA tensor over a host tensor's memory. A meta tensor becomes a virtual one."""
     host = tensor.untyped_storage()
     storage = storage_over(None if tensor.is_meta else host, host.nbytes())
-    layout = {
+    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout_of(tensor), storage)
+
+
+def layout_of(tensor: Tensor) -> dict[str, Any]:
+    return {
         "dtype": tensor.dtype,
         "size": list(tensor.shape),
         "stride": list(tensor.stride()),
         "storage_offset": tensor.storage_offset(),
     }
+
+
+def tensor_in(allocation: Allocation, layout: dict[str, Any]) -> Tensor:
+    storage = _storage_at(allocation.address or ALIGNMENT, allocation.nbytes)
+    storage.allocation = allocation
     return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout, storage)
 
 

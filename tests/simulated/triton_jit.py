@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
-from simulated import ledger, memory, triton_compiler, triton_interpreter, triton_traffic
+from simulated import capture, ledger, memory, triton_compiler, triton_interpreter, triton_traffic
 from simulated.triton_compiler import Specialization
 
 COMPILER_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug")
@@ -62,6 +62,13 @@ def _run(function: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: A
         return
     sizes = tuple(grid(arguments) if callable(grid) else grid)
     launch = triton_interpreter.Launch(function, arguments, specialization.signature, (*sizes, 1, 1)[:3])
+    capture.launch_or_record(_launch, function, arguments, launch.signature, launch.grid)
+
+
+def _launch(
+    function: JITFunction, arguments: dict[str, Any], signature: dict[str, str], grid: tuple[int, int, int]
+) -> None:
+    launch = triton_interpreter.Launch(function, arguments, signature, grid)
     with torch._C.DisableTorchFunction():
         if ledger.is_recording():
             triton_traffic.sample(launch).note(function.__name__)
