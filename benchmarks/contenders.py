@@ -3,9 +3,12 @@
 Usage: contenders.py CONTENDER WORKLOAD MODEL FOLDER STEPS
 """
 
+import itertools
 import json
+import random
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import workloads
@@ -120,43 +123,90 @@ def trl(workload, model, folder, steps):
 
 
 def timed_batches(workload, model, folder, sample):
-    """`sample` takes a batch of prompts as ids, and gives how many tokens it drew."""
+    """`sample` takes groups, each of prompts as ids with how many tokens to draw, and gives each one's ids."""
     import transformers
 
-    tokenizer, results = transformers.AutoTokenizer.from_pretrained(model), []
+    tokenizer, results, rng = transformers.AutoTokenizer.from_pretrained(model), [], random.Random(0)
     chats = [row["prompt"] for row in workloads.read_rows(folder)]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+
+    def length():
+        return workload.new_tokens if workload.exact else rng.randint(1, workload.new_tokens)
+
     for first in range(0, len(prompts), workload.prompts):
         started = time.perf_counter()
-        drawn = sample(prompts[first : first + workload.prompts])
+        groups = [[ids] * workload.samples for ids in prompts[first : first + workload.prompts]]
+        for _ in range(workload.turns):
+            asked = [[(ids, length()) for ids in group] for group in groups]
+            drawn = iter(sample(asked))
+            groups = []
+            for group in asked:
+                responses = [next(drawn) for _ in group]
+                assert [len(response) for response in responses] == [count for _, count in group]
+                answer = rng.choices(range(1000, 9000), k=workloads.ANSWER_TOKENS)
+                groups.append(
+                    [ids + response + answer for (ids, _), response in zip(group, responses, strict=True)]
+                )
         results.append({"seconds": time.perf_counter() - started})
-        assert drawn == workload.prompts * workload.samples * workload.new_tokens
     return results
 
 
-def sampler(workload, model, folder, steps):
+def load_sampler(model):
     import transformers
 
-    from archspan.batch.episode import Prompt
-    from archspan.rollout.model import SamplingModel
-    from archspan.rollout.request import Request, Sampling
-    from archspan.rollout.sampler import Sampler
+    from archspan.rollout.sampler import Sampler, SamplingModel
     from archspan.workers.hardware import keep_freed_memory
 
     keep_freed_memory()
     source = transformers.AutoModelForCausalLM.from_pretrained(model)
-    loaded = SamplingModel(source, None, fast_dtype())
-    loaded.load_weights((name, source.state_dict()[name]) for name in loaded.wanted())
-    engine, sampling = Sampler(loaded), Sampling(stop_ids=frozenset([source.config.eos_token_id]))
+    engine, tensors = Sampler(SamplingModel(source, None, fast_dtype())), source.state_dict()
+    engine.load_weights((name, tensors[name].to(like.dtype)) for name, like in engine.model.wanted().items())
+    return engine, source.config
 
-    def sample(batch):
-        tokens, prompts = workload.new_tokens, map(Prompt, batch)
+
+def complete(engine, requests):
+    completions = dict(pair for ended in engine.generate(requests) for pair in ended)
+    return [completions[index].ids.tolist() for index in range(len(requests))]
+
+
+def sampler(workload, model, folder, steps):
+    from archspan.batch.episode import Prompt
+    from archspan.rollout.request import Request, Sampling
+
+    engine, config = load_sampler(model)
+    sampling, seeds = Sampling(stop_ids=frozenset([config.eos_token_id])), itertools.count()
+
+    def sample(groups):
         requests = [
-            Request(p, sampling, tokens, tokens, (n,)) for p in prompts for n in range(workload.samples)
+            Request(Prompt(ids), sampling, count, count, (next(seeds),), (number,))
+            for number, group in enumerate(groups)
+            for ids, count in group
         ]
-        return sum(len(completion.ids) for ended in engine.generate(requests) for _, completion in ended)
+        return complete(engine, requests)
 
     return timed_batches(workload, model, folder, sample)
+
+
+def limited(limit, workload, model, folder, steps):
+    """Every other id stops a response, so all end within a few tokens whatever the limit."""
+    from archspan.batch.episode import Prompt
+    from archspan.rollout.request import Request, Sampling
+
+    (engine, config), results = load_sampler(model), []
+    sampling = Sampling(stop_ids=frozenset(range(0, config.vocab_size, 2)))
+    for step in range(steps):
+        engine.drop_cache()  # so that making one is timed
+        prompts = [Prompt(range(1000 + 50 * row, 1040 + 50 * row)) for row in range(workload.prompts)]
+        requests = [
+            Request(prompt, sampling, limit, seed=(step, row, n), group=(row,))
+            for row, prompt in enumerate(prompts)
+            for n in range(workload.samples)
+        ]
+        started = time.perf_counter()
+        lengths = list(map(len, complete(engine, requests)))
+        results.append({"seconds": time.perf_counter() - started, "tokens": sum(lengths)})
+        assert max(lengths) < 32
+    return results
 
 
 def generate(workload, model, folder, steps):
@@ -168,12 +218,11 @@ def generate(workload, model, folder, steps):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=fast_dtype()).to(current_device())
     lengths = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens}
 
-    def sample(batch):
-        ids = torch.tensor(batch, device=loaded.device)
+    def sample(groups):
+        ids = torch.tensor([group[0][0] for group in groups], device=loaded.device)
         options = {"do_sample": True, "top_k": 0, "num_return_sequences": workload.samples}
-        return loaded.generate(ids, attention_mask=torch.ones_like(ids), **options, **lengths)[
-            :, ids.shape[1] :
-        ].numel()
+        output = loaded.generate(ids, attention_mask=torch.ones_like(ids), **options, **lengths)
+        return output[:, ids.shape[1] :].tolist()
 
     return timed_batches(workload, model, folder, sample)
 
@@ -185,26 +234,29 @@ def vllm(workload, model, folder, steps):
     engine = vllm.LLM(
         model,
         enforce_eager=True,
-        max_model_len=1024,
+        enable_prefix_caching=True,
+        max_model_len=2048,
         kv_cache_memory_bytes=1 << 30,
         gpu_memory_utilization=0.1,
         distributed_executor_backend="uni",
     )
-    tokens = workload.new_tokens
-    options = vllm.SamplingParams(
-        n=workload.samples, max_tokens=tokens, min_tokens=tokens, logprobs=0, detokenize=False
-    )
 
-    def sample(batch):
-        outputs = engine.generate([{"prompt_token_ids": ids} for ids in batch], options)
-        return sum(len(one.token_ids) for output in outputs for one in output.outputs)
+    def sample(groups):
+        asked = [pair for group in groups for pair in group]
+        options = [
+            vllm.SamplingParams(max_tokens=count, min_tokens=count, logprobs=0, detokenize=False)
+            for _, count in asked
+        ]
+        outputs = engine.generate([{"prompt_token_ids": ids} for ids, _ in asked], options)
+        return [list(output.outputs[0].token_ids) for output in outputs]
 
     return timed_batches(workload, model, folder, sample)
 
 
 if __name__ == "__main__":
     contender, name, model, folder, steps, *overrides = sys.argv[1:]
-    run = {function.__name__: function for function in (archspan, trl, sampler, generate, vllm)}[contender]
+    runs = {function.__name__: function for function in (archspan, trl, sampler, generate, vllm)}
+    run = (runs | {f"limit-{limit}": partial(limited, limit) for limit in (32, 8000)})[contender]
     results = run(workloads.EVERY[name], model, Path(folder), int(steps), *overrides)
     import torch
 

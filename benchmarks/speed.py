@@ -54,8 +54,11 @@ def measure(contender, name, model, folder, warm_up, steps, device):
 def contenders(name, workload):
     if name in workloads.GROWTH:
         return ["archspan"]
+    if workload.kind == "limit":
+        return ["limit-32", "limit-8000"]
     if workload.kind == "sample":
-        return ["sampler", "generate", *(["vllm"] if VLLM_PYTHON.exists() else [])]
+        peers = ["vllm"] if VLLM_PYTHON.exists() else []
+        return ["sampler", *peers, "generate"] if name == "sampler" else ["sampler", *peers]
     return ["archspan", "trl"]
 
 

@@ -11,6 +11,7 @@ GPU_CHECK = (
     Path(__file__).resolve().parents[1] / "src/archspan/gpu_check"
 )  # vLLM's environment cannot import it
 LEARNING_RATE = 1e-6
+ANSWER_TOKENS = 48  # between two turns
 WORDS = ("river", "stone", "light", "north", "paper", "green", "table", "music", "horse", "water")
 
 # Random weights of these shapes, with SmolLM2's tokenizer.
@@ -34,13 +35,15 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Workload:
-    kind: str = "rl"  # or "sft", or "sample"
+    kind: str = "rl"  # or "sft", "sample" or "limit"
     model: str = SMOLLM
     prompts: int = 8
     samples: int = 8
     prompt_tokens: int = 194
     new_tokens: int = 64
     exact: bool = True  # every response has `new_tokens`; otherwise it ends when the model does
+    turns: int = 1
+    ragged_prompts: bool = False  # each has any length up to `prompt_tokens`
     images: bool = False
     peer_batch: int = 8  # TRL's micro-batch
     peer_warms_up: bool = True  # not worth its minutes where the ratio is far from any target
@@ -67,6 +70,14 @@ WORKLOADS = {
     ),
     "sft": Workload("sft", prompts=8, samples=1, prompt_tokens=128, new_tokens=128, peer_batch=4),
     "sampler": Workload("sample"),
+    "sampler-ragged": Workload(
+        "sample", prompts=12, samples=4, prompt_tokens=400, new_tokens=160, exact=False, ragged_prompts=True
+    ),
+    "sampler-long": Workload("sample", prompts=2, samples=4, prompt_tokens=700, new_tokens=500),
+    "sampler-turns": Workload(
+        "sample", prompts=4, samples=4, prompt_tokens=300, new_tokens=30, exact=False, turns=6
+    ),
+    "sampler-limit": Workload("limit"),
 }
 GROWTH = {
     "small": SMALL,
@@ -111,7 +122,10 @@ def prepare(workload, steps, folder: Path):
     fixed = len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
     with (folder / "rows.jsonl").open("w") as file:
         for number in range(workload.prompts * steps):
-            row = {"prompt": [{"role": "user", "content": opening + words(workload.prompt_tokens - fixed)}]}
+            count = workload.prompt_tokens - fixed
+            if workload.ragged_prompts:
+                count = rng.randint(1, count)
+            row = {"prompt": [{"role": "user", "content": opening + words(count)}]}
             if workload.kind == "sft":
                 length = (
                     workload.new_tokens if workload.model != SMOLLM else rng.randint(8, workload.new_tokens)

@@ -14,6 +14,7 @@ type ToolSchema = JsonObject
 
 type HfConfig = PreTrainedConfig
 type HfModel = PreTrainedModel
+type HfModule = Any  # one of its layers, whose attributes depend on the class
 type HfProcessor = ProcessorMixin
 type HfTokenizer = PreTrainedTokenizerBase
 

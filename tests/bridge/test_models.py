@@ -186,15 +186,15 @@ def share_kept(found, change):
 
 def test_bfloat16_lora_keeps_its_change(job, tmp_path, monkeypatch):
     """In the export, and in each layer of the sampler, although it is far below bfloat16's resolution."""
-    from archspan.rollout.model import SamplingModel
+    from archspan.rollout.sampler import Sampler
 
-    samplers, load = [], SamplingModel.load_weights
+    samplers, load = [], Sampler.load_weights
 
     def load_weights(self, stream):
         samplers.append(self)
         return load(self, stream)
 
-    monkeypatch.setattr(SamplingModel, "load_weights", load_weights)
+    monkeypatch.setattr(Sampler, "load_weights", load_weights)
     base = tiny.write("llama", tmp_path / "base", dtype=torch.bfloat16)
     options = ("model.dtype=bfloat16", "model.lora.rank=16", "optim.lr=1e-5", "trainer.steps=2")
     run = job.train(f"model.path={base}", *options, "trainer.save_every=1", "trainer.keep_last=2")
@@ -212,7 +212,14 @@ def test_bfloat16_lora_keeps_its_change(job, tmp_path, monkeypatch):
         assert (merged - weight - change_at(2)).norm() < 0.01 * change_at(2).norm()
 
     torch.manual_seed(0)
-    inputs, layer = torch.randn(100_000, 32).bfloat16(), samplers[-1].model.get_submodule(name)
+    inputs, gate_up = (
+        torch.randn(100_000, 32).bfloat16(),
+        samplers[-1].model.model.model.layers[1].mlp.gate_up,
+    )
+
+    def layer(rows):
+        return gate_up(rows).chunk(2, dim=1)[1]
+
     unchanged = (inputs.float() @ weight.T).bfloat16() + layer.bias
     moved = layer(inputs).float() - unchanged.float()
     kept = [share_kept(moved, inputs.float() @ change_at(step).T) for step in (1, 2)]

@@ -324,14 +324,14 @@ def replaying(episodes):
     for episode in sorted(episodes, key=lambda episode: episode["sample"]):
         waiting.setdefault(tuple(episode["prompt_ids"]), []).append(episode)
 
-    def generate(sampler, requests):
-        given = [waiting[tuple(request.prompt.ids)].pop(0) for request in requests]
-        completions = [
-            Completion(e["response_ids"], e["rollout_logprobs"], e["finish_reason"]) for e in given
+    def step(sampler):
+        given = [(sequence.number, waiting[tuple(sequence.ids)].pop(0)) for sequence in sampler.arrivals]
+        sampler.arrivals.clear()
+        return [
+            (n, Completion(e["response_ids"], e["rollout_logprobs"], e["finish_reason"])) for n, e in given
         ]
-        yield list(enumerate(completions))
 
-    return mock.patch.object(Sampler, "generate", generate)
+    return mock.patch.object(Sampler, "step", step)
 
 
 def worst_rounding(source, episodes, exact):

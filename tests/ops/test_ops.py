@@ -418,6 +418,6 @@ def test_a_packed_weight(rows, dtype):
     hidden, weight, bias = (
         torch.randint(-2, 3, shape, generator=generator).to(dtype) for shape in ((rows, 49), (67, 49), (67,))
     )
-    if not can_pack(weight):
+    if not can_pack(weight.dtype, weight.device):
         pytest.skip("oneDNN does not take this format on this CPU")
     assert torch.equal(PackedWeight(weight).linear(hidden, bias), functional.linear(hidden, weight, bias))

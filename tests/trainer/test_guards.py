@@ -16,28 +16,26 @@ from support import steps_finished
 
 from archspan.engine import hugging_face
 from archspan.errors import RunError, UserError
-from archspan.rollout.model import SamplingModel
 from archspan.rollout.sampler import Sampler
 from archspan.rollout.servers.fleet import Fleet
 from archspan.trainer.collector import Collector
 from archspan.workers.group import Workers
 
 
-def shift_logprobs(monkeypatch, run, shift, after):
-    """The sampler goes wrong once `after` steps are logged."""
-    generate = Sampler.generate
+def shift_logprobs(monkeypatch, shift, after):
+    """The sampler goes wrong once `after` steps are finished."""
+    step, finished = Sampler.step, steps_finished(monkeypatch)
 
-    def shifted(sampler, requests):
-        added = shift if run.steps_logged >= after else 0
-        for ended in generate(sampler, requests):
-            yield [(n, dataclasses.replace(c, logprobs=[p + added for p in c.logprobs])) for n, c in ended]
+    def shifted(sampler):
+        added = shift if len(finished) >= after else 0
+        return [(n, dataclasses.replace(c, logprobs=c.logprobs + added)) for n, c in step(sampler)]
 
-    monkeypatch.setattr(Sampler, "generate", shifted)
+    monkeypatch.setattr(Sampler, "step", shifted)
 
 
 @pytest.mark.parametrize(("staleness", "shift"), [(1, -8), (2, -8), (1, math.nan), (0, math.nan)])
 def test_the_log_prob_guard_holds_after_the_first_step(job, monkeypatch, staleness, shift):
-    shift_logprobs(monkeypatch, job.run(), shift, after=2)
+    shift_logprobs(monkeypatch, shift, after=2)
     with pytest.raises(RunError, match=r"(?s)At step 3 .* log-probs differ.*archspan verify"):
         job.train("trainer.steps=5", "trainer.save_every=1", f"rollout.max_staleness={staleness}")
     assert job.run().checkpoint(2).exists() and not job.run().checkpoint(3).exists()
@@ -55,7 +53,7 @@ def test_lag_is_not_taken_for_a_fault(job):
     [
         (Collector, "load_weights", 0),
         (Workers, "refresh_sampler", 1),
-        (SamplingModel, "load_weights", 0),
+        (Sampler, "load_weights", 0),
     ],
 )
 def test_a_sampler_that_missed_a_tiny_update(job, monkeypatch, owner, method, staleness):

@@ -101,8 +101,8 @@ def test_a_critic_warms_up_on_responses_that_are_all_cut_off(job, updates):
 @pytest.mark.parametrize(
     ("owner", "method", "error", "saved"),
     [
-        (Sampler, "generate", OSError(errno.EIO, "Input/output error"), 2),
-        (Sampler, "generate", ValueError("a bug"), 2),
+        (Sampler, "step", OSError(errno.EIO, "Input/output error"), 2),
+        (Sampler, "step", ValueError("a bug"), 2),
         (Collector, "load_weights", OSError(errno.ENOSPC, "No space left on device"), 3),
     ],
 )
@@ -150,19 +150,19 @@ def test_the_loop_does_not_wait_for_records_and_the_checkpoint_does(job, monkeyp
 
 
 FAILING_SAMPLER = """
-import itertools, tempfile
+import tempfile
 import torch.distributed as dist
 from archspan.rollout.sampler import Sampler
 
-generate, batches = Sampler.generate, itertools.count(1)
+add = Sampler.add
 
-def failing(sampler, requests):
+def failing(sampler, request):
     sampler.litter = tempfile.TemporaryDirectory("litter")
-    if dist.get_rank() == 1 and next(batches) == 3:
+    if dist.get_rank() == 1 and request.group[1] >= 6:  # in the third step
         raise ValueError("no sample")
-    yield from generate(sampler, requests)
+    return add(sampler, request)
 
-Sampler.generate = failing
+Sampler.add = failing
 """
 
 

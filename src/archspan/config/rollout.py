@@ -65,11 +65,13 @@ class RolloutConfig(Section):
     """`top_k` for validation."""
     val_top_p: Annotated[Fraction, Field(gt=0)] = 1.0
     """`top_p` for validation."""
+    tp: Size = 1
+    """Ranks that hold one built-in sampler between them. Raise it if the model or its cache needs more room."""
     cache_gib: Positive | None = None
-    """The sampler's key/value cache on each rank. By default 1 on a CPU, and half a GPU's free memory."""
-    cuda_graphs: bool = False
-    """On a GPU, the built-in sampler replays a dense model's decoding steps as CUDA graphs. They are recorded
-    again for each batch, so it suits long responses. It has not run on a GPU."""
+    """The built-in sampler's key/value cache on each rank. By default up to 4 on a CPU, and a GPU's free memory
+    less 4."""
+    cuda_graphs: bool = True
+    """On a GPU, the built-in sampler replays its decoding steps as CUDA graphs."""
     max_staleness: Count = 0
     """How many steps sampling may run ahead of training."""
     workers: Literal["auto"] | Size = "auto"
@@ -102,6 +104,8 @@ class RolloutConfig(Section):
             )
         if self.backend == "builtin" and self.servers.urls:
             raise ValueError("servers.urls needs backend vllm or sglang")
+        if self.backend != "builtin" and self.tp > 1:
+            raise ValueError("tp is the built-in sampler's; a server's is servers.tp")
         return self
 
     @property

@@ -382,6 +382,10 @@ class Config(RunConfig):
                 f"{'dynamic sampling' if algorithm.dynamic_sampling else algorithm.advantage} compares the "
                 "responses to one prompt; set rollout.samples_per_prompt to 2 or more"
             )
+        if self.parallel.ranks % self.rollout.tp:
+            raise ValueError(
+                f"rollout.tp ({self.rollout.tp}) must divide the {self.parallel.ranks} ranks of `parallel`"
+            )
         if algorithm.overlong_buffer > self.rollout.max_new_tokens:
             raise ValueError("algorithm.overlong_buffer is above rollout.max_new_tokens")
         if algorithm.kl_target and not algorithm.kl_coef:

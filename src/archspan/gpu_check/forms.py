@@ -18,8 +18,8 @@ from archspan.ops.experts import Groups, Sorting, grouped_linear
 from archspan.ops.head import logprobs_and_entropy
 from archspan.ops.norm import rms_norm
 from archspan.ops.rope import expand_and_rotate, split_and_rotate
-from archspan.rollout.model import SamplingModel
-from archspan.rollout.sampler import Sampler
+from archspan.rollout.request import Sampling
+from archspan.rollout.sampler import Sampler, SamplerSettings, SamplingModel
 from archspan.workers.warm_up import warm_up_sampler
 
 TREE = Tree(30, (Tree(21), Tree(26)))
@@ -100,7 +100,12 @@ def _forward_and_backward(name: str, operation: Callable[[], Tensor]) -> Result:
 
 def _sample(name: str, config: ModelConfig) -> Result:
     model = SamplingModel(architecture_of(config).skeleton, None, resolve_dtype("auto"))
-    warm_up_sampler(Sampler(model, cache_gib=0.1))
+    sampler = Sampler(model, SamplerSettings(cache_gib=0.1))
+    sampler.load_weights(
+        (name, 0.02 * torch.randn(like.shape, device=model.device).to(like.dtype))
+        for name, like in model.wanted().items()
+    )
+    warm_up_sampler(sampler, Sampling(top_k=20, top_p=0.9))
     return Result(name, "ok", "")
 
 

@@ -21,9 +21,8 @@ from archspan.gpu_check import configs
 from archspan.gpu_check.configs import ModelConfig, architecture_of
 from archspan.gpu_check.report import Result
 from archspan.megatron import ranks
-from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Request, Sampling
-from archspan.rollout.sampler import Sampler
+from archspan.rollout.sampler import Sampler, SamplerSettings, SamplingModel
 from archspan.verify.miniature import randomize
 
 LR = 1e-3
@@ -76,9 +75,9 @@ def _train(name: str, config: ModelConfig, steps: int, tokens: int) -> Result:
             AutoBridge.from_pretrained(Path(folder)), dtype, EngineConfig(), OptimConfig()
         )
     model = SamplingModel(architecture.skeleton, None, dtype)
-    sampler = Sampler(model, cache_gib=0.1)
+    sampler = Sampler(model, SamplerSettings(cache_gib=0.1))
     for step in range(steps):
-        model.load_weights(engine.export_weights(model.wanted()))
+        sampler.load_weights(engine.export_weights(model.wanted()))
         episodes = _sample(sampler, prompts, tokens, step)
         gaps.append(_gap(engine, episodes))
         if step == 0:

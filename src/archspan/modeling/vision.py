@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class Vision:
     """Image features replace the placeholder tokens' embeddings. Positions are those of text."""
 
+    position_axes = 1
+
     def __init__(self, skeleton: "PreTrainedModel", language_model: str) -> None:
         self.skeleton = skeleton  # transformers' base model, without storage
         self.language_model = language_model
@@ -67,6 +69,8 @@ class Vision:
 
 class GridVision(Vision):
     """Qwen's models: a token's position is its time, row and column."""
+
+    position_axes = 3
 
     @property
     def injected_layers(self) -> int:

@@ -98,14 +98,14 @@ def grouped_linear(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
         "experts",
         (weight.dtype, weight.shape[1:]),
         weight.device,
-        lambda: {"grouped_mm": _GroupedLinear.apply} if _has_grouped_mm(weight) else {},
+        lambda: {"grouped_mm": _GroupedLinear.apply} if has_grouped_mm(weight) else {},
         partial(_check, weight),
         definition,
     )
     return form(rows, weight, groups)
 
 
-def _has_grouped_mm(weight: Tensor) -> bool:
+def has_grouped_mm(weight: Tensor) -> bool:
     """Before Hopper, and in float32, torch's is a loop that waits for the device at every call."""
     if any(size * weight.element_size() % 16 != 0 for size in weight.shape[1:]):
         return False

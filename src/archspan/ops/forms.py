@@ -58,14 +58,24 @@ def choose[Form](
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                reason = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
-                successor = names[len(failures) + 1]
-                failures.append(f"{operation}: {name} gives way to {successor} ({reason}).")
+                failures.append(_failure(operation, name, names[len(failures) + 1], error))
         name = names[len(failures)]
         _chosen[key] = forms.get(name, fallback)
         choices.append(Choice(operation, name, tuple(failures)))
         warn(failures)
     return _chosen[key]  # type: ignore[return-value]
+
+
+def _failure(operation: str, form: str, successor: str, error: Exception) -> str:
+    reason = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
+    return f"{operation}: {form} gives way to {successor} ({reason})."
+
+
+def give_way(operation: str, form: str, successor: str, error: Exception) -> None:
+    """For a form that its user has checked itself."""
+    line = _failure(operation, form, successor, error)
+    choices.append(Choice(operation, successor, (line,)))
+    warn([line])
 
 
 def forget(operation: str | None = None) -> None:

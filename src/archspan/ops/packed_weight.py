@@ -13,19 +13,25 @@ class PackedWeight:
     def __init__(self, weight: Tensor) -> None:
         self.data = torch.ops.mkldnn._reorder_linear_weight(weight, EXPECTED_TOKENS)
 
-    def linear(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(hidden, self.data, bias, "none", [], "")
+    def linear(self, hidden: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
+        if residual is None:
+            return torch.ops.mkldnn._linear_pointwise.default(hidden, self.data, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.binary(hidden, residual, self.data, bias, "add")
 
 
-def can_pack(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+def can_pack(dtype: torch.dtype, device: torch.device) -> bool:
+    if not (device.type == "cpu" and torch.backends.mkldnn.is_available()):
         return False
-    if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return False
 
     def check(_: bool) -> None:
-        hidden, matrix, bias = forms.random_tensors([(5, 72), (130, 72), (130,)], weight.dtype, weight.device)
+        hidden, matrix, bias, residual = forms.random_tensors(
+            [(5, 72), (130, 72), (130,), (5, 130)], dtype, device
+        )
         expected = functional.linear(hidden.float(), matrix.float(), bias.float())
-        forms.require_close([PackedWeight(matrix).linear(hidden, bias)], [expected], weight.dtype)
+        packed = PackedWeight(matrix)
+        found = [packed.linear(hidden, bias), packed.linear(hidden, bias, residual)]
+        forms.require_close(found, [expected, expected + residual], dtype)
 
-    return forms.choose("linear", weight.dtype, weight.device, lambda: {"oneDNN": True}, check, False)
+    return forms.choose("linear", dtype, device, lambda: {"oneDNN": True}, check, False)

@@ -17,6 +17,10 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([turned, heads[..., 2 * pairs :].float()], dim=-1)
 
 
+def _as_halves(rotary: Tensor, interleaved: bool) -> Tensor:
+    return rotary.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) if interleaved else rotary
+
+
 @fused({"qkv": 1, "cos": 1, "sin": 1}, differentiable=("qkv", "query_norm", "key_norm"), part="rope")
 def split_and_rotate(
     qkv: Tensor, cos: Tensor, sin: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, eps: float
@@ -48,9 +52,7 @@ def expand_and_rotate(
     plain = query.shape[-1] - shared_key.shape[-1]
 
     def turned(rotary: Tensor) -> Tensor:
-        if interleaved:
-            rotary = rotary.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
-        return _rotated(rotary, cos, sin).to(query.dtype)
+        return _rotated(_as_halves(rotary, interleaved), cos, sin).to(query.dtype)
 
     key = torch.cat([key_value[..., :plain], turned(shared_key).expand(-1, query.shape[1], -1)], dim=-1)
     query = torch.cat([query[..., :plain], turned(query[..., plain:])], dim=-1)
@@ -62,3 +64,45 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     """For separate projections. Here `cos` and `sin` are as transformers has them: [tokens, 2 * pairs]."""
     cos, sin = (angles.float().chunk(2, dim=-1)[0].unsqueeze(1) for angles in (cos, sin))
     return _rotated(query, cos, sin).to(query.dtype), _rotated(key, cos, sin).to(key.dtype)
+
+
+@fused({"qkv": 1, "cos": 1, "sin": 1})
+def rotate_for_cache(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    key_heads: int,
+) -> tuple[Tensor, Tensor]:
+    """The queries, and each key followed by its value. `qkv` has all query heads, then all keys, then all values."""
+    query, key, value = qkv.split([qkv.shape[1] - 2 * key_heads, key_heads, key_heads], dim=1)
+    if query_norm is not None and key_norm is not None:
+        query, key = normalize(query, query_norm, eps), normalize(key, key_norm, eps)
+    query, key = (_rotated(heads, cos, sin).to(qkv.dtype) for heads in (query, key))
+    return query, torch.cat([key, value], dim=-1)
+
+
+@fused(dict.fromkeys(("query", "in_latent", "compressed", "cos", "sin"), 1))
+def rotate_latent_for_cache(
+    query: Tensor,
+    in_latent: Tensor,
+    compressed: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    norm: Tensor,
+    eps: float,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    """Latent attention as one key head: the queries, and the normed latent followed by the rotary key.
+
+    `in_latent` takes the place of the features of `query` that do not turn.
+    """
+    rotary = compressed.shape[-1] - len(norm)
+    latent, key = compressed.unsqueeze(1).split([len(norm), rotary], dim=-1)
+    turned = [_rotated(_as_halves(part, interleaved), cos, sin) for part in (query[..., -rotary:], key)]
+    return (
+        torch.cat([in_latent, turned[0].to(query.dtype)], dim=-1),
+        torch.cat([normalize(latent, norm, eps), turned[1]], dim=-1).to(query.dtype),
+    )

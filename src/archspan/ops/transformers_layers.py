@@ -8,8 +8,10 @@ from transformers.activations import SiLUActivation
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from archspan.ops.activation import gated_pair
+from archspan.ops.attention.transformers_layers import window_of
 from archspan.ops.norm import rms_norm
 from archspan.ops.rope import rotate
+from archspan.types import HfModule
 
 # These scale by their weight as it is. Others, such as Gemma's, add 1 to it.
 PLAIN_RMS_NORMS = frozenset(
@@ -40,7 +42,6 @@ PLAIN_ATTENTIONS = frozenset(
 PLAIN_MLPS = frozenset(
     f"{family}MLP" for family in ("Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3")
 )
-WINDOW_IN_CONFIG = ("MistralAttention", "MixtralAttention")
 
 
 def fuse_layers(model: nn.Module) -> None:
@@ -54,18 +55,18 @@ def fuse_layers(model: nn.Module) -> None:
             module.forward = partial(_mlp, module)
 
 
-def _norm(module: Any, hidden: Tensor) -> Tensor:
+def _norm(module: HfModule, hidden: Tensor) -> Tensor:
     return rms_norm(hidden.flatten(0, -2), module.weight, module.variance_epsilon).view_as(hidden)
 
 
-def _mlp(module: Any, hidden: Tensor) -> Tensor:
+def _mlp(module: HfModule, hidden: Tensor) -> Tensor:
     rows = hidden.flatten(0, -2)
     activated = gated_pair(module.gate_proj(rows), module.up_proj(rows), nn.functional.silu)
     return module.down_proj(activated).view_as(hidden)
 
 
 def _attention(
-    module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **options: Any
+    module: HfModule, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **options: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (
         projection(hidden_states).view(hidden_states.shape[1], -1, module.head_dim)
@@ -77,7 +78,5 @@ def _attention(
     query, key = rotate(query, key, cos[0], sin[0])  # of the batch's one row
     attend = ALL_ATTENTION_FUNCTIONS[module.config._attn_implementation]
     heads_first = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-    window_holder = module.config if type(module).__name__ in WINDOW_IN_CONFIG else module
-    window = getattr(window_holder, "sliding_window", None)
-    out, _ = attend(module, *heads_first, None, scaling=module.scaling, sliding_window=window)
+    out, _ = attend(module, *heads_first, None, scaling=module.scaling, sliding_window=window_of(module))
     return module.o_proj(out.flatten(2)), None

@@ -42,6 +42,8 @@ class Ranks(Protocol):
 
     def refresh_sampler(self) -> None: ...
 
+    def release_sampler(self) -> None: ...
+
 
 class Builtin:
     """The trainer's own ranks sample, whenever the controller is waiting for episodes."""
@@ -56,10 +58,10 @@ class Builtin:
         return self.ranks.probe(requests)
 
     def make_room(self) -> None:
-        pass
+        self.ranks.release_sampler()
 
     def resume(self) -> None:
-        pass
+        self.ranks.refresh_sampler()
 
     def load_weights(self) -> None:
         self.ranks.refresh_sampler()

@@ -1,16 +1,16 @@
 """A rank's side of the built-in back end: it fetches requests from rollout workers, and brings them the answers."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from itertools import groupby
+from typing import NamedTuple
 
-from archspan.batch.episode import Episode
 from archspan.rollout.backend import pause_since
 from archspan.rollout.mailbox import Completions, Requests
-from archspan.rollout.request import Completion, Request
+from archspan.rollout.request import Request
 from archspan.rollout.sampler import Sampler
+from archspan.rollout.sampler.engine import Computed
 
 ROUND_S = 0.2  # how long one call from the controller lasts
 EXCHANGE_S = 0.05
@@ -20,7 +20,7 @@ Exchange = Callable[[Completions], Future[Requests]]  # calls one rollout worker
 
 @dataclass(eq=False)
 class Connection:
-    """The connection to one rollout worker. One that is dead or stuck holds up no other."""
+    """To one rollout worker. One that is dead or stuck holds up no other."""
 
     serial: int  # the worker's
     exchange: Exchange
@@ -46,6 +46,12 @@ class Connection:
         return call.result()
 
 
+class _Arrival(NamedTuple):
+    connection: Connection
+    request_id: int
+    request: Request
+
+
 @dataclass(frozen=True)
 class Served:
     has_sampled: bool
@@ -55,77 +61,68 @@ class Served:
 
 
 class SamplingLoop:
+    """Of the ranks that hold one sampler, the first has the connections, and tells the others what it hears."""
+
     def __init__(
-        self, sampler: Sampler, count_flops: Callable[[list[Episode]], float], patience_s: float
+        self, sampler: Sampler, count_flops: Callable[[list[Computed]], float], patience_s: float
     ) -> None:
         self.sampler, self.count_flops, self.patience_s = sampler, count_flops, patience_s
+        self.parallel = sampler.model.parallel
         self.connections: dict[int, Connection] = {}  # by rollout worker
-        self.queued: list[tuple[Connection, int, Request]] = []
-        self.running: list[tuple[Connection, int, Request]] = []
-        self.steps: Iterator[list[tuple[int, Completion]]] | None = None
-        self.episodes: dict[int, Episode] = {}
-        self.last_busy = time.monotonic()
+        self.senders: dict[int, tuple[Connection, int]] = {}  # and request ids, by the sampler's number
+        self.last_busy = self.last_exchange = time.monotonic()
 
     def connect(self, index: int, serial: int, exchange: Exchange) -> None:
         """A worker that replaces another has request ids of its own, so it gets none of that one's answers."""
-        if earlier := self.connections.get(index):
-            earlier.is_dead = True
         self.connections[index] = Connection(serial, exchange)
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self.queued) or self.steps is not None
 
     def serve(self, before_sampling: Callable[[], None], shortest_s: float) -> Served:
         """Sample for a moment. With nothing to do, pause instead. No call takes under `shortest_s`."""
-        self._exchange()
-        if not self.is_busy:
+        until, has_sampled = time.monotonic() + ROUND_S + 4 * shortest_s, False
+        while self._take_requests(until, has_sampled):
+            if not has_sampled:
+                before_sampling()
+            has_sampled = True
+            for number, completion in self.sampler.step():
+                if sender := self.senders.pop(number, None):
+                    connection, request_id = sender
+                    connection.outbox.append((request_id, completion))
+        if has_sampled:
+            self.last_busy = time.monotonic()
+        else:
             time.sleep(shortest_s)
             pause_since(self.last_busy)
-            return Served(has_sampled=False, has_more=False, flops=0.0, unreachable=self._unreachable())
-        before_sampling()
-        finished, until = [], time.monotonic() + ROUND_S + 4 * shortest_s
-        while self.is_busy and time.monotonic() < until:
-            finished += self._sample(time.monotonic() + EXCHANGE_S)
-            self._exchange()
-        self.last_busy = time.monotonic()
-        groups = groupby(finished, lambda episode: episode.prompt)
-        flops = sum(self.count_flops(list(group)) for _, group in groups)
-        return Served(has_sampled=True, has_more=self.is_busy, flops=flops, unreachable=self._unreachable())
+        return Served(
+            has_sampled=has_sampled,
+            has_more=self.sampler.is_busy,
+            flops=self.count_flops(self.sampler.take_computed()) / self.parallel.size,
+            unreachable=[connection.serial for connection in self.connections.values() if connection.is_dead],
+        )
 
-    def _unreachable(self) -> list[int]:
-        return [connection.serial for connection in self.connections.values() if connection.is_dead]
+    def _take_requests(self, until: float, has_sampled: bool) -> bool:
+        """Says whether to take another step."""
+        now, arrivals = time.monotonic(), []
+        if not self.sampler.is_busy or now > self.last_exchange + EXCHANGE_S:
+            arrivals = sorted(self._exchange(), key=lambda arrival: arrival.request.seed)
+            self.last_exchange = time.monotonic()
+        has_time = now < until or not has_sampled
+        requests, has_time = self.parallel.first_object(([arrival.request for arrival in arrivals], has_time))
+        numbers = [self.sampler.add(request) for request in requests]
+        for number, arrival in zip(numbers, arrivals, strict=False):
+            self.senders[number] = arrival.connection, arrival.request_id
+        return has_time and self.sampler.is_busy
 
-    def _exchange(self) -> None:
+    def _exchange(self) -> list[_Arrival]:
         """An idle sampler waits for every worker. So a step's first batch is the same in every run."""
-        patience_s = 0.0 if self.is_busy else self.patience_s
-        self._receive(patience_s)
+        patience_s = 0.0 if self.sampler.is_busy else self.patience_s
+        arrivals = self._receive(patience_s)
         for connection in self.connections.values():
             connection.send()
-        self._receive(patience_s)
+        return arrivals + self._receive(patience_s)
 
-    def _receive(self, patience_s: float) -> None:
-        for connection in self.connections.values():
-            self.queued += [
-                (connection, request_id, request) for request_id, request in connection.receive(patience_s)
-            ]
-
-    def _sample(self, until: float) -> list[Episode]:
-        if self.steps is None:
-            self.running, self.queued = sorted(self.queued, key=lambda entry: _order(entry[2])), []
-            self.steps = self.sampler.generate([request for _, _, request in self.running])
-        for ended in self.steps:
-            for index, completion in ended:
-                connection, request_id, request = self.running[index]
-                connection.outbox.append((request_id, completion))
-                self.episodes[index] = Episode(request.prompt, completion.ids)
-            if time.monotonic() > until:
-                return []
-        finished = [self.episodes[index] for index in sorted(self.episodes)]
-        self.steps, self.running, self.episodes = None, [], {}
-        return finished
-
-
-def _order(request: Request) -> tuple[float, Sequence[int]]:
-    """The sampler batches neighbours that are alike."""
-    return -request.sampling.temperature, request.seed
+    def _receive(self, patience_s: float) -> list[_Arrival]:
+        return [
+            _Arrival(connection, request_id, request)
+            for connection in self.connections.values()
+            for request_id, request in connection.receive(patience_s)
+        ]

@@ -21,6 +21,7 @@ from archspan.data.encoder import Encoder
 from archspan.data.order import rows_at
 from archspan.errors import UserError, some
 from archspan.files import find_function, import_file
+from archspan.rollout.sampler.model import require_splittable
 from archspan.rollout.user_code import UserCode
 from archspan.trainer import console
 from archspan.trainer.identity import meaning_of
@@ -240,12 +241,7 @@ class RlJob(Job):
         for name, role in self.roles.items():
             if name not in (ACTOR, REWARD_MODEL) and role.path != self.config.model.path:
                 self._check_vocabulary(name)
-        actor = bridges[ACTOR].architecture
-        varies = actor.fixed_up_to < torch.inf or any(".experts." in name for name in actor.shapes)
-        if self.config.rollout.cuda_graphs and varies:
-            raise UserError(
-                "rollout.cuda_graphs needs a model without experts, and a RoPE that does not vary."
-            )
+        require_splittable(bridges[ACTOR].architecture.skeleton, self.config.rollout.tp)
         agents = self.user_code.agents
         tools = agents.toolbox.schemas
         if agents.has_turns and encoder.templater.chat_template:

@@ -20,9 +20,8 @@ from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head, Tensors
 from archspan.megatron import ranks
 from archspan.ops import forms
-from archspan.rollout.model import SamplingModel
 from archspan.rollout.request import Request, Sampling
-from archspan.rollout.sampler import Sampler
+from archspan.rollout.sampler import Sampler, SamplerSettings, SamplingModel
 from archspan.verify.episodes import random_episodes, token_budget
 from archspan.verify.reference import Reference, Sublayer
 from archspan.verify.result import Check
@@ -194,8 +193,11 @@ class Comparison:
     def _check_sampler(self) -> Check:
         """The sampler is fed from Megatron, as in training, and its log-probs are compared with transformers'."""
         model = SamplingModel(self.architecture.skeleton, self.bridge.blueprint.vision, torch.float32)
-        model.load_weights(self.engine.export_weights(model.wanted()))
-        error = self._sampler_error(Sampler(model), self.reference) if self.reference else 0.0
+        sampler = Sampler(
+            model, SamplerSettings(max_tokens=max(episode.longest_sequence() for episode in self.episodes))
+        )
+        sampler.load_weights(self.engine.export_weights(model.wanted()))
+        error = self._sampler_error(sampler, self.reference) if self.reference else 0.0
         return Check("sampler", error, LOGPROB_LIMIT)
 
     @torch.no_grad()

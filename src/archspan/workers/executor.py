@@ -63,7 +63,9 @@ class Executor(Protocol):
 
     def run[T, R](self, calls: Sequence[Call[T, R]], collective: bool) -> list[R]: ...
 
-    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[tuple[int, R]]: ...
+    def repeat[T, R](
+        self, call: Call[T, R], again: Callable[[R], bool], together: int
+    ) -> Iterator[tuple[int, R]]: ...
 
 
 class Ranks[T]:
@@ -91,9 +93,14 @@ class Ranks[T]:
         """On the first rank alone."""
         return self.call_each([Call(method, *args, **kwargs)], collective=False)[0]
 
-    def repeat[R](self, method: Callable[[T], R], again: Callable[[R], bool]) -> Iterator[tuple[int, R]]:
-        """Call each rank at its own pace, for as long as `again` says so of its last result. Yields both."""
-        return self.executor.repeat(Call(method), again)
+    def repeat[R](
+        self, method: Callable[[T], R], again: Callable[[R], bool], together: int
+    ) -> Iterator[tuple[int, R]]:
+        """Call each run of `together` ranks at its own pace, while `again` says so of its last result.
+
+        Yields ranks and their results.
+        """
+        return self.executor.repeat(Call(method), again, together)
 
 
 class InProcess:
@@ -113,7 +120,9 @@ class InProcess:
     def run[T, R](self, calls: Sequence[Call[T, R]], collective: bool) -> list[R]:
         return [call.run(self.target) for call in calls]
 
-    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[tuple[int, R]]:
+    def repeat[T, R](
+        self, call: Call[T, R], again: Callable[[R], bool], together: int
+    ) -> Iterator[tuple[int, R]]:
         while True:
             result = call.run(self.target)
             yield 0, result

@@ -10,6 +10,7 @@ from archspan.batch.episode import Episode
 from archspan.batch.prefix_tree import PrefixTrees
 from archspan.bridge.architecture import Architecture
 from archspan.ops.attention.trees import nodes
+from archspan.rollout.sampler.engine import Computed
 
 
 class FlopCounter:
@@ -41,6 +42,14 @@ class FlopCounter:
             past_window = max(0, length - window) if window else 0
             pairs += layers * (length**2 - past_window**2) / 2
         return pairs
+
+    def of_sampler(self, computed: Sequence[Computed]) -> float:
+        return sum(
+            (stop - start) * self.per_token
+            + (self._pairs(stop) - self._pairs(start)) * self.per_pair
+            + outputs * self.per_output
+            for start, stop, outputs in computed
+        )
 
     def __call__(self, episodes: Sequence[Episode]) -> float:
         """For one micro-batch, as it is packed."""

@@ -22,6 +22,7 @@ from archspan.errors import UserError
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.servers.host import Host
+from archspan.rollout.serving import Served
 from archspan.workers import ray_store
 from archspan.workers.executor import Call
 from archspan.workers.launcher import Launcher
@@ -180,6 +181,9 @@ class Workers:
     def refresh_sampler(self) -> None:
         self.groups.use(ACTOR).call(Worker.refresh_sampler)
 
+    def release_sampler(self) -> None:
+        self.groups.workers[ACTOR].call(Worker.release_sampler)
+
     def yield_to_servers(self) -> None:
         self.groups.use(ACTOR).call(Worker.yield_to_servers)
 
@@ -233,14 +237,20 @@ class Workers:
     @property
     def samplers(self) -> int:
         """How many built-in ones there are, if the run has any."""
-        return self.roles[ACTOR].layout.ranks
+        return self.roles[ACTOR].layout.ranks // self._sampler_ranks
+
+    @property
+    def _sampler_ranks(self) -> int:
+        assert isinstance(self.config, Config)
+        return self.config.rollout.tp
 
     def connect_sampler(self, index: int, count: int, serial: int, caller: Caller) -> None:
         """To one of `count` rollout workers. Groups are dealt to both in turn, so only some ever meet."""
         period = math.gcd(count, self.samplers)
         calls = []
-        for sampler in range(self.samplers):
-            if (sampler - index) % period == 0:
+        for rank in range(self.roles[ACTOR].layout.ranks):
+            sampler, place = divmod(rank, self._sampler_ranks)
+            if place == 0 and (sampler - index) % period == 0:
                 calls.append(Call(Worker.connect_sampler, index, serial, partial(exchange, caller, sampler)))
             else:
                 calls.append(Call(Worker.ping))
@@ -250,9 +260,11 @@ class Workers:
         """A sampler ends what it has begun, since the weights may change next."""
         ranks = self.groups.use(ACTOR)
         sampling: set[int] = set()
-        for rank, served in ranks.repeat(
-            Worker.sample, again=lambda served: served.has_more or not is_done()
-        ):
+
+        def again(served: Served) -> bool:
+            return served.has_more or not is_done()
+
+        for rank, served in ranks.repeat(Worker.sample, again, together=self._sampler_ranks):
             self.flops += served.flops
             self.unreachable.update(served.unreachable)
             yield served.has_sampled or bool(sampling)
@@ -265,4 +277,5 @@ class Workers:
     def probe(self, requests: Sequence[Request]) -> list[Completion]:
         prompt = requests[0].prompt.model_inputs()
         sent = [replace(request, prompt=prompt) for request in requests]
-        return self.groups.use(ACTOR).call_first(Worker.probe, sent)
+        calls = [Call(Worker.probe, sent)] * self._sampler_ranks
+        return self.groups.use(ACTOR).call_each(calls, collective=len(calls) > 1)[0]

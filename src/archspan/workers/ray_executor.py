@@ -1,6 +1,7 @@
 """A group of ranks as Ray actors."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -61,13 +62,20 @@ class RayExecutor:
         answers = [actor.run.remote(call) for actor, call in zip(self.actors, calls, strict=False)]
         return self._gather(answers, self.timeout_s, collective)
 
-    def repeat[T, R](self, call: Call[T, R], again: Callable[[R], bool]) -> Iterator[tuple[int, R]]:
+    def repeat[T, R](
+        self, call: Call[T, R], again: Callable[[R], bool], together: int
+    ) -> Iterator[tuple[int, R]]:
         pending = {actor.run.remote(call): rank for rank, actor in enumerate(self.actors)}
+        answered: Counter[int] = Counter()  # in each run, by its first rank
         result: R
         while pending:
-            rank, result = self._next(pending, self.timeout_s, collective=False)
-            if again(result):
-                pending[self.actors[rank].run.remote(call)] = rank
+            rank, result = self._next(pending, self.timeout_s, collective=together > 1)
+            first = rank - rank % together
+            answered[first] = (answered[first] + 1) % together
+            if not answered[first] and again(result):
+                pending |= {
+                    self.actors[peer].run.remote(call): peer for peer in range(first, first + together)
+                }
             yield rank, result
 
     def _gather[R](self, answers: "list[ObjectRef[R]]", timeout_s: float, collective: bool = True) -> list[R]:

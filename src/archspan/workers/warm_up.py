@@ -5,7 +5,6 @@ They change no weight and no optimizer state, and draw from no generator but the
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from archspan.batch.episode import Episode, Prompt
@@ -35,13 +34,10 @@ def warm_up_engine(engine: Engine, blueprint: Blueprint, layout: Layout, is_trai
         engine.forward(microbatches, head)
 
 
-def warm_up_sampler(sampler: Sampler) -> None:
-    """A prefill and a decoding step. It has no weights yet, and unset memory could hold NaNs."""
-    model = sampler.model
-    model.load_weights(
-        (name, torch.zeros(like.shape, dtype=like.dtype, device=model.device))
-        for name, like in model.wanted().items()
-    )
+def warm_up_sampler(sampler: Sampler, sampling: Sampling | None = None) -> None:
+    """Chunks, decoding steps and a graph of one. Give it weights first: zeros would pass any check."""
     prompt = Prompt([0, 1, 2])
-    for _ in sampler.generate([Request(prompt, Sampling(), max_new_tokens=2) for _ in range(2)]):
+    requests = [Request(prompt, sampling or Sampling(), max_new_tokens=4, seed=(seed,)) for seed in range(2)]
+    for _ in sampler.generate(requests):
         pass
+    sampler.take_computed()

@@ -11,16 +11,15 @@ import torch.distributed as dist
 
 from archspan.algorithms.stored import ScoredBatch
 from archspan.batch.handles import Put, Ref
-from archspan.config.rollout import RolloutConfig
 from archspan.config.schema import AlgorithmConfig, Config, RunConfig
 from archspan.device import current_device, dtype_name
 from archspan.engine.protocol import Engine, Loss
 from archspan.errors import RunError
 from archspan.files import import_file
 from archspan.ops import forms
-from archspan.rollout.model import SamplingModel
-from archspan.rollout.request import Completion, Request
-from archspan.rollout.sampler import Sampler
+from archspan.rollout.request import Completion, Request, Sampling
+from archspan.rollout.sampler import Sampler, SamplerSettings, SamplingModel
+from archspan.rollout.sampler.parallel import tensor_parallel
 from archspan.rollout.servers.broadcast import Broadcaster
 from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.serving import Exchange, SamplingLoop, Served
@@ -41,7 +40,7 @@ from archspan.workers.roles import ACTOR, Role
 from archspan.workers.user_files import UserFiles
 from archspan.workers.warm_up import warm_up_engine, warm_up_sampler
 
-SAMPLING_ADVICE = "Lower rollout.cache_gib or rollout.max_new_tokens, or set engine.offload."
+SAMPLING_ADVICE = "Lower rollout.cache_gib, raise rollout.tp, or set engine.offload."
 CALLS_A_SECOND = 1000  # from all idle samplers together, which the controller must keep up with
 PATIENCE_S = 30  # of an idle sampler with a rollout worker that does not answer
 
@@ -75,19 +74,27 @@ class Worker:
         self.has_sampler = False
         if ACTOR in roles and isinstance(config, Config) and config.rollout.backend == "builtin":
             self.has_sampler = True
-            self.sampler = self._build_sampler(config.rollout, roles[ACTOR])
+            self.sampler = self._build_sampler(config, roles[ACTOR])
             patience_s = min(PATIENCE_S, config.rollout.agent_timeout_s)
-            self.sampling = SamplingLoop(self.sampler, self.count_flops[ACTOR], patience_s)
+            self.sampling = SamplingLoop(self.sampler, self.count_flops[ACTOR].of_sampler, patience_s)
+            self.warm_up_sampling = Sampling(top_p=min(config.rollout.top_p, config.rollout.val_top_p))
         self.broadcaster: Broadcaster | None = None
 
-    def _build_sampler(self, config: RolloutConfig, actor: Role) -> Sampler:
-        architecture = self.bridges[ACTOR].architecture
+    def _build_sampler(self, config: Config, actor: Role) -> Sampler:
+        architecture, rollout = self.bridges[ACTOR].architecture, config.rollout
         unmerged = architecture.adapted if self.dtype != torch.float32 else []
         model = SamplingModel(
-            architecture.skeleton, architecture.blueprint.vision, self.dtype, architecture.lora, unmerged
+            architecture.skeleton,
+            architecture.blueprint.vision,
+            self.dtype,
+            architecture.lora,
+            unmerged,
+            tensor_parallel(rollout.tp),
         )
-        graphs = config.cuda_graphs and torch.cuda.is_available()
-        return Sampler(model, config.cache_gib, graphs, actor.spare_ids)
+        max_tokens = config.data.max_prompt_tokens + rollout.max_new_tokens
+        return Sampler(
+            model, SamplerSettings(rollout.cache_gib, max_tokens, rollout.cuda_graphs, actor.spare_ids)
+        )
 
     def describe(self) -> hardware.Hardware:
         return hardware.Hardware(
@@ -98,8 +105,10 @@ class Worker:
         for role, bridge in self.bridges.items():
             warm_up_engine(self._switch_to(role), bridge.blueprint, self.layout, role in self.trained)
         if self.has_sampler:
+            self.refresh_sampler()
             self._offload_engines()
-            warm_up_sampler(self.sampler)
+            warm_up_sampler(self.sampler, self.warm_up_sampling)
+            self.release_sampler()
         torch.cuda.empty_cache()
 
     def new_failures(self) -> list[str]:
@@ -148,9 +157,13 @@ class Worker:
         return estimate_advantages(batch, config, self.put)
 
     def refresh_sampler(self) -> None:
-        actor, model = self._switch_to(ACTOR), self.sampler.model
+        self.sampler.drop_cache()  # before the actor needs the room
+        actor = self._switch_to(ACTOR)
         actor.start_offload()  # the step's updates are done, and the copies overlap the export
-        model.load_weights(self._versioned(actor.export_weights(model.wanted())))
+        self.sampler.load_weights(self._versioned(actor.export_weights(self.sampler.model.wanted())))
+
+    def release_sampler(self) -> None:
+        self.sampler.release()
 
     def _versioned[T](self, weights: Iterator[T]) -> Iterator[T]:
         """The sampler has the actor's version once it has taken the last tensor."""
@@ -175,7 +188,9 @@ class Worker:
     @explaining_memory("sample", SAMPLING_ADVICE)
     def probe(self, requests: list[Request]) -> list[Completion]:
         self._prepare_to_sample()
-        return [completion for ended in self.sampler.generate(requests) for _, completion in ended]
+        completions = [completion for ended in self.sampler.generate(requests) for _, completion in ended]
+        self.sampler.drop_cache()  # the trainer scores them next
+        return completions
 
     def _prepare_to_sample(self) -> None:
         if self.sampler_version != self.actor_version:

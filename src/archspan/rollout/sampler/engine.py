@@ -1,0 +1,127 @@
+"""The sampler's front: requests join at any step, and leave as they end."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from archspan.errors import RunError
+from archspan.rollout.request import Completion, Request
+from archspan.rollout.sampler.blocks import BlockManager
+from archspan.rollout.sampler.model import SamplingModel
+from archspan.rollout.sampler.runner import ModelRunner
+from archspan.rollout.sampler.scheduler import Scheduler
+from archspan.rollout.sampler.sequence import Sequence
+from archspan.rollout.sampler.settings import LIMITS, SamplerSettings
+
+GIB = 2**30
+CPU_CACHE_BYTES = 4 * GIB  # of which only what is written takes memory
+WORKSPACE_BYTES = 4 * GIB  # left free on a GPU, for a step's activations, logits and graphs
+
+
+class Computed(NamedTuple):
+    """Tokens of one sequence that went through the model, and how many of them through the head."""
+
+    start: int
+    stop: int
+    outputs: int
+
+
+class Sampler:
+    def __init__(self, model: SamplingModel, settings: SamplerSettings | None = None) -> None:
+        self.model, self.settings = model, settings or SamplerSettings()
+        self.limits = self.settings.limits or LIMITS[model.device.type]
+        self.numbers = itertools.count()
+        self.arrivals: deque[Sequence] = deque()  # until there is a cache for them
+        self.runner: ModelRunner | None = None
+        self.scheduler: Scheduler | None = None
+        self.cache_blocks: int | None = None
+        self.computed: list[Computed] = []
+
+    def load_weights(self, stream: Iterable[tuple[str, Tensor]]) -> None:
+        """Nothing that was computed with the old ones is used again."""
+        self.drop_cache()
+        self.model.weights.load(stream)
+
+    def release(self) -> None:
+        """Give back the cache and the weights. Unfinished sequences go on once there are weights again."""
+        self.drop_cache()
+        self.model.weights.release()
+
+    def drop_cache(self) -> None:
+        if self.scheduler and self.runner:
+            for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+                sequence.blocks, sequence.prefixes, sequence.computed = [], [], 0
+                self.arrivals.append(sequence)
+            self.runner.cache.release()
+        self.scheduler = None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.arrivals or (self.scheduler and (self.scheduler.running or self.scheduler.waiting)))
+
+    def add(self, request: Request) -> int:
+        """Gives the number under which `step` will give its completion."""
+        sequence, vision = Sequence(next(self.numbers), request), self.model.vision
+        if vision and request.prompt.images:
+            placeholders = numpy.flatnonzero(request.prompt.ids == vision.placeholder)
+            sequence.image_span = range(placeholders[0], placeholders[-1] + 1)
+            if vision.position_axes > 1:
+                positions = sequence.prompt_positions = vision.positions(request.prompt).numpy()
+                sequence.position_offset = int(positions.max()) + 1 - sequence.length
+        (self.scheduler.waiting if self.scheduler else self.arrivals).append(sequence)
+        return sequence.number
+
+    @torch.no_grad()
+    def step(self) -> list[tuple[int, Completion]]:
+        """Draw a token or a few for every running sequence, and give what has ended."""
+        scheduler = self.scheduler or self._start()
+        assert self.runner is not None
+        step = scheduler.schedule()
+        self.computed += [Computed(chunk.start, chunk.stop, int(chunk.is_last)) for chunk in step.chunks]
+        ended = scheduler.finish(step, *self.runner.run(step))
+        for sequence in ended:
+            self.computed.append(Computed(sequence.prompt_length, sequence.length - 1, sequence.drawn - 1))
+        return [(sequence.number, sequence.completion()) for sequence in ended]
+
+    def take_computed(self) -> list[Computed]:
+        computed, self.computed = self.computed, []
+        return computed
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[list[tuple[int, Completion]]]:
+        """For an idle sampler. After each step, what has ended, with its request's index."""
+        indices = {self.add(request): index for index, request in enumerate(requests)}
+        while self.is_busy:
+            yield [(indices[number], completion) for number, completion in self.step()]
+
+    def _start(self) -> Scheduler:
+        if not self.model.weights.is_loaded:
+            raise RunError("The sampler has no weights.")
+        runner = self.runner = self.runner or ModelRunner(self.model, self.settings, self.limits.block_size)
+        runner.cache.allocate(self._affordable_blocks(runner.cache.block_bytes))
+        limits = self.limits if runner.runs_ahead else replace(self.limits, decode_steps=1)
+        self.scheduler = Scheduler(BlockManager(runner.cache.blocks, limits.block_size), limits)
+        self.scheduler.waiting, self.arrivals = self.arrivals, deque()
+        return self.scheduler
+
+    def _affordable_blocks(self, block_bytes: int) -> int:
+        """No more than last time, so that on a GPU the cache tends to come back where the graphs know it."""
+        if self.settings.cache_gib:
+            budget = int(self.settings.cache_gib * GIB)
+        elif self.model.device.type == "cpu":
+            budget = CPU_CACHE_BYTES
+        else:
+            torch.cuda.empty_cache()
+            free, _ = torch.cuda.mem_get_info()
+            budget = max(free // 2, free - WORKSPACE_BYTES)
+        blocks = max(2, budget // block_bytes)
+        if self.settings.max_tokens:
+            per_sequence = (self.settings.max_tokens + self.limits.decode_steps) // self.limits.block_size + 2
+            blocks = min(blocks, 1 + self.limits.sequences * per_sequence)
+        self.cache_blocks = self.model.parallel.least(min(blocks, self.cache_blocks or blocks))
+        return self.cache_blocks

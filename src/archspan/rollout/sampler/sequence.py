@@ -1,0 +1,73 @@
+"""A request while it is being answered."""
+
+from dataclasses import dataclass, field
+
+import numpy
+
+from archspan.rollout.request import Completion, Request
+
+
+@dataclass(eq=False)
+class Sequence:
+    number: int  # in the order of arrival
+    request: Request
+    image_span: range = range(0)  # from its first image token to its last, which are computed in one step
+    blocks: list[int] = field(default_factory=list)  # its block table
+    prefixes: list[int] = field(
+        default_factory=list
+    )  # the block manager's name for each full block and all before
+    computed: int = 0  # tokens whose state is in the cache
+    is_stopped: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_length = self.length = len(self.request.prompt.ids)
+        self.max_length = self.prompt_length + self.request.max_new_tokens
+        self._ids = self.request.prompt.ids  # until more room is needed
+        self._logprobs: list[float] = []
+        self._generator = numpy.random.Generator(numpy.random.PCG64(self.request.seed))
+        self._uniforms = numpy.zeros(0)
+        # Where positions have several axes: the prompt's, and how far later ones are from their index.
+        self.prompt_positions: numpy.ndarray | None = None
+        self.position_offset = 0
+
+    @property
+    def ids(self) -> numpy.ndarray:
+        return self._ids[: self.length]
+
+    @property
+    def drawn(self) -> int:
+        return self.length - self.prompt_length
+
+    @property
+    def is_finished(self) -> bool:
+        return self.is_stopped or self.length >= self.max_length
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether only its last token is still to be computed, and that is no image's."""
+        return self.computed == self.length - 1 and self.computed >= self.image_span.stop
+
+    def uniforms(self, count: int) -> numpy.ndarray:
+        """For its next tokens. Each depends only on the seed and the token's place in the response."""
+        stop = self.drawn + count
+        if stop > len(self._uniforms):
+            self._uniforms = numpy.concatenate([self._uniforms, self._generator.random(stop + 64)])
+        return self._uniforms[self.drawn : stop]
+
+    def extend(self, ids: list[int], logprobs: list[float]) -> None:
+        """Up to the first that ends it."""
+        count, stop_ids = min(len(ids), self.max_length - self.length), self.request.sampling.stop_ids
+        if not stop_ids.isdisjoint(ids[:count]):
+            count = 1 + next(index for index, token in enumerate(ids) if token in stop_ids)
+            self.is_stopped = True
+        if self.length + count > len(self._ids):
+            room = numpy.zeros(self.length + count + 64, dtype=numpy.int32)
+            self._ids = numpy.concatenate([self.ids, room])
+        self._ids[self.length : self.length + count] = ids[:count]
+        self._logprobs += logprobs[:count]
+        self.length += count
+        self.computed = self.length - 1
+
+    def completion(self) -> Completion:
+        ids = self.ids[self.prompt_length :].copy()
+        return Completion(ids, self._logprobs, "stop" if self.is_stopped else "length")

@@ -1,0 +1,127 @@
+"""The scheduler and the block manager, over a cache that remembers what each slot was computed from."""
+
+import random
+from collections import Counter
+
+import numpy
+import pytest
+import torch
+
+from archspan.batch.episode import Prompt
+from archspan.rollout.request import Request, Sampling
+from archspan.rollout.sampler.blocks import PADDING_BLOCK, BlockManager
+from archspan.rollout.sampler.scheduler import Scheduler
+from archspan.rollout.sampler.sequence import Sequence
+from archspan.rollout.sampler.settings import Limits
+
+STOP = 0
+
+
+def meaning(sequence, ids, index):
+    """All that a token's keys depend on."""
+    pixels = sequence.request.prompt.images.get("pixels")
+    return None if pixels is None else int(pixels), tuple(ids[: index + 1])
+
+
+class Machine:
+    def __init__(self, rng):
+        self.rng, self.size = rng, rng.choice([2, 4, 5])
+        self.limits = Limits(self.size, rng.randint(2, 8), rng.randint(1, 12), rng.choice([1, 3]))
+        self.blocks = BlockManager(60 // self.size + rng.randint(3, 12), self.size)
+        self.scheduler, self.cache = Scheduler(self.blocks, self.limits), {}
+        self.hits = 0
+
+    def slot(self, sequence, index):
+        return sequence.blocks[index // self.size], index % self.size
+
+    def write(self, sequence, ids, index):
+        block, offset = self.slot(sequence, index)
+        assert block != PADDING_BLOCK and self.blocks.users[block] == 1, "a shared block is written"
+        self.cache[block, offset] = meaning(sequence, ids, index)
+
+    def read(self, sequence, ids, stop):
+        for index in range(stop):
+            assert self.cache[self.slot(sequence, index)] == meaning(sequence, ids, index), (
+                "a stale block is read"
+            )
+
+    def step(self):
+        step = self.scheduler.schedule()
+        assert step.decoding or step.chunks
+        assert sum(chunk.has_images for chunk in step.chunks) <= 1
+        before = dict(self.cache)
+        for source, target in step.copies:
+            self.cache |= {(target, offset): before.get((source, offset)) for offset in range(self.size)}
+        texts = {sequence: sequence.ids.tolist() for sequence in self.scheduler.running}
+        for chunk in step.chunks:
+            span = chunk.sequence.image_span
+            assert not any(span.start < edge < span.stop for edge in chunk[1:]), "an image is cut"
+            for index in range(chunk.start, chunk.stop):
+                self.write(chunk.sequence, texts[chunk.sequence], index)
+        drawn = [self.rng.choices([STOP, 1, 2], [1, 8, 2], k=step.repeats) for _ in step.drawing]
+        for repeat in range(step.repeats):
+            for sequence in step.decoding:
+                self.write(sequence, texts[sequence], sequence.length - 1 + repeat)
+            for sequence, ids in zip(step.decoding, drawn, strict=False):
+                self.read(sequence, texts[sequence], sequence.length + repeat)
+                texts[sequence].append(ids[repeat])
+        for chunk in step.chunks:
+            self.read(chunk.sequence, texts[chunk.sequence], chunk.stop)
+        ended = self.scheduler.finish(step, drawn, [[0.0] * step.repeats] * len(drawn))
+        self.check_accounts()
+        return ended
+
+    def check_accounts(self):
+        blocks = self.blocks
+        assert blocks.users == Counter(
+            block for sequence in self.scheduler.running for block in sequence.blocks
+        )
+        assert sorted([*blocks.users, *blocks.empty, *blocks.idle]) == list(range(1, blocks.capacity + 1))
+        assert not any(sequence.blocks for sequence in self.scheduler.waiting)
+        for table in (blocks.by_ids, blocks.by_start):
+            assert all(blocks.contents[content.block] is content for content in table.values())
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_block_is_leaked_written_while_shared_or_read_stale(seed):
+    """Few distinct ids, so that prefixes meet by chance; turns go on from what has ended."""
+    rng = random.Random(seed)
+    machine, prompts, added, ended = Machine(rng), [], 0, []
+    for _ in range(150):
+        if rng.random() < 0.35:
+            if prompts and rng.random() < 0.6:
+                prompt = rng.choice(prompts)
+            else:
+                images = {"pixels": torch.tensor(rng.randrange(2))} if rng.random() < 0.3 else {}
+                prompt = Prompt(rng.choices([1, 2], [9, 1], k=rng.randint(8 if images else 1, 20)), images)
+            span = range(2, 8) if prompt.images else range(0)
+            request = Request(
+                prompt, Sampling(stop_ids=frozenset([STOP])), rng.randint(1, 25), group=(id(prompt),)
+            )
+            machine.scheduler.waiting.append(Sequence(added, request, span))
+            prompts.append(prompt)
+            added += 1
+        if machine.scheduler.waiting or machine.scheduler.running:
+            for sequence in machine.step():
+                ended.append(sequence)
+                if sequence.length < 30:
+                    prompts.append(sequence.request.prompt.followed_by([*sequence.completion().ids, 2]))
+    while machine.scheduler.waiting or machine.scheduler.running:
+        ended += machine.step()
+    assert sorted(sequence.number for sequence in ended) == list(range(added))
+    assert machine.blocks.free == machine.blocks.capacity
+    for sequence in ended:
+        ids = sequence.completion().ids
+        assert STOP not in ids[:-1] and (ids[-1] == STOP or len(ids) == sequence.request.max_new_tokens)
+
+
+def test_a_group_and_a_system_prompt_are_computed_once():
+    scheduler = Scheduler(BlockManager(200, 4), Limits(4, 64, 1000, 1))
+    prompts = [Prompt([*range(100, 120), *range(10 * n, 10 * n + 7)]) for n in range(3)]
+    scheduler.waiting.extend(Sequence(n, Request(prompts[n // 4], Sampling(), 2)) for n in range(12))
+    chunked = 0
+    while scheduler.waiting or scheduler.running:
+        step = scheduler.schedule()
+        chunked += sum(chunk.stop - chunk.start for chunk in step.chunks)
+        scheduler.finish(step, *[numpy.ones((len(step.drawing), 1), dtype=int).tolist()] * 2)
+    assert chunked == 20 + 3 * 7
