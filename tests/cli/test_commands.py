@@ -99,7 +99,7 @@ def test_init_then_dry_run(tmp_path, model):
         "<|im_start|>user\nWhat is",
         "a score of 1",
         "64 episodes",
-        "rank  weights  gradients  optimizer  sampler  activations",
+        "rank  weights  gradients  optimizer  activations  sampling",
         "engine.max_tokens_per_microbatch=4096 engine.recompute=false",
         "GiB",
     ):

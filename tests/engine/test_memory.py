@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -28,7 +29,7 @@ from archspan.config.load import dump_config, load_config, parse_yaml
 from archspan.config.schema import CHEAP_PARTS, ClusterConfig, Config, EngineConfig, OptimConfig
 from archspan.engine import auto, offload
 from archspan.engine.auto import choose, choose_for_model
-from archspan.engine.memory import GIB, Device, MemoryModel, Model, Workload
+from archspan.engine.memory import GIB, BuiltinSampler, Device, MemoryModel, Model, Workload
 from archspan.engine.protocol import Head
 from archspan.engine.recompute import ALL_LAYERS, Recompute
 from archspan.engine.streams import CopyStream
@@ -157,18 +158,43 @@ def test_a_job_that_cannot_fit_saves_all_it_can_and_says_so(qwen3_8b):
     assert not choice.fits and "may not fit" in str(choice)
 
 
-def test_other_roles_and_the_sampler_count_unless_they_are_offloaded(qwen3_8b):
-    def peak(models, has_sampler=False, **settings):
-        workload = Workload(models, Layout(tp=2), torch.bfloat16, 4096, has_sampler=has_sampler)
+def test_other_roles_count_unless_they_are_offloaded(qwen3_8b):
+    def peak(models, **settings):
+        workload = Workload(models, Layout(tp=2), torch.bfloat16, 4096)
         engine = EngineConfig(max_tokens_per_microbatch=4096, **settings)
         return MemoryModel(workload, "megatron", H100).peak(engine)
 
     actor, reference, weights = Model(qwen3_8b), Model(qwen3_8b, lambda key: True), 2 * qwen3_8b.parameters
     alone = peak([actor])
-    assert peak([actor], has_sampler=True) - alone == pytest.approx(weights)
     assert peak([actor, reference]) - alone == pytest.approx(weights / 2, rel=0.01)
     assert peak([actor, reference, actor], offload=EVERYTHING) == alone
     assert alone - peak([actor], optimizer_on="host") == pytest.approx(6 * weights / 2, rel=0.01)
+
+
+def test_the_sampler_counts_during_the_sync_and_sampling_but_not_training(qwen3_8b):
+    def footprint(sampler, **settings):
+        workload = Workload([Model(qwen3_8b)], Layout(tp=2), torch.bfloat16, 4096, sampler=sampler)
+        engine = EngineConfig(max_tokens_per_microbatch=4096, **settings)
+        return MemoryModel(workload, "megatron", H100).stages(engine)[0]
+
+    weights, embedding, episode = 2 * qwen3_8b.parameters, 2 * 151936 * 4096, 4096 * 36 * 2 * 8 * 128 * 2
+    alone = footprint(None)
+    assert footprint(BuiltinSampler()) == replace(alone, sampling=alone.resting + weights + episode)
+    assert footprint(BuiltinSampler(tp=2)).sampling == alone.resting + (weights + embedding + episode) / 2
+    assert footprint(BuiltinSampler(), offload=EVERYTHING).sampling == weights + alone.weights
+    assert footprint(BuiltinSampler(cache_bytes=40 * GIB), offload=EVERYTHING).sampling == weights + 40 * GIB
+
+
+def test_a_job_does_not_fit_unless_the_cache_holds_its_longest_episode(qwen3_8b):
+    def choice(tokens, sampler):
+        workload = Workload([Model(qwen3_8b)], Layout(tp=8, cp=16), torch.bfloat16, tokens, sampler=sampler)
+        return choose(MemoryModel(workload, "megatron", H100), EngineConfig())
+
+    assert choice(500_000, None).fits and choice(500_000, BuiltinSampler(tp=2)).fits
+    assert not choice(500_000, BuiltinSampler()).fits
+    small = choice(8192, BuiltinSampler(cache_bytes=GIB))
+    assert not small.fits and "Raise rollout.cache_gib by 0.13 or more" in str(small)
+    assert small.engine == choice(8192, BuiltinSampler()).engine
 
 
 def test_early_pipeline_stages_hold_more_micro_batches(qwen3_8b):

@@ -1,5 +1,6 @@
 """Resolves the engine's `auto` settings to the fastest choice that the memory model says will fit."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -29,10 +30,11 @@ class Choice:
     engine: EngineConfig  # with no `auto` left
     device: Device
     peak: float  # bytes on the fullest rank, modelled
+    lacking_cache: float = 0  # bytes by which rollout.cache_gib is too small for the longest episode
 
     @property
     def fits(self) -> bool:
-        return self.peak <= self.device.usable
+        return self.peak <= self.device.usable and not self.lacking_cache
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -46,7 +48,12 @@ class Choice:
             f"engine.optimizer_on={engine.optimizer_on}: a modelled peak of {self.peak / GIB:.1f} GiB of a "
             f"rank's {self.device.memory / GIB:.1f}."
         )
-        if self.fits:
+        if self.lacking_cache:
+            line += (
+                "\nThe sampler's cache cannot hold the longest episode. Raise rollout.cache_gib by "
+                f"{math.ceil(100 * self.lacking_cache / GIB) / 100:g} or more."
+            )
+        if self.peak <= self.device.usable:
             return line
         return (
             f"{line}\nThat may not fit. Leave these settings at `auto`, use more ranks or shorter episodes, "
@@ -76,7 +83,7 @@ def choose(memory: MemoryModel, engine: EngineConfig) -> Choice:
         chosen = min(candidates, key=memory.peak)
     elif engine.max_tokens_per_microbatch == "auto":
         chosen = _with_largest_budget(memory, chosen)
-    return Choice(chosen, memory.device, memory.peak(chosen))
+    return Choice(chosen, memory.device, memory.peak(chosen), memory.lacking_cache)
 
 
 def _candidates(memory: MemoryModel, engine: EngineConfig) -> Iterator[EngineConfig]:

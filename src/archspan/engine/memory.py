@@ -10,6 +10,7 @@ from archspan.batch.planning import CPU_FILL
 from archspan.bridge.architecture import Architecture
 from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig
+from archspan.engine import sampler_memory
 from archspan.engine.activations import Activations
 from archspan.engine.model_memory import FLOAT32, StateBytes, rank_memory
 from archspan.engine.recompute import Recompute
@@ -42,6 +43,14 @@ class Model:
 
 
 @dataclass(frozen=True)
+class BuiltinSampler:
+    """It has its own copy of the actor's weights, and holds nothing while any role trains."""
+
+    tp: int = 1
+    cache_bytes: float | None = None  # by default it takes what is free
+
+
+@dataclass(frozen=True)
 class Workload:
     """What the ranks hold and compute. Lengths are in tokens."""
 
@@ -51,25 +60,24 @@ class Workload:
     longest_episode: int
     longest_prompt: int = 0
     longest_group: int | None = None  # a prompt and all its responses, if that is known
-    has_sampler: bool = False  # the built-in one, which has its own copy of the actor's weights
-    cache_bytes: float = 0  # that the sampler is told to take
+    sampler: BuiltinSampler | None = None
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on one rank. The first five are on its device together, while it trains."""
+    """Bytes on one rank. The first four are on its device together, while it trains."""
 
     weights: float
     gradients: float
     optimizer: float
-    sampler: float
     activations: float
-    sampling: float  # all that is on the device while it samples
+    resting: float  # what stays on the device while something else works there
+    sampling: float  # the most that is there during the weight sync and sampling, with the smallest cache
     host: float  # offloaded tensors, an optimizer on the host, and a save's snapshot
 
     @property
     def peak(self) -> float:
-        training = self.weights + self.gradients + self.optimizer + self.sampler + self.activations
+        training = self.weights + self.gradients + self.optimizer + self.activations
         return max(training, self.sampling)
 
 
@@ -113,9 +121,15 @@ class MemoryModel:
     def __init__(self, workload: Workload, backend: str, device: Device) -> None:
         self.workload, self.device = workload, device
         self.roles = [_Role(model, workload, backend) for model in workload.models]
-        self.sampler = 0
-        if workload.has_sampler:
-            self.sampler = workload.models[0].architecture.parameters * workload.dtype.itemsize
+        self.sampler_weights = self.cache = 0.0
+        self.lacking_cache = 0.0  # bytes by which a cache of a set size is too small for the longest episode
+        if sampler := workload.sampler:
+            actor = workload.models[0].architecture
+            self.sampler_weights = sampler_memory.weight_bytes(actor, workload.dtype, sampler.tp)
+            per_token = sampler_memory.cache_bytes_per_token(actor, workload.dtype, sampler.tp)
+            episode = workload.longest_episode * per_token
+            self.cache = sampler.cache_bytes or episode
+            self.lacking_cache = max(0.0, episode - self.cache)
 
     @property
     def layers_per_chunk(self) -> int:
@@ -156,11 +170,19 @@ class MemoryModel:
             weights=on_device["parameters"],
             gradients=on_device["gradients"],
             optimizer=on_device["optimizer"],
-            sampler=self.sampler,
             activations=self._activations(stage, working, engine),
-            sampling=staying + self.sampler + self.workload.cache_bytes,
+            resting=staying,
+            sampling=self._sampling(stage, staying, engine),
             host=host,
         )
+
+    def _sampling(self, stage: int, staying: float, engine: EngineConfig) -> float:
+        """The actor's weights are on the device for the sync, and the cache comes after it."""
+        if not self.workload.sampler:
+            return 0.0
+        is_offloaded = self.device.kind == "cuda" and "parameters" in engine.offload
+        returning = self.roles[0].state[stage]["parameters"] if is_offloaded else 0.0
+        return staying + self.sampler_weights + max(returning, self.cache)
 
     def _activations(self, stage: int, role: _Role, engine: EngineConfig) -> float:
         workload, tokens = self.workload, self._largest_microbatch(engine)

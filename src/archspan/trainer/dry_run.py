@@ -77,7 +77,7 @@ def _memory(job: Job) -> str:
     processes = sum(group.layout.ranks for group in group_roles(job.roles))
     device, dtype, assumption = _expected_device(job.config, processes)
     plan = job.memory_planner().choose(device, dtype)
-    lines = [f"Modelled GiB on each rank in {dtype_name(dtype)}, while it trains. {assumption}"]
+    lines = [f"Modelled GiB on each rank in {dtype_name(dtype)}. {assumption}"]
     for chosen in plan.choices:
         if len(plan.choices) > 1:
             roles = " and the ".join(chosen.role_set.roles)
@@ -87,7 +87,7 @@ def _memory(job: Job) -> str:
 
 
 def _memory_table(chosen: RoleChoice) -> list[str]:
-    columns = ("weights", "gradients", "optimizer", "sampler", "activations", "peak", "host")
+    columns = ("weights", "gradients", "optimizer", "activations", "sampling", "peak", "host")
     lines = [f"{'rank':>7}  " + "  ".join(f"{name:>7}" for name in columns)]
     layout = chosen.role_set.group.layout
     per_stage = layout.ranks // layout.pp

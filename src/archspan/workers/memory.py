@@ -7,7 +7,16 @@ import torch
 from archspan.bridge import AutoBridge
 from archspan.config.schema import Config, EngineConfig, RunConfig
 from archspan.engine.auto import Choice, choose
-from archspan.engine.memory import GIB, USABLE, Device, Footprint, MemoryModel, Model, Workload
+from archspan.engine.memory import (
+    GIB,
+    USABLE,
+    BuiltinSampler,
+    Device,
+    Footprint,
+    MemoryModel,
+    Model,
+    Workload,
+)
 from archspan.types import JsonObject
 from archspan.workers.roles import ACTOR, Role, RoleGroup, group_roles, require_room_on_gpus
 
@@ -124,9 +133,9 @@ class MemoryPlanner:
         memory = MemoryModel(workload, role_set.engine.backend, room)
         choice = choose(memory, role_set.engine)
         stages = memory.stages(choice.engine)
-        resting = max(stage.sampling for stage in stages) - workload.cache_bytes
+        resting = max(stage.resting for stage in stages)
         return RoleChoice(
-            role_set, Choice(choice.engine, device, choice.peak + others), stages, others, resting
+            role_set, replace(choice, device=device, peak=choice.peak + others), stages, others, resting
         )
 
     def _workload(self, role_set: RoleSet, dtype: torch.dtype) -> Workload:
@@ -144,7 +153,8 @@ class MemoryPlanner:
             longest_group=prompt + rollout.samples_per_prompt * rollout.max_new_tokens,
         )
         if rollout.backend == "builtin" and ACTOR in role_set.roles:
-            return replace(workload, has_sampler=True, cache_bytes=(rollout.cache_gib or 0) * GIB)
+            cache_bytes = rollout.cache_gib * GIB if rollout.cache_gib else None
+            return replace(workload, sampler=BuiltinSampler(rollout.tp, cache_bytes))
         return workload
 
     def _inputs(self, device: Device, dtype: torch.dtype) -> JsonObject:
@@ -160,6 +170,8 @@ class MemoryPlanner:
         }
         if isinstance(config, Config):
             sizes = {"backend", "samples_per_prompt", "max_new_tokens", "cache_gib"}
+            if config.rollout.backend == "builtin" and config.rollout.tp > 1:  # older records have no tp
+                sizes.add("tp")
             inputs["rollout"] = config.rollout.model_dump(mode="json", include=sizes)
         if others:
             inputs["roles"] = [
