@@ -1,6 +1,6 @@
 """Counts one rank of full-size models on the simulated H100. Every figure is modelled, and none is measured.
 
-A row's time is that of its forward and backward passes. What happens once an update, however many micro-batches
+A training row's time is that of its forward and backward passes. What happens once an update, however many micro-batches
 it has, is printed apart: zeroing and reducing the gradient buffer, and the optimizer's step.
 """
 
@@ -26,14 +26,16 @@ simulated.install(dry=True)  # before Megatron is imported
 import torch
 import torch.distributed as dist
 from simulated import Entry, Kind, Ledger
+from simulated_sampling import count_decoding, count_grpo
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from archspan.cli.output import print_table
 from archspan.engine.memory import GIB
 from archspan.gpu_check.benchmark import Benchmark
-from archspan.gpu_check.rows import MODELLED, ROWS
+from archspan.gpu_check.rows import DECODING_ROWS, GRPO_ROWS, MODELLED, ROWS
 from archspan.ops import forms
 
+NAMES = [*ROWS, *DECODING_ROWS, *GRPO_ROWS]
 H100_BYTES = 85 * 10**9
 ONCE_AN_UPDATE = ("distributed/param_and_grad_buffer.py", "distributed/finalize_model_grads.py")
 
@@ -43,9 +45,23 @@ def is_once_an_update(entry: Entry) -> bool:
 
 
 def count(name: str, top: int) -> dict[str, Any]:
-    row = ROWS[name]
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=row.layout.ranks)
+    ranks = ROWS[name].layout.ranks if name in ROWS else 1
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     forms._run_apart = lambda check, device: None  # a check needs values, which a dry run lacks
+    forms.require_close = lambda found, expected, dtype: None  # as does that of a graph
+    if name in DECODING_ROWS:
+        figures = count_decoding(name, top)
+    elif name in GRPO_ROWS:
+        figures = count_grpo(name, H100_BYTES)
+    else:
+        figures = count_training(name, top)
+    if slow := [choice.operation for choice in forms.choices if choice.form in (forms.DEFINITION, "matmuls")]:
+        raise RuntimeError(f"{name} has no fast form for {', '.join(slow)}.")
+    return figures
+
+
+def count_training(name: str, top: int) -> dict[str, Any]:
+    row = ROWS[name]
     benchmark = Benchmark(row, H100_BYTES)
     benchmark.forward_backward()  # compiles
     gc.collect()
@@ -55,8 +71,6 @@ def count(name: str, top: int) -> dict[str, Any]:
         benchmark.forward_backward()
     with simulated.record() as optimizer:
         benchmark.engine.step(1e-6)
-    if slow := [choice.operation for choice in forms.choices if choice.form in (forms.DEFINITION, "matmuls")]:
-        raise RuntimeError(f"{name} has no fast form for {', '.join(slow)}.")
 
     passes = everything.where(lambda entry: not is_once_an_update(entry))
     tokens = max(len(benchmark.engine.chunks[0].pack(batch).tokens) for batch in benchmark.microbatches)
@@ -98,31 +112,42 @@ def print_ledger(passes: Ledger, top: int) -> None:
 
 
 def print_summary(results: dict[str, dict[str, Any]]) -> None:
-    print("\nModelled on an H100. The last two columns come once an update, and are not in the MFU.")
-    columns = [key for key in next(iter(results.values())) if key not in ("mfu", "settings")]
-    lines = [(name, f"{row['mfu']:.1%}", *(row[key] for key in columns)) for name, row in results.items()]
-    print_table([("row", "mfu", *columns), *lines])
+    tables = [
+        (ROWS, "The last two columns come once an update, and are not in the MFU."),
+        (DECODING_ROWS, "For one decoding step, which takes the longer of host and device."),
+        (GRPO_ROWS, "Each phase takes the longer of host and device."),
+    ]
+    for rows, remark in tables:
+        if names := [name for name in results if name in rows]:
+            print(f"\nModelled on an H100. {remark}")
+            columns = [key for key in results[names[0]] if key != "settings"]
+            lines = [(name, *(cell(key, results[name][key]) for key in columns)) for name in names]
+            print_table([("row", *columns), *lines])
+
+
+def cell(column: str, value: object) -> object:
+    return f"{value:.1%}" if column == "mfu" else value
 
 
 def merge_into(path: Path, results: dict[str, dict[str, Any]]) -> None:
     """Rows that were not counted this time keep their figures."""
     known = (json.loads(path.read_text()) if path.exists() else {}) | results
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({name: known[name] for name in ROWS if name in known}, indent=2) + "\n")
+    path.write_text(json.dumps({name: known[name] for name in NAMES if name in known}, indent=2) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="ROW", help=f"by default all: {', '.join(ROWS)}")
+    parser.add_argument("names", nargs="*", metavar="ROW", help=f"by default all: {', '.join(NAMES)}")
     parser.add_argument("--out", type=Path, default=Path("runs/bench-sim.json"))
-    parser.add_argument("--top", type=int, default=8, help="how many element-wise kernels to list")
+    parser.add_argument("--top", type=int, default=8, help="how many kernels to list")
     parser.add_argument("--publish", action="store_true", help="also update the figures that gpu-check shows")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in ROWS]:
-        parser.error(f"there is no row {unknown[0]}. The rows are {', '.join(ROWS)}.")
+    if unknown := [name for name in options.names if name not in NAMES]:
+        parser.error(f"there is no row {unknown[0]}. The rows are {', '.join(NAMES)}.")
 
     results = {}
-    for name in options.names or ROWS:
+    for name in options.names or NAMES:
         # Each row needs a process group of its own size, and an empty device.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
             results[name] = process.submit(count, name, options.top).result()

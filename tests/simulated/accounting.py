@@ -161,6 +161,11 @@ def _moved_bytes(name: str, call: Call, result: Any) -> int:
     if name in GATHERS:
         source = inputs.pop("self")
         return _total(inputs) + min(written, _total(source)) + written
+    if name == "_grouped_mm" and call["self"].dim() == 2 and call["mat2"].dim() == 3:
+        ends = memory.to_host(call["offs"])  # an expert without a token is not read
+        used = int(ends.diff(prepend=ends.new_zeros(1)).count_nonzero())
+        matrices = _total(inputs.pop("mat2")) * used // len(ends)
+        return _total(inputs) + matrices + written
     if name in SCATTERS:
         target = inputs.pop("self")
         is_in_place = call.name.endswith("_")

@@ -71,7 +71,7 @@ def _launch(
     launch = triton_interpreter.Launch(function, arguments, signature, grid)
     with torch._C.DisableTorchFunction():
         if ledger.is_recording():
-            triton_traffic.sample(launch).note(function.__name__)
+            triton_traffic.estimate(launch).note(function.__name__)
         if not any(memory.is_virtual(tensor) for tensor in launch.tensors.values()):
             triton_interpreter.run(launch)
 

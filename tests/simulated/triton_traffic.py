@@ -5,6 +5,7 @@ Nothing is written, and floats are not read, so this works on virtual tensors to
 """
 
 import math
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from simulated import ledger, memory, triton_interpreter
+from simulated import ledger, memory, paged_traffic, triton_interpreter
 from simulated.cost import Kind
 from simulated.triton_interpreter import Launch
 from simulated.triton_memory import active_lanes
@@ -88,9 +89,31 @@ class _Tracer:
         return accumulator
 
 
-def sample(launch: Launch) -> Traffic:
+_estimates: dict[Any, Traffic] = {}  # layers repeat their launches
+
+
+def estimate(launch: Launch) -> Traffic:
+    """For a hand-written kernel, whose integer tensors may say how much it does."""
+    if paged_traffic.is_paged_attention(launch):
+        return Traffic(*paged_traffic.bytes_and_flops(launch))
+    key = (launch.function, launch.grid, *map(_what_is_traced, launch.arguments.values()))
+    if key not in _estimates:
+        _estimates[key] = sample(launch)
+    return _estimates[key]
+
+
+def _what_is_traced(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    layout = (value.shape, value.stride(), value.dtype)
+    if value.is_floating_point() or memory.is_virtual(value):
+        return layout
+    return layout, zlib.crc32(memory.to_host(value).contiguous().numpy())
+
+
+def sample(launch: Launch, most_programs: int = SAMPLED_PROGRAMS) -> Traffic:
     total = math.prod(launch.grid)
-    count = min(total, SAMPLED_PROGRAMS)
+    count = min(total, most_programs)
     if not count:
         return Traffic(0)
     tracer = _Tracer(list(launch.tensors.values()))

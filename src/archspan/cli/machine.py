@@ -12,7 +12,9 @@ app = typer.Typer()
 def gpu_check(
     parts: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PART]...", help="Among forms, verify, training and timing; by default all."),
+        typer.Argument(
+            metavar="[PART]...", help="Among forms, verify, training, timing and sampling; by default all."
+        ),
     ] = None,
     out: Annotated[Path, typer.Option(dir_okay=False, help="The report.")] = Path("runs/gpu-check.json"),
     small: Annotated[bool, typer.Option("--small", help="Use toy sizes, whose times mean nothing.")] = False,

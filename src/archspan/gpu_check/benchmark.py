@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy
 import torch
@@ -32,9 +33,12 @@ class RandomBridge(AutoBridge):
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture, self.blueprint = architecture, architecture.blueprint
+        self.carried, self._exchanges = set(), WeakKeyDictionary()
 
     def adopt(self, chunks: Chunks, shards: Sequence[Shard]) -> None:
-        """Nothing is loaded or exported, so the ranks need not know each other's shards."""
+        """Only a row for one GPU exports its weights. In others, the ranks need not know each other's shards."""
+        if ranks.current_layout().ranks == 1:
+            super().adopt(chunks, shards)
 
     @torch.no_grad()
     def load_weights(self, chunks: Chunks) -> None:
@@ -79,5 +83,7 @@ class Benchmark:
         ranks.initialize(self.layout)
         return MegatronEngine(self.bridge, DTYPE, self.choice.engine, OptimConfig())
 
-    def forward_backward(self, repeats: int = 1) -> None:
-        self.engine.forward_backward(self.microbatches * repeats, Head(), PolicyObjective(AlgorithmConfig()))
+    def forward_backward(self, repeats: int = 1, microbatches: int | None = None) -> None:
+        """On the first `microbatches`, by default all."""
+        chosen = self.microbatches[:microbatches] * repeats
+        self.engine.forward_backward(chosen, Head(), PolicyObjective(AlgorithmConfig()))

@@ -15,11 +15,15 @@ from archspan.gpu_check.report import Report, describe_machine
 
 class Round(NamedTuple):
     parts: tuple[str, ...]
-    limit_s: float
+    deadline_s: float  # from the command's start, so a round has what earlier ones leave
 
 
 # The parts of a round run side by side, since they mostly compile. Timing needs the GPU to itself.
-ROUNDS = (Round(("forms", "verify", "training"), limit_s=290), Round(("timing",), limit_s=280))
+ROUNDS = (
+    Round(("forms", "verify", "training"), deadline_s=250),
+    Round(("timing",), deadline_s=400),
+    Round(("sampling",), deadline_s=575),
+)
 PARTS = [part for parts, _ in ROUNDS for part in parts]
 
 
@@ -38,7 +42,8 @@ def check_gpu(path: Path, wanted: Sequence[str] = (), small: bool = False, in_pr
         for result in results:
             report.add(part, result)
 
-    for parts, limit_s in ROUNDS:
+    for parts, deadline_s in ROUNDS:
+        limit_s = deadline_s - (time.monotonic() - started)
         chosen = [part for part in parts if part in (wanted or PARTS)]
         if in_process:
             for part in chosen:

@@ -32,6 +32,17 @@ class Row:
     layout: Layout = field(default_factory=Layout)
 
 
+@dataclass(frozen=True)
+class DecodingRow:
+    """Sequences that all decode at once. Those of a group have the first `shared` tokens in common."""
+
+    config: ModelConfig
+    context: int = 8000  # tokens
+    rows: int | None = None  # by default as many as the sampler takes
+    shared: int = 0
+    group_size: int = 1
+
+
 def _one_response(length: int) -> tuple[Group, ...]:
     return (Group(512, (length,)),)
 
@@ -54,3 +65,13 @@ ROWS = {
     "latent-8k": Row(configs.MOONLIGHT_16B_A3B, _one_response(7680), Layout(dp=8, ep=8)),
     "8b-32k-cp4": Row(configs.QWEN3_8B, _one_response(32768), Layout(dp=2, tp=2, cp=4)),
 }
+
+DECODING_ROWS = {
+    "decode-1.7b": DecodingRow(configs.QWEN3_1_7B),
+    "decode-8b": DecodingRow(configs.QWEN3_8B),
+    "decode-30b": DecodingRow(configs.QWEN3_30B_A3B),
+    "decode-1.7b-batch8": DecodingRow(configs.QWEN3_1_7B, rows=8),
+    "decode-1.7b-groups": DecodingRow(configs.QWEN3_1_7B, context=4500, shared=4000, group_size=16),
+}
+
+GRPO_ROWS = {"grpo-1.7b": Row(configs.QWEN3_1_7B, _ragged(16, 8, range(256, 768), range(256, 4096)))}

@@ -27,7 +27,7 @@ IGNORED = -100
 SMALL_ROWS = {"small": Row(training.MODELS["dense"], (Group(20, (30, 9)),))}
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -72,14 +72,14 @@ def _plain_passes(row: Row) -> Callable[[int], None]:
 
 
 def _time(name: str, row: Row) -> Result:
-    _free_memory()
+    free_memory()
     benchmark = Benchmark(row, torch.cuda.get_device_properties(current_device()).total_memory)
     if not benchmark.choice.fits:
         return Result(name, "skipped", "it would not fit this GPU")
     flops, settings = benchmark.flops, benchmark.choice.settings
     ours = _measure(benchmark.forward_backward, flops)
     del benchmark
-    _free_memory()
+    free_memory()
     summary = f"{ours['ms']} ms, {ours['mfu_of_h100']:.1%} of an H100's peak, {ours['peak_gib']} GiB"
     if modelled := json.loads(MODELLED.read_text()).get(name):
         summary += f"; modelled {modelled['device_ms']} ms, {modelled['mfu']:.1%}, {modelled['peak_gib']} GiB"
