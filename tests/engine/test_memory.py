@@ -181,8 +181,8 @@ def test_the_sampler_counts_during_the_sync_and_sampling_but_not_training(qwen3_
     alone = footprint(None)
     assert footprint(BuiltinSampler()) == replace(alone, sampling=alone.resting + weights + episode)
     assert footprint(BuiltinSampler(tp=2)).sampling == alone.resting + (weights + embedding + episode) / 2
-    assert footprint(BuiltinSampler(), offload=EVERYTHING).sampling == weights + alone.weights
-    assert footprint(BuiltinSampler(cache_bytes=40 * GIB), offload=EVERYTHING).sampling == weights + 40 * GIB
+    assert footprint(BuiltinSampler(), offload=EVERYTHING).sampling == weights + alone.resting
+    assert footprint(BuiltinSampler(cache_bytes=99 * GIB), offload=EVERYTHING).sampling == weights + 99 * GIB
 
 
 def test_a_job_does_not_fit_unless_the_cache_holds_its_longest_episode(qwen3_8b):

@@ -42,12 +42,17 @@ def test_every_part_passes_without_ray_or_datasets(tmp_path):
     chosen = {pair for result in report["parts"]["forms"] for pair in result["chosen"].items()}
     assert {
         ("attention", "cuDNN"),
+        ("paged attention", "Triton"),
         ("experts", "grouped_mm"),
         ("weight gradient", "addmm into float32"),
     } <= chosen
     source = "".join(path.read_text() for path in Path(archspan.__file__).parent.rglob("*.py"))
     fused = re.findall(r"^@fused\(.*?^def (\w+)", source, re.DOTALL | re.MULTILINE)
     assert {name for name, form in chosen if form == "torch.compile"} == set(fused)
+    with_samplers = [
+        result["figures"] for part in ("training", "sampling") for result in report["parts"][part]
+    ]
+    assert [figures["cuda_graphs"] for figures in with_samplers] == [True] * 4
     (timed,) = report["parts"]["timing"]
     assert timed["figures"]["transformers"]["ms"] > 0
     assert not report["times_are_real"] and "not real" in timed["summary"]

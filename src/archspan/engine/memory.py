@@ -177,12 +177,14 @@ class MemoryModel:
         )
 
     def _sampling(self, stage: int, staying: float, engine: EngineConfig) -> float:
-        """The actor's weights are on the device for the sync, and the cache comes after it."""
+        """The actor leaves the device only after the sync, and then the cache comes."""
         if not self.workload.sampler:
             return 0.0
-        is_offloaded = self.device.kind == "cuda" and "parameters" in engine.offload
-        returning = self.roles[0].state[stage]["parameters"] if is_offloaded else 0.0
-        return staying + self.sampler_weights + max(returning, self.cache)
+        leaving = set(engine.offload) if self.device.kind == "cuda" else set()
+        if engine.optimizer_on == "host":
+            leaving.discard("optimizer")
+        actor = sum(size for kind, size in self.roles[0].state[stage].items() if kind in leaving)
+        return staying + self.sampler_weights + max(actor, self.cache)
 
     def _activations(self, stage: int, role: _Role, engine: EngineConfig) -> float:
         workload, tokens = self.workload, self._largest_microbatch(engine)

@@ -18,7 +18,6 @@ from archspan.rollout.request import Request, Sampling
 from archspan.rollout.sampler import Sampler, SamplerSettings, SamplingModel
 from archspan.rollout.sampler.sequence import Sequence
 
-
 HEADROOM = 192  # tokens that a row may draw while later ones are prefilled, and while it is timed
 
 
@@ -51,6 +50,10 @@ def is_prefilling(sampler: Sampler) -> bool:
 def uses_graphs(sampler: Sampler) -> bool:
     graphs = sampler.runner.graphs if sampler.runner else None
     return graphs is not None and graphs.recordings > 0 and not graphs.has_failed
+
+
+def describe_graphs(sampler: Sampler) -> str:
+    return "with CUDA graphs" if uses_graphs(sampler) else "WITHOUT CUDA graphs"
 
 
 class DecodingBenchmark:

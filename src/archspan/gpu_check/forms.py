@@ -1,6 +1,7 @@
 """Calls each operation at real sizes, which makes it compare its fast forms with its definition."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,10 +11,15 @@ from torch.nn import functional
 from archspan.device import current_device, resolve_dtype
 from archspan.gpu_check import configs
 from archspan.gpu_check.configs import ModelConfig, architecture_of
+from archspan.gpu_check.decoding import describe_graphs, random_weights, uses_graphs
 from archspan.gpu_check.report import Result
 from archspan.ops import forms
 from archspan.ops.activation import gated
 from archspan.ops.attention import Plan, Scoring, Tree, attention
+from archspan.ops.attention.paged import PagedLayer, Widths, paged_attention
+from archspan.ops.attention.paged import _check as check_form
+from archspan.ops.attention.paged.gathered import GatheredAttention
+from archspan.ops.draw import DrawSettings, draw
 from archspan.ops.experts import Groups, Sorting, grouped_linear
 from archspan.ops.head import logprobs_and_entropy
 from archspan.ops.norm import rms_norm
@@ -98,15 +104,46 @@ def _forward_and_backward(name: str, operation: Callable[[], Tensor]) -> Result:
     return Result(name, "ok", "")
 
 
+def _paged(name: str, layer: PagedLayer) -> Result:
+    paged_attention(layer, current_device())
+    return Result(name, "ok", "")
+
+
+def _paged_fallback(name: str, layer: PagedLayer) -> Result:
+    """What a GPU would use if the Triton kernel gave way."""
+    check_form(layer, current_device(), GatheredAttention)
+    return Result(name, "ok", "")
+
+
+def _draw(name: str, vocab_size: int) -> Result:
+    """Against a sort of the whole vocabulary."""
+    rows, top_k, top_p, temperature, device = 16, 20, 0.8, 0.7, current_device()
+    (logits,) = forms.random_tensors([(rows, vocab_size)], torch.float32, device)
+    logprobs = (3 * logits / temperature).log_softmax(1)
+    probabilities, ids = (part[:, :top_k] for part in logprobs.exp().sort(descending=True))
+    mass_before = (probabilities.cumsum(1) - probabilities) / probabilities.sum(1, keepdim=True)
+    kept = probabilities * (mass_before < top_p)
+    # Each row aims at the middle of one kept token's share, in the vocabulary's order.
+    places = (torch.arange(rows, device=device) % (kept > 0).sum(1)).unsqueeze(1)
+    expected = ids.gather(1, places)
+    uniform = ((kept * (ids < expected)).sum(1) + kept.gather(1, places)[:, 0] / 2) / kept.sum(1)
+
+    ones = torch.ones(rows, device=device)
+    settings = DrawSettings(temperature * ones, None, top_k * ones.long(), top_k, top_p * ones)
+    tokens, found = draw(3 * logits, settings, uniform.double(), None)
+    if wrong := int((tokens != expected[:, 0]).sum()):
+        return Result(name, "FAILED", f"{wrong} of {rows} rows drew another token than a sort gives")
+    forms.require_close([found], [logprobs.gather(1, expected)[:, 0]], torch.float32)
+    return Result(name, "ok", "")
+
+
 def _sample(name: str, config: ModelConfig) -> Result:
+    """The sampler compares its graph with an eager step."""
     model = SamplingModel(architecture_of(config).skeleton, None, resolve_dtype("auto"))
     sampler = Sampler(model, SamplerSettings(cache_gib=0.1))
-    sampler.load_weights(
-        (name, 0.02 * torch.randn(like.shape, device=model.device).to(like.dtype))
-        for name, like in model.wanted().items()
-    )
+    sampler.load_weights(random_weights(model))
     warm_up_sampler(sampler, Sampling(top_k=20, top_p=0.9))
-    return Result(name, "ok", "")
+    return Result(name, "ok", describe_graphs(sampler), {"cuda_graphs": uses_graphs(sampler)})
 
 
 def checks(small: bool) -> dict[str, Callable[[], Result]]:
@@ -138,7 +175,20 @@ def checks(small: bool) -> dict[str, Callable[[], Result]]:
         "sampler at 128": configs.QWEN3_1_7B | layer,
         "sampler at 192 and 128": configs.MOONLIGHT_16B_A3B | layer,
     }
+    plain = PagedLayer(
+        heads // 2, 2, Widths(128, 128, 128), Scoring(128**-0.5), None, resolve_dtype("auto"), 64
+    )
+    paged = {
+        "paged attention at 64": replace(plain, widths=Widths(64, 64, 64)),
+        "paged attention at 128": plain,
+        "paged latent attention": replace(plain, key_heads=1, sharing=heads, widths=Widths(576, 0, 512)),
+        "paged attention in a window": replace(plain, window=4096),
+        "paged attention with a soft cap": replace(plain, scoring=Scoring(128**-0.5, 2.0)),
+    }
     return {
+        **{name: partial(_paged, name, kind) for name, kind in paged.items()},
+        "top-k and top-p": partial(_draw, "top-k and top-p", vocab_size),
         **{name: partial(_forward_and_backward, name, operation) for name, operation in operations.items()},
         **{name: partial(_sample, name, config) for name, config in sampled.items()},
+        "paged attention without Triton": partial(_paged_fallback, "paged attention without Triton", plain),
     }

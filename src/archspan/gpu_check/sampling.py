@@ -10,7 +10,13 @@ import torch
 
 from archspan.engine.memory import GIB
 from archspan.gpu_check import training
-from archspan.gpu_check.decoding import DecodingBenchmark, is_prefilling, uses_graphs, warm_up
+from archspan.gpu_check.decoding import (
+    DecodingBenchmark,
+    describe_graphs,
+    is_prefilling,
+    uses_graphs,
+    warm_up,
+)
 from archspan.gpu_check.grpo_step import PHASES, GrpoStep
 from archspan.gpu_check.report import Result, is_simulated
 from archspan.gpu_check.rows import DECODING_ROWS, GRPO_ROWS, MODELLED, DecodingRow, Group, Row
@@ -37,7 +43,7 @@ def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
 def _result(name: str, summary: str, figures: JsonObject, sampler: Sampler) -> Result:
     figures["cuda_graphs"] = uses_graphs(sampler)
     figures["peak_gib"] = round(torch.cuda.max_memory_allocated() / GIB, 1)
-    summary += f"; {'with' if figures['cuda_graphs'] else 'WITHOUT'} CUDA graphs"
+    summary += f"; {describe_graphs(sampler)}"
     if is_simulated():
         summary += " (a simulated device, so these times are not real)"
     return Result(name, "ok", summary, figures)

@@ -19,6 +19,7 @@ from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head
 from archspan.gpu_check import configs
 from archspan.gpu_check.configs import ModelConfig, architecture_of
+from archspan.gpu_check.decoding import describe_graphs, uses_graphs
 from archspan.gpu_check.report import Result
 from archspan.megatron import ranks
 from archspan.rollout.request import Request, Sampling
@@ -27,6 +28,7 @@ from archspan.verify.miniature import randomize
 
 LR = 1e-3
 GAP_LIMIT = 0.1  # for the mean token. Rounding gives a tenth of this, and stale weights give more
+SAMPLINGS = (Sampling(), Sampling(top_k=50, top_p=0.95))
 SMALL = {
     "vocab_size": 512,
     "hidden_size": 256,
@@ -41,7 +43,7 @@ MODELS = {"dense": configs.QWEN3_1_7B | SMALL, "MoE": configs.QWEN3_30B_A3B | SM
 
 def _sample(sampler: Sampler, prompts: list[Prompt], tokens: int, step: int) -> list[Episode]:
     requests = [
-        Request(prompt, Sampling(), tokens - index, seed=(step, prompt.row, index))
+        Request(prompt, SAMPLINGS[index % 2], tokens - index, seed=(step, prompt.row, index))
         for prompt in prompts
         for index in range(4)
     ]
@@ -79,6 +81,7 @@ def _train(name: str, config: ModelConfig, steps: int, tokens: int) -> Result:
     for step in range(steps):
         sampler.load_weights(engine.export_weights(model.wanted()))
         episodes = _sample(sampler, prompts, tokens, step)
+        sampler.release()  # so the next step's graphs must cope with memory that has moved
         gaps.append(_gap(engine, episodes))
         if step == 0:
             microbatches = [episodes[:4], episodes[4:]]
@@ -86,7 +89,13 @@ def _train(name: str, config: ModelConfig, steps: int, tokens: int) -> Result:
         engine.step(LR)
     passed = losses[-1] < 0.9 * losses[0] and all(gap <= GAP_LIMIT for gap in gaps)
     summary = f"loss from {losses[0]:.2f} to {losses[-1]:.2f}, log-prob gap at most {max(gaps):.3f}"
-    figures = {"loss": losses, "logprob_gap": gaps, "logprob_gap_limit": GAP_LIMIT}
+    summary += f", {describe_graphs(sampler)}"
+    figures = {
+        "loss": losses,
+        "logprob_gap": gaps,
+        "logprob_gap_limit": GAP_LIMIT,
+        "cuda_graphs": uses_graphs(sampler),
+    }
     return Result(name, "ok" if passed else "FAILED", summary, figures)
 
 
