@@ -1,7 +1,7 @@
 """Counts one rank of full-size models on the simulated H100. Every figure is modelled, and none is measured.
 
-A training row's time is that of its forward and backward passes. What happens once an update, however many micro-batches
-it has, is printed apart: zeroing and reducing the gradient buffer, and the optimizer's step.
+A training row's time is that of its forward and backward passes. What happens once an update, however many
+micro-batches it has, is printed apart: zeroing and reducing the gradient buffer, and the optimizer's step.
 """
 
 import argparse

@@ -15,6 +15,14 @@ def is_paged_attention(launch: Launch) -> bool:
     return function.__name__ == "attend" and function.__module__.startswith("archspan.ops.attention.paged")
 
 
+def programs_to_run(launch: Launch) -> list[tuple[int, int, int]]:
+    """Thousands of empty tasks would take the interpreter seconds, and one shows what they all do."""
+    is_wanted = memory.to_host(launch.arguments["tasks"]).numpy()[:, 4] > 0
+    is_wanted[is_wanted.argmin()] = True
+    programs = np.flatnonzero(is_wanted.repeat(launch.arguments["KEY_HEADS"])[: launch.grid[0]])
+    return [(program, 0, 0) for program in programs.tolist()]
+
+
 def bytes_and_flops(launch: Launch) -> tuple[float, float]:
     named = launch.arguments
     tasks = memory.to_host(named["tasks"]).numpy().astype(np.int64)

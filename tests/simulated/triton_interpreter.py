@@ -99,11 +99,12 @@ def run_programs(
             _call(launch.function, **values)
 
 
-def run(launch: Launch) -> None:
+def run(launch: Launch, programs: Iterable[tuple[int, ...]] | None = None) -> None:
+    """By default, the whole grid."""
     views = {name: memory.to_host(tensor) for name, tensor in launch.tensors.items()}
     addresses = {name: view.data_ptr() for name, view in views.items()}
     overrides = CheckedMemory(launch.function.__name__, views.values()).overrides()
-    run_programs(launch, itertools.product(*map(range, launch.grid)), addresses, overrides)
+    run_programs(launch, programs or itertools.product(*map(range, launch.grid)), addresses, overrides)
 
 
 def install() -> None:

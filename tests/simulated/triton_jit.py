@@ -8,7 +8,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
-from simulated import capture, ledger, memory, triton_compiler, triton_interpreter, triton_traffic
+from simulated import (
+    capture,
+    ledger,
+    memory,
+    paged_traffic,
+    triton_compiler,
+    triton_interpreter,
+    triton_traffic,
+)
 from simulated.triton_compiler import Specialization
 
 COMPILER_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug")
@@ -73,7 +81,8 @@ def _launch(
         if ledger.is_recording():
             triton_traffic.estimate(launch).note(function.__name__)
         if not any(memory.is_virtual(tensor) for tensor in launch.tensors.values()):
-            triton_interpreter.run(launch)
+            is_paged = paged_traffic.is_paged_attention(launch)
+            triton_interpreter.run(launch, paged_traffic.programs_to_run(launch) if is_paged else None)
 
 
 def install() -> None:
