@@ -74,13 +74,13 @@ def test_a_wrong_kernel_is_reported_as_giving_way():
 def test_a_sampler_with_stale_weights_fails():
     from archspan.gpu_check import training
 
-    real, loaded = training.Sampler.load_weights, []
+    real, first_weights = training.Sampler.load_weights, []
 
-    def load_once(model, stream):
-        if not loaded:
-            loaded.append(real(model, stream))
+    def load_the_first(sampler, stream):
+        first_weights[:] = first_weights or list(stream)
+        real(sampler, first_weights)
 
-    with mock.patch.object(training.Sampler, "load_weights", load_once):
+    with mock.patch.object(training.Sampler, "load_weights", load_the_first):
         result = training.checks(small=True)["dense"]()
     first, second = result.figures["logprob_gap"]
     assert result.status == "FAILED" and first < training.GAP_LIMIT / 4 and second > 2 * training.GAP_LIMIT

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,8 +17,7 @@ from archspan.gpu_check.report import Result
 from archspan.ops import forms
 from archspan.ops.activation import gated
 from archspan.ops.attention import Plan, Scoring, Tree, attention
-from archspan.ops.attention.paged import PagedLayer, Widths, paged_attention
-from archspan.ops.attention.paged import _check as check_form
+from archspan.ops.attention.paged import PagedBatch, PagedLayer, Widths, definition, paged_attention
 from archspan.ops.attention.paged.gathered import GatheredAttention
 from archspan.ops.draw import DrawSettings, draw
 from archspan.ops.experts import Groups, Sorting, grouped_linear
@@ -111,7 +111,15 @@ def _paged(name: str, layer: PagedLayer) -> Result:
 
 def _paged_fallback(name: str, layer: PagedLayer) -> Result:
     """What a GPU would use if the Triton kernel gave way."""
-    check_form(layer, current_device(), GatheredAttention)
+    device, size, widths = current_device(), layer.block_size, layer.widths
+    lengths = numpy.array([2 * size + 9, 3 * size, 5])
+    batch = PagedBatch(size, [[1, 2, 3], [1, 2, 4], [5]], lengths, numpy.ones_like(lengths), decoding=3)
+    shapes = [(3, layer.key_heads * layer.sharing, widths.key), (6, size, layer.key_heads, widths.total)]
+    query, cache = forms.random_tensors(shapes, layer.dtype, device)
+    attend = GatheredAttention(layer, device)
+    attend.plan(batch, len(query))
+    found = attend(query, cache, torch.from_numpy(lengths - 1).to(device))
+    forms.require_close([found], [definition(query.float(), cache.float(), batch, layer)], layer.dtype)
     return Result(name, "ok", "")
 
 

@@ -13,7 +13,6 @@ from archspan.gpu_check import training
 from archspan.gpu_check.decoding import (
     DecodingBenchmark,
     describe_graphs,
-    is_prefilling,
     uses_graphs,
     warm_up,
 )
@@ -103,10 +102,13 @@ def _time_grpo(name: str, row: Row, settings: SamplerSettings | None) -> Result:
     seconds = dict.fromkeys(PHASES, 0.0)
     with _timed(seconds, "weight_sync"):
         step.sync_weights()
+    step.sampler.take_computed()
     step.add_requests()
     while step.sampler.is_busy:
-        with _timed(seconds, "prefill" if is_prefilling(step.sampler) else "decoding"):
-            step.sampler.step()
+        started = time.perf_counter()
+        ended = step.sampler.step()  # which waits for the device, if it draws
+        has_chunks = len(step.sampler.take_computed()) > len(ended)
+        seconds["prefill" if has_chunks else "decoding"] += time.perf_counter() - started
     with _timed(seconds, "update"):
         step.update()
     with _timed(seconds, "optimizer"):
