@@ -15,7 +15,7 @@ from archspan.gpu_check.configs import ModelConfig, architecture_of
 from archspan.gpu_check.decoding import describe_graphs, random_weights, uses_graphs
 from archspan.gpu_check.report import Result
 from archspan.ops import forms
-from archspan.ops.activation import gated
+from archspan.ops.activation import gated, gated_pair
 from archspan.ops.attention import Plan, Scoring, Tree, attention
 from archspan.ops.attention.paged import PagedBatch, PagedLayer, Widths, definition, paged_attention
 from archspan.ops.attention.paged.gathered import GatheredAttention
@@ -23,7 +23,7 @@ from archspan.ops.draw import DrawSettings, draw
 from archspan.ops.experts import Groups, Sorting, grouped_linear
 from archspan.ops.head import logprobs_and_entropy
 from archspan.ops.norm import rms_norm
-from archspan.ops.rope import expand_and_rotate, split_and_rotate
+from archspan.ops.rope import expand_and_rotate, rotate, split_and_rotate
 from archspan.rollout.request import Sampling
 from archspan.rollout.sampler import Sampler, SamplerSettings, SamplingModel
 from archspan.workers.warm_up import warm_up_sampler
@@ -70,6 +70,16 @@ def _rope(key_heads: int, head_dim: int, has_norms: bool) -> Tensor:
     norms = (query_norm, key_norm) if has_norms else (None, None)
     outputs = split_and_rotate(qkv, *_angles(head_dim // 2), *norms, EPS)
     return torch.cat(outputs, dim=1)
+
+
+def _separate_activation(width: int) -> Tensor:
+    return gated_pair(*_leaves((TOKENS, width), (TOKENS, width)), functional.silu)
+
+
+def _separate_rope(heads: int) -> Tensor:
+    query, key = _leaves((TOKENS, heads, 128), (TOKENS, heads // 2, 128))
+    cos, sin = (angles[:, 0].repeat(1, 2).to(query.dtype) for angles in _angles(64))
+    return torch.cat(rotate(query, key, cos, sin), dim=1)
 
 
 def _latent_rope(heads: int) -> Tensor:
@@ -168,6 +178,8 @@ def checks(small: bool) -> dict[str, Callable[[], Result]]:
         "gated activation": partial(_activation, 3 * hidden),
         "RoPE at 64": partial(_rope, heads // 2, 64, has_norms=False),
         "RoPE at 128 with norms": partial(_rope, heads // 2, 128, has_norms=True),
+        "gated activation of separate projections": partial(_separate_activation, 3 * hidden),
+        "RoPE of separate projections": partial(_separate_rope, heads),
         "latent RoPE": partial(_latent_rope, heads),
         "head": partial(_head, hidden, vocab_size),
         "experts": partial(_experts, hidden, 768 // shrink),
