@@ -1,7 +1,6 @@
 """Turns an element-wise definition into a fast form with torch.compile: one compilation for all lengths."""
 
 import inspect
-import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, update_wrapper
@@ -12,15 +11,13 @@ import torch
 from torch import Tensor
 
 from archspan.ops import forms, recompute
+from archspan.ops.compiled import Compiled, Outputs
 
 # A CPU compiles for a large tensor, or for rows as wide as a real model's. A toy is done before it would pay.
 CPU_MIN_ELEMENTS = 1 << 17
 CPU_MIN_WIDTH = 512
-GPU_LENGTH = 8192  # Inductor chooses its blocks and splits for the length that it is told to expect
 PROBE_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}
-PROBE_SIZES = (203, 37, 5, 41, 7)  # of the further axes that vary, in the order of their first use
-
-Outputs = tuple[Tensor, ...]
+PROBE_SIZES = (203, 37, 5, 41, 7, 11)  # of the further axes that vary, in the order of their first use
 
 
 @dataclass(frozen=True)
@@ -120,8 +117,8 @@ class Fused:
     def _compile(self) -> Form:
         name = self.definition.__name__
         return Form(
-            _compiled(self._forward, name, self.varying),
-            _compiled(self._backward, f"{name}_backward", self.varying),
+            Compiled(self._forward, name, self.varying),
+            Compiled(self._backward, f"{name}_backward", self.varying),
         )
 
     def _check(self, arguments: Sequence[Any], form: Form) -> None:
@@ -185,37 +182,6 @@ def _copy(argument: object, dtype: torch.dtype) -> Any:
     if isinstance(argument, Tensor) and argument.is_floating_point():
         return argument.to(dtype, copy=True)
     return argument
-
-
-def _compiled(
-    function: Callable[..., Outputs], name: str, varying: Sequence[Mapping[int, str]]
-) -> Callable[..., Outputs]:
-    def region(*arguments: Any) -> Outputs:
-        return function(*arguments)
-
-    # torch keeps a few compilations for each code object, so each signature gets one of its own.
-    code = region.__code__.replace(co_name=name)
-    compiled = torch.compile(
-        types.FunctionType(code, region.__globals__, name, None, region.__closure__),
-        fullgraph=True,
-        dynamic=False,
-        options={"triton.mix_order_reduction": False},  # it holds for some lengths only
-    )
-
-    def call(*arguments: Any) -> Outputs:
-        prepared = list(arguments)
-        for index, argument in enumerate(arguments):
-            if isinstance(argument, Tensor):
-                prepared[index] = argument = argument.detach().contiguous()
-                # After the arguments come the outputs' gradients, whose rows vary.
-                axes = varying[index] if index < len(varying) else {0: "r"}
-                for axis, label in axes.items():
-                    hint = GPU_LENGTH if label == "r" and argument.is_cuda else None
-                    torch._dynamo.mark_dynamic(argument, axis, hint_override=hint)
-        with torch.no_grad():
-            return compiled(*prepared)
-
-    return call
 
 
 class _SavesInputs(torch.autograd.Function):
