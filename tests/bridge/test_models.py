@@ -220,7 +220,7 @@ def test_bfloat16_lora_keeps_its_change(job, tmp_path, monkeypatch):
     def layer(rows):
         return gate_up(rows).chunk(2, dim=1)[1]
 
-    unchanged = (inputs.float() @ weight.T).bfloat16() + layer.bias
+    unchanged = (inputs.float() @ weight.T).bfloat16() + gate_up.bias.chunk(2)[1]
     moved = layer(inputs).float() - unchanged.float()
     kept = [share_kept(moved, inputs.float() @ change_at(step).T) for step in (1, 2)]
     assert any(0.9 < share < 1.1 for share in kept), kept  # by whether it was sent the last step's

@@ -68,7 +68,7 @@ class RolloutConfig(Section):
     tp: Size = 1
     """Ranks that hold one built-in sampler between them. Raise it if the model or its cache needs more room."""
     cache_gib: Positive | None = None
-    """The built-in sampler's key/value cache on each rank. By default up to 4 on a CPU, and a GPU's free memory
+    """The built-in sampler's key/value cache on each rank. By default up to 1 on a CPU, and a GPU's free memory
     less 4."""
     cuda_graphs: bool = True
     """On a GPU, the built-in sampler replays its decoding steps as CUDA graphs."""

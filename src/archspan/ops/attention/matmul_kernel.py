@@ -66,7 +66,7 @@ def attention_softmax_gradient(
     return weights.to(grad_weights.dtype), grad.to(grad_weights.dtype)
 
 
-def attend_in_batch(
+def _attend(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     """Tensors are [batch, rows, head_dim]. `visible` is [batch * query rows, 2]: each query's range of keys."""
@@ -186,7 +186,7 @@ class Matmuls:
         out = query.new_empty(len(query), heads, value.shape[-1])
         lse = query.new_empty(len(query), heads, dtype=torch.float32)
         for tile in _tiles(call, heads, key.shape[1], query.device):
-            parts = attend_in_batch(
+            parts = _attend(
                 _batched(tile.of_queries(query)),
                 _batched(tile.of_keys(key)),
                 _batched(tile.of_keys(value)),

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from collections.abc import Hashable
 from typing import Protocol
 
@@ -73,12 +74,16 @@ class PagedCache:
 
     def allocate(self, blocks: int) -> None:
         """As zeros, since the kernels read whole blocks, and 0 times an unset NaN is not 0."""
+        if self.tensors:
+            return
         self.blocks = blocks
         for name, layer in self.layers.items():
             self.tensors[name] = _zeros((blocks, *self._block_shape(layer)), layer.dtype, self.device)
 
     def release(self) -> None:
-        self.tensors, self.blocks = {}, 0
+        """A CPU keeps its pages, since touching new ones would cost it a tenth of a short step."""
+        if self.device.type != "cpu":
+            self.tensors, self.blocks = {}, 0
 
     def addresses(self) -> tuple[int, ...]:
         """Of all that a recorded step uses here."""
@@ -116,4 +121,6 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
         return torch.zeros(shape, dtype=dtype, device=device)
     # A new mapping reads as zeros, and takes memory only as its pages are written.
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)

@@ -20,7 +20,7 @@ from archspan.rollout.sampler.sequence import Sequence
 from archspan.rollout.sampler.settings import LIMITS, SamplerSettings
 
 GIB = 2**30
-CPU_CACHE_BYTES = 4 * GIB  # of which only what is written takes memory
+CPU_CACHE_BYTES = GIB  # of which only what is written takes memory
 WORKSPACE_BYTES = 4 * GIB  # left free on a GPU, for a step's activations, logits and graphs
 
 

@@ -4,7 +4,6 @@ A decoding sequence's own blocks are read where they lie, one by one, so ragged 
 prefix is gathered once, for matmuls with all of its queries. A chunk's context is gathered for packed attention.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from archspan.device import to_device
 from archspan.ops.attention import Plan, Scoring, Tree, attention
-from archspan.ops.attention.matmul_kernel import UNSEEN, attend_in_batch, softmax
+from archspan.ops.attention.matmul_kernel import UNSEEN, softmax
 from archspan.ops.attention.paged.batch import (
     Ints,
     PagedBatch,
@@ -31,14 +30,15 @@ MIN_SAVING = 64  # tokens, for a run of sequences; below it the matmuls cost mor
 
 
 def _valid_probe(probe: list[Tensor]) -> None:
-    visible = probe[4]
-    visible[:, 0] //= 2
-    visible[:, 1] += visible[:, 0] + 1
+    for visible in (probe[4], probe[8]):
+        if visible is not None:
+            visible[:, 0] //= 2
+            visible[:, 1] += visible[:, 0] + 1
 
 
 @fused(
     {"query": "r", "cache": "b", "blocks": "n", "rows": "n", "visible": "n", "parts": "rp"}
-    | {"shared_out": "s", "shared_lse": "s", "shared_places": "r"},
+    | {"prefix_keys": "st", "prefix_queries": "sm", "prefix_visible": "s", "prefix_places": "r"},
     probe=_valid_probe,
 )
 def attend_to_blocks(
@@ -48,54 +48,63 @@ def attend_to_blocks(
     rows: Tensor,
     visible: Tensor,
     parts: Tensor,
-    shared_out: Tensor | None,
-    shared_lse: Tensor | None,
-    shared_places: Tensor | None,
+    prefix_keys: Tensor | None,
+    prefix_queries: Tensor | None,
+    prefix_visible: Tensor | None,
+    prefix_places: Tensor | None,
     widths: Widths,
     scoring: Scoring,
 ) -> Tensor:
-    """Each block is attended to apart, and a query's results are then merged.
+    """Each block and each shared prefix is attended to apart, and a query's results are then merged.
 
-    query:                  [queries, key heads, sharing, key width]
-    blocks, rows, visible:  for each block that is read: its number, its query, and the range of it that is seen
-    parts:                  [queries, most blocks]: a query's among those, padded with -1
-    shared_out, shared_lse: results for shared prefixes, of which `shared_places` names each query's, or -1
+    `query` is [queries, key heads, sharing, key width]. The next arguments are a `_Blocks` and a `_Prefixes`.
     """
-    cached = cache[blocks].float().transpose(1, 2).unsqueeze(2)  # [blocks, key heads, 1, block size, width]
+    keys, values = cache[..., : widths.key], cache.narrow(-1, widths.value_start, widths.value)
+
+    def of_blocks(cached: Tensor) -> Tensor:
+        return (
+            cached[blocks].float().transpose(1, 2).unsqueeze(2)
+        )  # [blocks, key heads, 1, block size, width]
+
     # Sums of products, unlike matmuls, are fused with the gather, and so copy nothing.
-    scores = (query[rows].float().unsqueeze(3) * cached[..., : widths.key]).sum(-1)
+    scores = (query.float()[rows].unsqueeze(3) * of_blocks(keys)).sum(-1)
     weights, lse = softmax(scores, visible[:, None, None], scoring, torch.float32)
-    out = (weights.unsqueeze(-1) * cached.narrow(-1, widths.value_start, widths.value)).sum(3)
+    out = (weights.unsqueeze(-1) * of_blocks(values)).sum(3)
 
     lse = torch.where(parts[..., None, None] >= 0, lse[parts], UNSEEN)
     peak = lse.amax(1)
-    if shared_out is not None and shared_lse is not None and shared_places is not None:
-        prefix_lse = torch.where(shared_places[:, None, None] >= 0, shared_lse[shared_places], UNSEEN)
-        peak = torch.maximum(peak, prefix_lse)
     shares = (lse - peak.unsqueeze(1)).exp()
-    total, merged = shares.sum(1), (shares.unsqueeze(-1) * out[parts]).sum(1)
-    if shared_out is not None and shared_places is not None:
-        prefix_share = (prefix_lse - peak).exp()
-        total, merged = total + prefix_share, merged + prefix_share.unsqueeze(-1) * shared_out[shared_places]
-    return (merged / total.unsqueeze(-1)).flatten(1, 2).to(query.dtype)
+    total = shares.sum(1)
+    merged = (shares.unsqueeze(-1) * out[parts]).sum(1) / total.unsqueeze(-1)
+    if prefix_keys is not None and prefix_visible is not None and prefix_places is not None:
+        members = query.flatten(0, 1)[prefix_queries]  # [runs * key heads, members, sharing, key width]
+        scores = members.flatten(1, 2) @ keys.flatten(0, 2)[prefix_keys].mT
+        weights, prefix_lse = softmax(scores, prefix_visible[:, None], scoring, cache.dtype)
+        prefix_out = weights @ values.flatten(0, 2)[prefix_keys]
+        run, member = prefix_places.unbind(-1)
+        prefix_out, prefix_lse = (
+            result.unflatten(1, members.shape[1:3])[run, member] for result in (prefix_out, prefix_lse)
+        )
+        share = torch.where(run.unsqueeze(-1) >= 0, torch.sigmoid(prefix_lse - peak - total.log()), 0)
+        merged = merged.lerp(prefix_out.float(), share.unsqueeze(-1))
+    return merged.flatten(1, 2).to(query.dtype)
 
 
 class _Blocks(NamedTuple):
+    # For each block that is read:
     blocks: Tensor
-    rows: Tensor
-    visible: Tensor
-    parts: Tensor
+    rows: Tensor  # its query
+    visible: Tensor  # the range of it that is seen
+    parts: Tensor  # [queries, most blocks]: each query's among those, padded with -1
 
 
-@dataclass(frozen=True)
-class _Prefixes:
-    """Runs are padded to the most members and the longest prefix."""
+class _Prefixes(NamedTuple):
+    """The first axis is each run's key heads. Runs are padded to the most members and the longest prefix."""
 
-    runs: int
-    keys: Tensor  # [runs * key heads * tokens]: rows of the cache as [slots * key heads, width]
-    queries: Tensor  # [runs * key heads * members]: rows of the queries as [queries * key heads, ...]
-    visible: Tensor
-    places: Tensor  # each query's among all runs' members, or -1
+    keys: Tensor | None = None  # [.., tokens]: rows of the cache as [slots * key heads, width]
+    queries: Tensor | None = None  # [.., members]: rows of the queries as [queries * key heads, ...]
+    visible: Tensor | None = None
+    places: Tensor | None = None  # [queries, key heads, 2]: each one's index in `queries`, or -1
 
 
 class GatheredAttention:
@@ -117,7 +126,7 @@ class GatheredAttention:
         if batch.decoding:
             runs = batch.shared_runs(MIN_SAVING) if self.layer.window is None else []
             runs = _alike(runs)
-            self.prefixes = self._plan_prefixes(batch, runs) if runs else None
+            self.prefixes = self._plan_prefixes(batch, runs) if runs else _Prefixes()
             self.blocks = self._plan_blocks(batch, runs)
 
     def _plan_chunks(self, batch: PagedBatch) -> tuple[Tensor, Plan]:
@@ -152,56 +161,37 @@ class GatheredAttention:
     def _plan_prefixes(self, batch: PagedBatch, runs: list[SharedRun]) -> _Prefixes:
         firsts, members, tokens = (column[:, None] for column in numpy.array(runs).T)
         key_heads = self.layer.key_heads
-        heads = numpy.arange(key_heads)[:, None]
+        heads = numpy.arange(key_heads)
         slots = batch.slots(firsts, numpy.minimum(numpy.arange(tokens.max()), tokens - 1))
         queries = firsts + numpy.minimum(numpy.arange(members.max()), members - 1)
-        stops = tokens.repeat(key_heads * members.max() * self.layer.sharing)
-        places = numpy.full(batch.decoding, -1)
+        stops = tokens.repeat(key_heads)
+        places = numpy.full((batch.decoding, key_heads, 2), -1)
         for number, run in enumerate(runs):
-            places[run.first : run.first + run.members] = number * members.max() + numpy.arange(run.members)
-        return _Prefixes(
-            runs=len(runs),
-            keys=self._upload((slots[:, None] * key_heads + heads).flatten()),
-            queries=self._upload((queries[:, None] * key_heads + heads).flatten()),
-            visible=self._upload(numpy.stack([0 * stops, stops], axis=1).astype(numpy.int32)),
-            places=self._upload(places),
-        )
+            own = places[run.first : run.first + run.members]
+            own[..., 0], own[..., 1] = number * key_heads + heads, numpy.arange(run.members)[:, None]
+
+        def by_head(indices: Ints) -> Tensor:
+            return self._upload(indices[:, None] * key_heads + heads[:, None]).flatten(0, 1)
+
+        visible = numpy.stack([0 * stops, stops], axis=1).astype(numpy.int32)
+        return _Prefixes(by_head(slots), by_head(queries), self._upload(visible), self._upload(places))
 
     def __call__(self, query: Tensor, cache: Tensor, indices: Tensor) -> Tensor:
         if self.chunks is None:
             return self._decode(query, cache)
         slots, plan = self.chunks
-        keys, values = self._split(cache.flatten(0, 1).index_select(0, slots))
+        cached, widths = cache.flatten(0, 1).index_select(0, slots), self.layer.widths
+        keys, values = cached[..., : widths.key], cached.narrow(-1, widths.value_start, widths.value)
         out = attention(query[self.decoding :], keys, values, plan, self.layer.scoring)
         return torch.cat([self._decode(query[: self.decoding], cache), out]) if self.decoding else out
 
-    def _split(self, cached: Tensor) -> tuple[Tensor, Tensor]:
-        widths = self.layer.widths
-        return cached[..., : widths.key], cached.narrow(-1, widths.value_start, widths.value)
-
     def _decode(self, query: Tensor, cache: Tensor) -> Tensor:
         layer = self.layer
-        query = query.unflatten(1, (layer.key_heads, layer.sharing))
-        shared: tuple[Tensor | None, ...] = (None, None, None)
-        if self.prefixes:
-            shared = (*self._attend_to_prefixes(query, cache, self.prefixes), self.prefixes.places)
+        query = query.reshape(len(query), layer.key_heads, layer.sharing, -1)
         if self.decoding == 1:
             query = query.repeat(2, 1, 1, 1)
-        return attend_to_blocks(query, cache, *self.blocks, *shared, layer.widths, layer.scoring)[
-            : self.decoding
-        ]
-
-    def _attend_to_prefixes(self, query: Tensor, cache: Tensor, prefixes: _Prefixes) -> tuple[Tensor, Tensor]:
-        """Both results start with [members of all runs, key heads, sharing]."""
-        layer, batch = self.layer, prefixes.runs * self.layer.key_heads
-        cached = cache.flatten(0, 2).index_select(0, prefixes.keys).view(batch, -1, cache.shape[-1])
-        queries = query.flatten(0, 1).index_select(0, prefixes.queries).view(batch, -1, query.shape[-1])
-        out, lse = attend_in_batch(queries, *self._split(cached), prefixes.visible, layer.scoring)
-        shape = (prefixes.runs, layer.key_heads, -1, layer.sharing)
-        return (
-            out.view(*shape, out.shape[-1]).transpose(1, 2).flatten(0, 1),
-            lse.view(shape).transpose(1, 2).flatten(0, 1),
-        )
+        out = attend_to_blocks(query, cache, *self.blocks, *self.prefixes, layer.widths, layer.scoring)
+        return out[:1] if self.decoding == 1 else out
 
 
 def _alike(runs: list[SharedRun]) -> list[SharedRun]:
