@@ -24,7 +24,7 @@ class _Shortcut:
 
     kind: list[object]
     graph: Callable[..., Sequence[Tensor]]
-    inputs: list[tuple[int | None, object]]  # each is the argument at an index, or else a length
+    inputs: Sequence[tuple[int | None, object]]  # each is the argument at an index, or else a length
     outputs: list[int]  # the function's, among the graph's
 
     def __call__(self, arguments: Sequence[object]) -> Outputs:
@@ -57,7 +57,7 @@ class Compiled:
     def _watching_backend(
         self, module: torch.fx.GraphModule, examples: list[Tensor]
     ) -> Callable[..., object]:
-        graph = torch._inductor.compile(module, examples, dict(OPTIONS))
+        graph = torch._inductor.compile(module, [*examples], dict(OPTIONS))
 
         def watched(*inputs: object) -> object:
             results = graph(*inputs)

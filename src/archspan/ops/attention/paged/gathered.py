@@ -116,7 +116,7 @@ class GatheredAttention:
     def addresses(self) -> tuple[int, ...]:
         return ()
 
-    def _upload(self, values: Ints) -> Tensor:
+    def _upload(self, values: numpy.ndarray) -> Tensor:
         return to_device(torch.from_numpy(numpy.ascontiguousarray(values)), self.device)
 
     def plan(self, batch: PagedBatch, tokens: int) -> None:
