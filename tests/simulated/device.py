@@ -2,9 +2,6 @@
 
 import torch
 
-from archspan.ops.attention.paged import tasks
-from archspan.rollout.sampler import graphs as sampler_graphs
-from archspan.workers import hardware
 from simulated import (
     allocator,
     attention,
@@ -38,12 +35,18 @@ def install(dry: bool = False) -> None:
     collectives.install()
     inductor.install()
     torch.nn.functional.scaled_dot_product_attention = attention.scaled_dot_product_attention
+    torch.empty(1, pin_memory=True)  # until its first pinned tensor, torch says that none is pinned
+    _adapt_the_product(dry)
+
+
+def _adapt_the_product(dry: bool) -> None:
+    # These import Dynamo, which keeps the functions of torch.cuda that it finds.
+    from archspan.ops.attention.paged import tasks
+    from archspan.rollout.sampler import graphs as sampler_graphs
+    from archspan.workers import hardware
+
     # Each rank would time matmuls that are sized for a real GPU, which takes the host up to half a minute.
     hardware.matrix_rate = lambda dtype: cost.FLOP_RATE[cost.matmul_kind(dtype.itemsize)]
     if not dry:  # the interpreter takes a millisecond for each program, even one of padding
-        tasks.PROGRAMS, tasks.TABLE_BLOCKS, sampler_graphs.SIZES = (
-            4,
-            4096,
-            (2, 4, 6, 9, 12, *sampler_graphs.SIZES[1:]),
-        )
-    torch.empty(1, pin_memory=True)  # until its first pinned tensor, torch says that none is pinned
+        tasks.PROGRAMS, tasks.TABLE_BLOCKS = 4, 4096
+        sampler_graphs.SIZES = (2, 4, 6, 9, 12, *sampler_graphs.SIZES[1:])
