@@ -31,8 +31,11 @@ class Graphs:
         return next(size for size in SIZES if size >= tokens)
 
     def keep_if_at(self, addresses: tuple[int, ...]) -> None:
-        """A graph holds the addresses of the weights and the cache, which may come back elsewhere."""
-        if addresses != self.addresses:
+        """A graph holds the addresses of the weights and the cache, which may come back elsewhere.
+
+        Recording runs the layers' collectives more than once, so if any rank must record, all do.
+        """
+        if not self.parallel.least(int(addresses == self.addresses)):
             self.recorded, self.addresses = {}, addresses
 
     def __call__(self, inputs: Tensor) -> Tensor:
