@@ -179,7 +179,8 @@ class Mlp(nn.Module):
         self.activation = _activation(module)
 
     def forward(self, hidden: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.down(gated(self.gate_up(hidden), None, self.activation), residual)
+        rows = hidden.flatten(0, -2)  # as a shared expert, it is given transformers' batch axis
+        return self.down(gated(self.gate_up(rows), None, self.activation), residual).view_as(hidden)
 
 
 class Experts(nn.Module):
