@@ -14,6 +14,7 @@ from archspan.bridge.state_dict_adapter import Stored
 from archspan.device import choose_experts, current_device
 from archspan.errors import UserError
 from archspan.modeling.vision import Vision
+from archspan.ops import forms
 from archspan.ops.attention.paged import Widths
 from archspan.ops.attention.transformers_layers import settings_of
 from archspan.ops.experts import has_grouped_mm
@@ -36,9 +37,8 @@ def _attention(
     widths = Widths(key=key.shape[-1], value_start=key.shape[-1], value=value.shape[-1])
     new = torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=-1)
     scoring, window = settings_of(module, query, options)
-    return module.sampler.state.attend(module, query[0].transpose(0, 1), new, widths, scoring, window)[
-        None
-    ], None
+    out = module.sampler.state.attend(module, query[0].transpose(0, 1), new, widths, scoring, window)
+    return out[None], None
 
 
 transformers.AttentionInterface.register("archspan_sampler", _attention)
@@ -125,6 +125,8 @@ class SamplingModel:
             if isinstance(module, Experts)
             for stack in (module.gate_up, module.down)
         ]
+        if stacks and forms.has_given_way("experts", "grouped_mm"):
+            return True
         return not all(map(has_grouped_mm, stacks))
 
     def wanted(self) -> dict[str, Stored]:
