@@ -143,7 +143,7 @@ def compile_everything_and_fail():
     forms.forget()
     _planted.enter_context(mock.patch.object(fusion, "CPU_MIN_ELEMENTS", 0))
     fails_when_called = mock.Mock(side_effect=OSError("No compiler."))
-    _planted.enter_context(mock.patch.object(fusion, "_compiled", return_value=fails_when_called))
+    _planted.enter_context(mock.patch.object(fusion, "Compiled", return_value=fails_when_called))
 
 
 @pytest.mark.parametrize("command", ["train", "verify"])
