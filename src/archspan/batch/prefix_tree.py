@@ -75,9 +75,8 @@ class PrefixTrees:
 
         self.pieces: list[tuple[int, slice]] = []  # the row: whose tokens, and which of them
         self.tokens = 0
-        self._runs: list[
-            tuple[int, int | None]
-        ] = []  # each node of the trees: its length, and its parent's index
+        # Each node of the trees: its length, and its parent's index.
+        self._runs: list[tuple[int, int | None]] = []
         for root in roots:
             self._lay_out(root)
 

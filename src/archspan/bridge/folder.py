@@ -192,9 +192,8 @@ class Safetensors:
         return result
 
     def map(self, name: str) -> Tensor:
-        if (
-            self._mapped_bytes > REOPEN_BYTES
-        ):  # pages that were read stay resident for as long as the map does
+        # Pages that were read stay resident for as long as the map does.
+        if self._mapped_bytes > REOPEN_BYTES:
             self.close()
         path = self.paths[name]
         if path not in self._open:

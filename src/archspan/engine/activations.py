@@ -115,9 +115,8 @@ class Activations:
                 (routed * widths.expert / layout.etp, "activation"),
             ]
         if self.backend == "fsdp":  # transformers' layers are not fused, and have no cheap parts
-            norms = (
-                self.wide_norms * hidden * (4 / self.itemsize + 1)
-            )  # a float32 input, and an unscaled output
+            # A float32 input, and an unscaled output.
+            norms = self.wide_norms * hidden * (4 / self.itemsize + 1)
             gates = mlp
             if is_sparse:
                 gates += widths.chosen_experts * (hidden + widths.expert)

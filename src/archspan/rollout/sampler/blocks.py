@@ -113,9 +113,8 @@ class BlockManager:
         sequence.prefixes = [content.prefix for content in hit.full]
         sequence.computed = hit.tokens
         self.grow(sequence, sequence.length)
-        if (
-            hit.partial
-        ):  # even if that block has just been given away, nothing is written to it before the copy
+        if hit.partial:
+            # Even if that block has just been given away, nothing is written to it before the copy.
             self.copies.append((hit.partial.block, sequence.blocks[len(hit.full)]))
 
     def lacking(self, sequence: Sequence, tokens: int) -> int:

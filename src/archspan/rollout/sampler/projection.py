@@ -23,9 +23,8 @@ class Builder:
     names: dict[Tensor, str]  # of those parameters
     parallel: TensorParallel
     lora: Lora | None
-    adapted: Collection[
-        str
-    ]  # the weights whose adapters are kept apart. Merged in bfloat16, most would round away.
+    # The weights whose adapters are kept apart. Merged in bfloat16, most would round away.
+    adapted: Collection[str]
 
 
 class Part(NamedTuple):

@@ -14,9 +14,8 @@ from archspan.rollout.sampler.model import SamplingModel
 from archspan.rollout.sampler.scheduler import Chunk, Step
 from archspan.rollout.sampler.settings import SamplerSettings
 
-TOKEN, SLOT, INDEX, POSITION = range(
-    4
-)  # the rows of a step's inputs; positions have one for each of their axes
+# The rows of a step's inputs. Positions have one for each of their axes.
+TOKEN, SLOT, INDEX, POSITION = range(4)
 
 
 class ModelRunner:

@@ -13,9 +13,8 @@ class Sequence:
     request: Request
     image_span: range = range(0)  # from its first image token to its last, which are computed in one step
     blocks: list[int] = field(default_factory=list)  # its block table
-    prefixes: list[int] = field(
-        default_factory=list
-    )  # the block manager's name for each full block and all before
+    # The block manager's name for each full block, with all that comes before it.
+    prefixes: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose state is in the cache
     is_stopped: bool = False
 

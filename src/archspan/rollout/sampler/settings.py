@@ -20,9 +20,7 @@ LIMITS = {
 @dataclass(frozen=True)
 class SamplerSettings:
     cache_gib: float | None = None
-    max_tokens: int | None = (
-        None  # of any sequence, if that is known; the cache is no larger than could be used
-    )
+    max_tokens: int | None = None  # of any sequence, if known. It bounds the cache.
     cuda_graphs: bool = True
     spare_ids: tuple[int, ...] = ()  # they have an embedding but no token, and are never drawn
     limits: Limits | None = None  # by default the device's

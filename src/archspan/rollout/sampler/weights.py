@@ -22,9 +22,8 @@ class Weights:
         self.device = device
         self.storage = torch.empty(0, dtype=torch.uint8, device=device).untyped_storage()
         self.nbytes = 0
-        self.placed: list[
-            tuple[Tensor, int, tuple[int, ...]]
-        ] = []  # with its offset and shape, until it has them
+        # Each parameter with its offset and shape, until it has them.
+        self.placed: list[tuple[Tensor, int, tuple[int, ...]]] = []
         self.wanted: dict[str, Stored] = {}
         self.loaders: dict[str, list[Loader]] = defaultdict(list)
         self.on_release: list[Callable[[], None]] = []

@@ -62,9 +62,8 @@ def attend_to_blocks(
     keys, values = cache[..., : widths.key], cache.narrow(-1, widths.value_start, widths.value)
 
     def of_blocks(cached: Tensor) -> Tensor:
-        return (
-            cached[blocks].float().transpose(1, 2).unsqueeze(2)
-        )  # [blocks, key heads, 1, block size, width]
+        """[blocks, key heads, 1, block size, width]"""
+        return cached[blocks].float().transpose(1, 2).unsqueeze(2)
 
     # Sums of products, unlike matmuls, are fused with the gather, and so copy nothing.
     scores = (query.float()[rows].unsqueeze(3) * of_blocks(keys)).sum(-1)

@@ -150,9 +150,8 @@ class TritonAttention:
         first_part[len(runs) + sharers] = parts[runs_of_members]
 
         segment, number = spread(parts * tiles)
-        part, tile = numpy.divmod(
-            number, tiles[segment]
-        )  # a part's tiles run together, and share the L2 cache
+        # A part's tiles run together, and share the L2 cache.
+        part, tile = numpy.divmod(number, tiles[segment])
         key_start = segments.key_start[segment] + part * task_keys[segment]
         key_stop = numpy.minimum(key_start + task_keys[segment], segments.key_stop[segment])
         columns = (
