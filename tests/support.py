@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import psutil
+import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
@@ -43,6 +44,11 @@ def compute_score(solution_str, ground_truth):
 
 def flags(layout):
     return [f"parallel.{name}={size}" for name, size in vars(layout).items()]
+
+
+def slow_unless(values, quick):
+    """Parameters of which `make test` runs only some."""
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 class TinyModels:

@@ -8,7 +8,7 @@ import simulated
 import tiny
 import torch
 from simulated import on_device
-from support import DP2, PP2, TP2, flags
+from support import DP2, PP2, TP2, flags, slow_unless
 
 from archspan.batch.episode import Prompt
 from archspan.bridge import AutoBridge
@@ -81,12 +81,12 @@ def everything_at_once(folder, tp=1, dtype=torch.float32, atol=1e-4):
     sampler, theirs = start(folder, tp, dtype)
     sampler.cache_blocks = 12
     watch_chunks(sampler)
-    system, vision = list(range(40, 75)), sampler.model.vision
-    prompts = [Prompt([*system, *range(80, 89 + 6 * n)]) for n in range(2)]
+    system, vision = list(range(10, 45)), sampler.model.vision
+    prompts = [Prompt([*system, *range(46, 55 + 6 * n)]) for n in range(2)]
     if vision:
         placeholders, images = vision.example(2)
         brighter = images | {"pixel_values": images["pixel_values"] + 1}
-        prompts = [Prompt([*system[:9], *placeholders, 90, 91], own) for own in (images, brighter)] + prompts[
+        prompts = [Prompt([*system[:9], *placeholders, 62, 63], own) for own in (images, brighter)] + prompts[
             :1
         ]
     requests = [
@@ -113,16 +113,14 @@ def test_log_probs_with_preemption_cache_hits_and_chunks(model, name):
 
 
 @pytest.mark.parametrize("layout", [TP2], ids=str)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", slow_unless(FAMILIES, [*KINDS, "llama-tied", "llama-odd-heads"]))
 def test_two_ranks_draw_what_one_does(model, shared_ranks, name, layout):
     assert (
         shared_ranks.run(layout, everything_at_once, model(name), 2) == [everything_at_once(model(name))] * 2
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3", *(pytest.param(name, marks=pytest.mark.slow) for name in KINDS[1:])]
-)
+@pytest.mark.parametrize("name", slow_unless(KINDS, ["qwen3"]))
 def test_compiled_on_a_cpu(model, monkeypatch, name):
     monkeypatch.setattr(fusion, "CPU_MIN_ELEMENTS", 0)
     forms.forget()
@@ -133,13 +131,7 @@ def test_compiled_on_a_cpu(model, monkeypatch, name):
 
 
 @on_device(eager=True)
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name in KINDS[:2] else pytest.param(name, marks=pytest.mark.slow)
-        for name in (*FAMILIES, "gemma2")
-    ],
-)
+@pytest.mark.parametrize("name", slow_unless([*FAMILIES, "gemma2"], KINDS[:2]))
 def test_on_the_simulated_device(model, name):
     forms.forget()
     everything_at_once(model(name))
