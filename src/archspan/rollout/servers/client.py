@@ -11,8 +11,9 @@ import httpx
 from archspan.errors import RunError
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers import codec
-from archspan.rollout.servers.dialects import DIALECTS, Answer, Call
+from archspan.rollout.servers.dialects import Call
 from archspan.rollout.servers.endpoint import Endpoint, ReplicaFailed, checked_json, missed_update
+from archspan.rollout.servers.generation import GENERATIONS, Answer
 from archspan.rollout.servers.routing import Routing
 from archspan.types import JsonValue
 
@@ -49,7 +50,7 @@ class Client:
     count = 1  # as `Clients`
 
     def __init__(self, backend_name: str, banned_ids: list[int], worker_index: int = 0) -> None:
-        self.dialect = DIALECTS[backend_name]
+        self.dialect = GENERATIONS[backend_name]
         self.banned_ids = banned_ids
         self.worker_index = worker_index
         self.waiting = 0  # requests without their completion

@@ -7,19 +7,20 @@ from functools import lru_cache
 from archspan.batch.episode import Prompt
 from archspan.errors import RunError
 from archspan.rollout.request import Request
-from archspan.rollout.servers.dialects import Answer, Call, Dialect
+from archspan.rollout.servers.dialects import Call
 from archspan.rollout.servers.endpoint import Endpoint
+from archspan.rollout.servers.generation import Answer, Generation
 from archspan.types import JsonValue
 
 
-def encode(dialect: Dialect, request: Request, sampled_ids: list[int], banned_ids: list[int]) -> Call:
+def encode(dialect: Generation, request: Request, sampled_ids: list[int], banned_ids: list[int]) -> Call:
     """The server goes on after `sampled_ids`."""
     prompt = request.prompt
     return dialect.generate(request, prompt.ids_with_marks() + sampled_ids, _data_urls(prompt), banned_ids)
 
 
 def decode(
-    dialect: Dialect, request: Request, sampled_ids: list[int], endpoint: Endpoint, reply: JsonValue
+    dialect: Generation, request: Request, sampled_ids: list[int], endpoint: Endpoint, reply: JsonValue
 ) -> Answer:
     try:
         answer = dialect.read(reply)

@@ -1,13 +1,11 @@
-"""How each server is started and spoken to."""
+"""How each server is started and controlled."""
 
 import json
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from archspan.config.schema import Config
-from archspan.rollout.request import Request
 from archspan.types import JsonObject
 
 # The host fills these in, since they differ from node to node.
@@ -31,13 +29,6 @@ class Launch:
     key: str
 
 
-class Answer(NamedTuple):
-    ids: list[int]
-    logprobs: list[float]
-    prompt_tokens: int
-    version: str | None = None  # of its weights, if the server says
-
-
 class Dialect(Protocol):
     name: str
     pause: Call
@@ -49,32 +40,7 @@ class Dialect(Protocol):
     def command(self, launch: Launch) -> tuple[list[str], dict[str, str]]:
         """Python's arguments, and further environment variables."""
 
-    def generate(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call: ...
-
-    def read(self, reply: JsonObject) -> Answer: ...
-
     def load(self, folder: Path, version: int) -> Call: ...
-
-
-def _sampling(request: Request, banned: list[int]) -> JsonObject:
-    """Every value that a server would otherwise take from the model's generation config."""
-    sampling = request.sampling
-    return {
-        "n": 1,
-        "temperature": sampling.temperature,
-        "top_k": sampling.top_k or -1,
-        "top_p": sampling.top_p,
-        "min_p": 0.0,
-        "repetition_penalty": 1.0,
-        "presence_penalty": 0.0,
-        "frequency_penalty": 0.0,
-        "stop_token_ids": sorted(sampling.stop_ids),
-        "logit_bias": {str(token): -100.0 for token in banned} or None,
-    }
-
-
-def _seed(request: Request) -> int:
-    return zlib.crc32(repr(request.seed).encode()) >> 1
 
 
 class Vllm:
@@ -124,28 +90,6 @@ class Vllm:
         ]
         return arguments, variables | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
 
-    def generate(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call:
-        sampling = _sampling(request, banned) | {
-            "max_tokens": request.max_new_tokens,
-            "min_tokens": request.min_new_tokens,
-            "seed": _seed(request),
-            "logprobs": 0,
-            "detokenize": False,
-        }
-        parts = [{"type": "image_url", "url": image} for image in images] or None
-        body = {
-            "token_ids": ids,
-            "sampling_params": sampling,
-            "content_parts": parts,
-        }
-        return Call("/inference/v1/generate", body)
-
-    def read(self, reply: JsonObject) -> Answer:
-        (choice,) = reply["choices"]
-        entries = (choice.get("logprobs") or {}).get("content") or []
-        logprobs = [entry["logprob"] for entry in entries]
-        return Answer(choice["token_ids"] or [], logprobs, reply["usage"]["prompt_tokens"])
-
     def load(self, folder: Path, version: int) -> Call:
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         return Call("/collective_rpc", body)
@@ -185,31 +129,6 @@ class Sglang:
         arguments += ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"]
         arguments.append(f"--max-total-tokens={max(20_000, 2 * launch.max_tokens)}")
         return arguments, variables | {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
-
-    def generate(self, request: Request, ids: list[int], images: list[str], banned: list[int]) -> Call:
-        # There is no seed: SGLang's need a kernel that a CPU lacks.
-        sampling = _sampling(request, banned) | {
-            "max_new_tokens": request.max_new_tokens,
-            "min_new_tokens": request.min_new_tokens,
-            "no_stop_trim": True,
-        }
-        body = {
-            "input_ids": ids,
-            "sampling_params": sampling,
-            "return_logprob": True,
-            "image_data": images or None,
-        }
-        return Call("/generate", body)
-
-    def read(self, reply: JsonObject) -> Answer:
-        info = reply["meta_info"]
-        entries = info.get("output_token_logprobs") or []
-        return Answer(
-            ids=[token_id for _, token_id, *_ in entries],
-            logprobs=[logprob for logprob, *_ in entries],
-            prompt_tokens=info.get("prompt_tokens", 0),
-            version=info.get("weight_version"),
-        )
 
     def load(self, folder: Path, version: int) -> Call:
         body = {

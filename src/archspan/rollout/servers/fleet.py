@@ -20,6 +20,7 @@ from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers import codec
 from archspan.rollout.servers.dialects import DIALECTS, KEY_VARIABLE, Call, Launch
 from archspan.rollout.servers.endpoint import Endpoint, ReplicaFailed, missed_update
+from archspan.rollout.servers.generation import GENERATIONS
 from archspan.rollout.servers.host import ServerHost
 from archspan.rollout.servers.routing import Clients, Routing
 
@@ -296,11 +297,13 @@ class Fleet:
     def _probe(self, replica: Replica, request: Request) -> Completion | None:
         """None if it gives no token."""
         try:
-            reply = replica.endpoint.post(codec.encode(self.dialect, request, [], self.banned_ids))
+            reply = replica.endpoint.post(
+                codec.encode(GENERATIONS[self.dialect.name], request, [], self.banned_ids)
+            )
         except ReplicaFailed as error:
             replica.mark_dead(str(error))
             return None
-        answer = codec.decode(self.dialect, request, [], replica.endpoint, reply)
+        answer = codec.decode(GENERATIONS[self.dialect.name], request, [], replica.endpoint, reply)
         return Completion(answer.ids, answer.logprobs, "length") if answer.ids else None
 
     def _sync_weights(self, replicas: list[Replica]) -> None:
