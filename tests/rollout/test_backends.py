@@ -125,7 +125,7 @@ def test_the_models_generation_config_does_not_set_the_sampling(session):
 def test_nothing_of_the_old_weights_outlives_an_update(session):
     session.gaps(session.submit())
     session.train()
-    session.fleet.load_weights()
+    session.fleet.load_weights(session.workers.actor_version)
     assert torch.cat(session.gaps(session.submit())).max() < 2e-3
 
 
@@ -133,7 +133,7 @@ def test_an_update_during_sampling_loses_no_response(session):
     pending = session.submit(4, 4)
     wait_for(lambda: session.worker.generator.waiting)
     session.train()
-    session.fleet.load_weights()
+    session.fleet.load_weights(session.workers.actor_version)
     assert len(session.gaps(pending)) == 16
 
 
@@ -145,7 +145,7 @@ def test_a_killed_replica_is_survived_and_comes_back_with_current_weights(sessio
     psutil.Process(replicas[0].host.child.pid).kill()
     assert torch.cat(session.gaps(pending)).max() < 2e-3
     session.train()
-    session.fleet.load_weights()
+    session.fleet.load_weights(session.workers.actor_version)
     wait_for(
         lambda: (
             list(session.fleet.work(lambda: True)) and all(replica.state == "live" for replica in replicas)

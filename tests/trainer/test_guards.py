@@ -115,7 +115,7 @@ def test_a_server_that_acknowledges_an_update_and_keeps_its_weights(job, server)
 
 
 def test_a_server_that_was_not_sent_an_update(job, server, monkeypatch):
-    monkeypatch.setattr(Fleet, "load_weights", lambda fleet: None)
+    monkeypatch.setattr(Fleet, "load_weights", lambda fleet, version: None)
     with pytest.raises(RunError, match="missed a weight update: it has version 0"):
         job.train(*server.options)
 

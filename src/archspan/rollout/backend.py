@@ -27,8 +27,11 @@ class Backend(Protocol):
     def resume(self) -> None:
         """The trainer is done with them, and has not changed the weights."""
 
-    def load_weights(self) -> None:
-        """Take the actor's current weights. Nothing computed with the old ones is used again."""
+    def load_weights(self, version: int) -> None:
+        """Take the actor's weights after `version` steps. Nothing computed with the old ones is used again."""
+
+    def take_idle_share(self) -> float | None:
+        """Of the samplers' time since the last call, if they have devices that the trainer does not use."""
 
     def close(self) -> None: ...
 
@@ -40,7 +43,7 @@ class Ranks(Protocol):
 
     def probe(self, requests: Sequence[Request]) -> list[Completion]: ...
 
-    def refresh_sampler(self) -> None: ...
+    def refresh_sampler(self, version: int) -> None: ...
 
     def release_sampler(self) -> None: ...
 
@@ -49,7 +52,7 @@ class Builtin:
     """The trainer's own ranks sample, whenever the controller is waiting for episodes."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
+        self.ranks, self.version = ranks, 0
 
     def work(self, is_done: Callable[[], bool]) -> Iterator[bool]:
         return self.ranks.sample(is_done)
@@ -61,10 +64,14 @@ class Builtin:
         self.ranks.release_sampler()
 
     def resume(self) -> None:
-        self.ranks.refresh_sampler()
+        self.ranks.refresh_sampler(self.version)
 
-    def load_weights(self) -> None:
-        self.ranks.refresh_sampler()
+    def load_weights(self, version: int) -> None:
+        self.version = version
+        self.ranks.refresh_sampler(version)
+
+    def take_idle_share(self) -> None:
+        return None
 
     def close(self) -> None:
         pass

@@ -33,6 +33,8 @@ class Completion:
     # At the temperature, and before top-k, top-p or any ban: as the trainer scores.
     logprobs: ArrayField[numpy.float32] = ArrayField(numpy.float32)
     finish_reason: Literal["stop", "length"] = "stop"
+    # Each run of tokens under one version of the weights: its first index, and the steps that had been trained.
+    versions: tuple[tuple[int, int], ...] = ()
 
 
 class Generator(Protocol):

@@ -46,7 +46,7 @@ class Collector:
         with ExitStack() as stack:
             self.pool = _start_pool(job, workers)
             stack.callback(self.pool.close)
-            self.backend = _start_backend(job, workers, self.pool)
+            self.backend = _start_backend(job, workers, self.pool, version)
             stack.callback(self.backend.close)
             self.stack = stack.pop_all()
 
@@ -57,7 +57,7 @@ class Collector:
         self.stack.close()
 
     def load_weights(self, version: int) -> None:
-        self.backend.load_weights()
+        self.backend.load_weights(version)
         self.version = version
 
     @contextmanager
@@ -162,14 +162,14 @@ def _start_pool(job: RlJob, workers: Workers) -> RolloutPool:
     return RolloutPool(config, count, start_actor, workers, console.note)
 
 
-def _start_backend(job: RlJob, workers: Workers, pool: RolloutPool) -> Backend:
+def _start_backend(job: RlJob, workers: Workers, pool: RolloutPool, version: int) -> Backend:
     rollout = job.config.rollout
     if rollout.backend == "builtin":
         backend = Builtin(workers)
-        backend.load_weights()
+        backend.load_weights(version)
         return backend
     if rollout.shares_gpus and rollout.max_staleness and workers.hardware[0].device != "cpu":
         raise UserError(
             "Servers that share the GPUs cannot sample ahead. Set rollout.servers.placement=separate."
         )
-    return Fleet(job.config, workers, pool, job.longest_episode, job.banned_ids, console.note)
+    return Fleet(job.config, workers, pool, job.longest_episode, job.banned_ids, version, console.note)

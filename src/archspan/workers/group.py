@@ -178,8 +178,8 @@ class Workers:
                 handle.constants["advantages"] = advantage
         return advantages
 
-    def refresh_sampler(self) -> None:
-        self.groups.use(ACTOR).call(Worker.refresh_sampler)
+    def refresh_sampler(self, version: int) -> None:
+        self.groups.use(ACTOR).call(Worker.refresh_sampler, version)
 
     def release_sampler(self) -> None:
         self.groups.workers[ACTOR].call(Worker.release_sampler)
@@ -257,12 +257,12 @@ class Workers:
         self.groups.workers[ACTOR].call_each(calls, collective=False)
 
     def sample(self, is_done: Callable[[], bool]) -> Iterator[bool]:
-        """A sampler ends what it has begun, since the weights may change next."""
+        """What a sampler has begun by then goes on at the next call, under whatever weights it then has."""
         ranks = self.groups.use(ACTOR)
         sampling: set[int] = set()
 
         def again(served: Served) -> bool:
-            return served.has_more or not is_done()
+            return not is_done()
 
         for rank, served in ranks.repeat(Worker.sample, again, together=self._sampler_ranks):
             self.flops += served.flops

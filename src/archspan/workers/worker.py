@@ -105,7 +105,7 @@ class Worker:
         for role, bridge in self.bridges.items():
             warm_up_engine(self._switch_to(role), bridge.blueprint, self.layout, role in self.trained)
         if self.has_sampler:
-            self.refresh_sampler()
+            self.refresh_sampler(0)
             self._offload_engines()
             warm_up_sampler(self.sampler, self.warm_up_sampling)
             self.release_sampler()
@@ -156,7 +156,8 @@ class Worker:
     def estimate_advantages(self, batch: ScoredBatch, config: AlgorithmConfig) -> StoredAdvantages:
         return estimate_advantages(batch, config, self.put)
 
-    def refresh_sampler(self) -> None:
+    def refresh_sampler(self, version: int) -> None:
+        self.sampler.version = version
         self.sampler.drop_cache()  # before the actor needs the room
         actor = self._switch_to(ACTOR)
         actor.start_offload()  # the step's updates are done, and the copies overlap the export

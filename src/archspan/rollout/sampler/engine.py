@@ -36,6 +36,7 @@ class Sampler:
     def __init__(self, model: SamplingModel, settings: SamplerSettings | None = None) -> None:
         self.model, self.settings = model, settings or SamplerSettings()
         self.limits = self.settings.limits or LIMITS[model.device.type]
+        self.version = 0  # of the weights, for the completions
         self.numbers = itertools.count()
         self.arrivals: deque[Sequence] = deque()  # until there is a cache for them
         self.runner: ModelRunner | None = None

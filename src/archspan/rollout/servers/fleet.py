@@ -76,6 +76,7 @@ class Fleet:
         clients: Clients,
         max_tokens: int,
         banned: list[int],
+        version: int,
         note: Callable[[str], None],
     ) -> None:
         self.settings = config.rollout.servers
@@ -163,7 +164,10 @@ class Fleet:
             self.asleep = False
         self._open_routing()
 
-    def load_weights(self) -> None:
+    def take_idle_share(self) -> float | None:
+        return None
+
+    def load_weights(self, version: int) -> None:
         self._close_routing()
         self.syncs += 1
         self._sync_weights(self._live())

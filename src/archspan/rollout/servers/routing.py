@@ -18,6 +18,8 @@ class Routing:
     is_open: bool = False  # false while weights change or the replicas sleep
     newest_version: int = 0  # the trainer's. During an update, a replica has it before `versions` says so.
     client_count: int = 1
+    adapter: str | None = None  # the name under which the replicas hold the LoRA adapter
+    max_tokens: int | None = None  # of a prompt and its response together, which every replica takes
 
     @property
     def endpoints(self) -> list[Endpoint]:
