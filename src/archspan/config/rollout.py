@@ -29,14 +29,31 @@ class ServersConfig(Section):
     """By default as many as fill the trainer's GPUs if they are shared, and else 1."""
     tp: Size = 1
     """GPUs for each replica."""
-    memory_fraction: Annotated[Fraction, Field(gt=0)] = 0.5
-    """The share of a GPU's memory that a replica may take."""
+    nodes: Size = 1
+    """How many nodes a replica spans, with an equal share of its `tp` on each."""
+    ep: bool = False
+    """Each of a replica's GPUs holds some experts whole, and not a part of every expert."""
+    quantization: Literal["fp8"] | None = None
+    """vLLM quantises each update by itself, and samples in FP8. Importance weights then correct for the difference."""
+    memory_fraction: Annotated[Fraction, Field(gt=0)] | None = None
+    """The share of a GPU's memory that a replica may take; by default 0.5 if it is shared, and else 0.85."""
+    weights: Literal["auto", "folder"] = "auto"
+    """`folder` sends each update through the run folder, which is slow, and needs none of our code in the server."""
     args: list[str] = []
     """Further command-line arguments for the server."""
     start_timeout_s: Positive = 900
     """How long a replica may take to start."""
     request_timeout_s: Positive = 1800
-    """A replica that takes longer over a request counts as dead."""
+    """A replica that has requests and gives no token for this long counts as dead. So does one that takes this
+    long over a weight update."""
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        if self.tp % self.nodes:
+            raise ValueError(
+                f"nodes ({self.nodes}) must divide tp ({self.tp}), which counts all of a replica's GPUs"
+            )
+        return self
 
 
 class RolloutConfig(Section):
@@ -104,6 +121,10 @@ class RolloutConfig(Section):
             )
         if self.backend == "builtin" and self.servers.urls:
             raise ValueError("servers.urls needs backend vllm or sglang")
+        if self.servers.quantization and self.backend != "vllm":
+            raise ValueError(
+                "servers.quantization needs backend vllm, the one that quantises updates by itself"
+            )
         if self.backend != "builtin" and self.tp > 1:
             raise ValueError("tp is the built-in sampler's; a server's is servers.tp")
         return self

@@ -31,7 +31,8 @@ class Algorithm:
         self.head = Head(temperature=self.config.rollout.temperature)
         self.importance = self.settings.importance
         if self.importance == "auto":
-            self.importance = "token" if self.config.rollout.max_staleness else "none"
+            rollout = self.config.rollout
+            self.importance = "token" if rollout.max_staleness or rollout.servers.quantization else "none"
         # The actor's first pass over an episode, before any update, whether or not it has a backward pass.
         self.first_pass = Pass(
             self.head, ("ref_logprobs",), "old_logprobs", Divergences(self.settings.kl_estimator)
