@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 
 from archspan.rollout.activity import DaemonThreads
@@ -32,12 +32,16 @@ class EventLoop:
     def start[T](self, coroutine: Coroutine[object, object, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
-    def close(self) -> None:
+    def close(self, clean_up: Callable[[], Awaitable[None]] | None = None) -> None:
+        """`clean_up` runs on the loop once all tasks have ended."""
+
         async def wind_down() -> None:
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
+            if clean_up:
+                await clean_up()
             self.loop.stop()
 
         self.start(wind_down())

@@ -24,8 +24,8 @@ from archspan.rollout.request import Request, Sampling
 from archspan.rollout.reward_model_inputs import RewardModelInputs
 from archspan.rollout.runner import Runner
 from archspan.rollout.servers.client import Client
-from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.servers.routing import Routing
+from archspan.rollout.servers.traffic import Traffic
 from archspan.rollout.user_code import UserCode
 
 BLOCKED = (
@@ -63,7 +63,7 @@ class FinishedGroup(NamedTuple):
 class Report:
     finished: list[FinishedGroup]
     waiting: int  # requests that have no answer yet
-    failures: list[tuple[Endpoint, str]]  # of servers
+    traffic: list[Traffic]  # to servers
     output: str  # what it has printed where nobody would see it
 
 
@@ -164,7 +164,7 @@ class RolloutWorker:
         return Report(
             finished=[group.result() for group in ended],
             waiting=self.generator.waiting,
-            failures=self.client.take_failures() if self.client else [],
+            traffic=self.client.take_traffic() if self.client else [],
             output="".join(self.output.get() for _ in range(self.output.qsize())),
         )
 
@@ -186,4 +186,4 @@ class RolloutWorker:
         self.client.route(routing)
 
     def close(self) -> None:
-        self.events.close()
+        self.events.close(self.client.close if self.client else None)

@@ -15,8 +15,8 @@ from archspan.config.schema import Config
 from archspan.data.dataset import Record
 from archspan.errors import RunError
 from archspan.rollout.records import GroupRecords
-from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.servers.routing import Routing
+from archspan.rollout.servers.traffic import Traffic
 from archspan.rollout.worker import FinishedGroup, GroupJob, Report, RolloutWorker, WorkerLost
 from archspan.workers.executor import Call
 from archspan.workers.ray_executor import START_S
@@ -69,7 +69,7 @@ class RolloutPool:
         self.finished: dict[int, list[Summary]] = {}  # by ticket
         self.losses: Counter[int] = Counter()  # of unfinished groups, by ticket
         self.routing: Routing | None = None
-        self.failures: list[tuple[Endpoint, str]] = []
+        self.traffic: list[Traffic] = []
         self.serials = itertools.count()
         self.members = [_Member(start(index), next(self.serials)) for index in range(count)]
         self._await_all()
@@ -94,10 +94,10 @@ class RolloutPool:
             member.send(Call(RolloutWorker.route, routing))
         self._await_all()
 
-    def take_failures(self) -> list[tuple[Endpoint, str]]:
+    def take_traffic(self) -> list[Traffic]:
         self.poll()
-        failures, self.failures = self.failures, []
-        return failures
+        traffic, self.traffic = self.traffic, []
+        return traffic
 
     def _await_all(self) -> None:
         """Until every worker has started, and has answered all that it was sent."""
@@ -155,7 +155,7 @@ class RolloutPool:
 
     def _read(self, member: _Member, report: Report) -> None:
         member.waiting = report.waiting
-        self.failures += report.failures
+        self.traffic += report.traffic
         for group in report.finished:
             member.storing.append((group, member.host.keep(Call(RolloutWorker.take, group.ticket))))
         if report.output:

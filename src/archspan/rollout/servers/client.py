@@ -1,175 +1,200 @@
-"""Sends requests to whichever replicas are live, and sees them through deaths and weight updates."""
+"""Samples responses from the replicas, and sees each through deaths, weight updates and banned tokens."""
 
 import asyncio
-import math
-import threading
-from collections.abc import Hashable
+from collections.abc import Sequence
+from concurrent.futures import wait
 from dataclasses import replace
+from functools import cached_property, partial
 
-import httpx
+import aiohttp
 
 from archspan.errors import RunError
-from archspan.rollout.request import Completion, Request
-from archspan.rollout.servers import codec
-from archspan.rollout.servers.dialects import Call
-from archspan.rollout.servers.endpoint import Endpoint, ReplicaFailed, checked_json, missed_update
-from archspan.rollout.servers.generation import GENERATIONS, Answer
+from archspan.rollout.event_loop import EventLoop
+from archspan.rollout.request import Completion, Request, Sampling
+from archspan.rollout.servers.endpoint import Endpoint, ReplicaFailed
+from archspan.rollout.servers.generation import GENERATIONS, Answer, Context, Query
+from archspan.rollout.servers.pictures import PictureUrls
+from archspan.rollout.servers.router import Router
 from archspan.rollout.servers.routing import Routing
-from archspan.types import JsonValue
+from archspan.rollout.servers.stream import TryAgain, open_session, read_stream
+from archspan.rollout.servers.tokens import Tokens, check_answer, versioned
+from archspan.rollout.servers.traffic import Meter, Traffic
+from archspan.rollout.servers.watch import Watch
 
-POLL_S = 0.05
-MAX_EMPTY_ANSWERS = 20  # in a row
-
-
-class Connection:
-    """One client's requests to one replica."""
-
-    def __init__(self, endpoint: Endpoint, concurrent_requests: int) -> None:
-        self.endpoint = endpoint
-        self.semaphore = asyncio.Semaphore(concurrent_requests)
-        self.outstanding = 0  # sent, or waiting for the semaphore
-        self.has_failed = False
-        self.http = httpx.AsyncClient(
-            base_url=endpoint.url,
-            headers=endpoint.headers,
-            timeout=endpoint.timeout,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),  # servers drop idle ones
-            trust_env=False,
-        )
-
-    async def post(self, call: Call) -> JsonValue:
-        try:
-            return checked_json(await self.http.post(call.path, json=call.body))
-        except httpx.HTTPError as error:
-            raise ReplicaFailed(f"{self.endpoint.url} gave no answer: {error!r}") from None
+RETRY_S = 0.05  # doubles while a replica says to try again
+LONGEST_RETRY_S = 1.0
+PROBE_POLL_S = 0.05
+MAX_EMPTY_ANSWERS = 20  # in a row, with no pause to explain them
+MAX_REDRAWS = 20
+MAX_LOGIT_BIASES = 1024  # in one request to vLLM
 
 
 class Client:
-    """`generate` runs on one event loop. `route` and `take_failures` may be called from any thread."""
+    """`generate` and `close` run on one event loop. All else may be called from any thread."""
 
     count = 1  # as `Clients`
 
     def __init__(self, backend_name: str, banned_ids: list[int], worker_index: int = 0) -> None:
         self.dialect = GENERATIONS[backend_name]
-        self.banned_ids = banned_ids
-        self.worker_index = worker_index
+        self.banned_ids = frozenset(banned_ids)
         self.waiting = 0  # requests without their completion
-        self._lock = threading.Lock()  # for all below
-        self.routing = Routing()
-        self.connections: dict[Endpoint, Connection] = {}  # in the order that this client prefers them
-        self.homes: dict[Hashable, Connection] = {}  # a group stays on one replica, which has its prefix
-        self._failures: list[tuple[Endpoint, str]] = []
+        self.meter = Meter(worker_index)
+        self.router = Router(worker_index, self.meter)
+        self.picture_urls = PictureUrls()
+
+    @cached_property
+    def session(self) -> aiohttp.ClientSession:
+        """Made at first use, since that must be on the event loop."""
+        return open_session()
 
     def route(self, routing: Routing) -> None:
-        """Once this returns with a closed routing, no request is begun. Those under way are left to the server."""
-        with self._lock:
-            connections = {}
-            for endpoint in _preference_order(routing, self.worker_index):
-                if endpoint in self.connections:
-                    connections[endpoint] = self.connections[endpoint]
-                else:
-                    connections[endpoint] = Connection(endpoint, routing.concurrent_requests)
-            self.routing, self.connections = routing, connections
-            if not routing.is_open:  # the replicas are about to drop their prefixes
-                self.homes = {}
+        self.router.route(routing)
 
-    def take_failures(self) -> list[tuple[Endpoint, str]]:
-        with self._lock:
-            failures, self._failures = self._failures, []
-        return failures
+    def take_traffic(self) -> list[Traffic]:
+        return [self.meter.take()]
+
+    async def close(self) -> None:
+        self.picture_urls.close()
+        await self.session.close()
 
     async def generate(self, request: Request) -> Completion:
-        """A response that an update cuts short goes on from where it was, under the new weights."""
-        ids: list[int] = []
-        logprobs: list[float] = []
-        empty_answers = 0
+        """A response that an update or a death cuts short goes on from where it was."""
         self.waiting += 1
         try:
-            while len(ids) < request.max_new_tokens:
-                answer = await self._continue(request, ids)
-                ids += answer.ids
-                logprobs += answer.logprobs
-                if ids and ids[-1] in request.sampling.stop_ids:
-                    return Completion(ids, logprobs, "stop")
-                empty_answers = 0 if answer.ids else empty_answers + 1
-                if empty_answers > MAX_EMPTY_ANSWERS:
-                    raise RunError(f"The server keeps giving up on row {request.prompt.row}. See its log.")
+            response = await self._respond(request)
         finally:
             self.waiting -= 1
-        return Completion(ids, logprobs, "length")
-
-    async def _continue(self, request: Request, sampled_ids: list[int]) -> Answer:
-        done = len(sampled_ids)
-        rest = replace(
-            request,
-            max_new_tokens=request.max_new_tokens - done,
-            min_new_tokens=max(0, request.min_new_tokens - done),
-            seed=(*request.seed, done),
+        has_stopped = bool(response) and response.ids[-1] in request.sampling.stop_ids
+        return Completion(
+            response.ids, response.logprobs, "stop" if has_stopped else "length", response.version_runs()
         )
-        call = codec.encode(self.dialect, rest, sampled_ids, self.banned_ids)
-        endpoint, version, reply = await self._send(call, request.group)
-        answer = codec.decode(self.dialect, rest, sampled_ids, endpoint, reply)
-        self._check_version(endpoint, version, answer)
-        return answer
 
-    async def _send(self, call: Call, group: Hashable) -> tuple[Endpoint, int, JsonValue]:
-        """Tries until a replica answers. Gives that replica, its version when it was asked, and its reply."""
-        while True:
-            connection = self._home(group)
-            if connection is None:
-                await asyncio.sleep(POLL_S)
+    async def _respond(self, request: Request) -> Tokens:
+        """A server's log-probs would include a ban, so it is told to stop at a banned token instead."""
+        stop_ids = request.sampling.stop_ids
+        sampling = replace(request.sampling, stop_ids=stop_ids | self.banned_ids)
+        response = Tokens()
+        while len(response) < request.max_new_tokens:
+            query = Query(sampling, request.max_new_tokens - len(response), (*request.seed, len(response)))
+            tokens = await self._ask(request, response, query)
+            if not tokens:
+                break
+            end = next((i for i, token in enumerate(tokens.ids) if token in sampling.stop_ids), len(tokens))
+            if end == len(tokens):
+                response.extend(tokens, end)
+            elif tokens.ids[end] not in self._bans(request, len(response) + end):
+                response.extend(tokens, end + 1)
+            else:
+                response.extend(tokens, end)
+                response.extend(await self._redraw(request, response, tokens.ids[end]), 1)
+            if response and response.ids[-1] in stop_ids:
+                break
+        return response
+
+    def _bans(self, request: Request, position: int) -> frozenset[int]:
+        if position < request.min_new_tokens:
+            return self.banned_ids | request.sampling.stop_ids
+        return self.banned_ids
+
+    async def _redraw(self, request: Request, response: Tokens, rejected: int) -> Tokens:
+        """Draws the next token under the ban, and then asks for its log-prob without the ban."""
+        bans = self._bans(request, len(response))
+        rejections = {rejected}
+        for attempt in range(MAX_REDRAWS):
+            # If the server cannot take all bans, it gets those that the model has shown to matter.
+            biased = [*sorted(rejections), *sorted(bans - rejections)][:MAX_LOGIT_BIASES]
+            seed = (*request.seed, len(response), attempt)
+            drawn = await self._ask(request, response, Query(request.sampling, 1, seed, tuple(biased)))
+            if not drawn:
+                return drawn
+            (token,) = drawn.ids
+            if token in bans:
+                rejections.add(token)
                 continue
-            connection.outstanding += 1
+            untruncated = Sampling(request.sampling.temperature)
+            scored = await self._ask(request, response, Query(untruncated, 1, seed, scored_id=token))
+            if scored.versions == drawn.versions:  # or an update came between the two
+                return Tokens([token], [scored.scores[token]], drawn.versions)
+        raise RunError(
+            f"The server keeps drawing the banned tokens {sorted(rejections)} for row {request.prompt.row}."
+        )
+
+    async def _ask(self, request: Request, response: Tokens, query: Query) -> Tokens:
+        """Tries until a replica gives tokens that follow `response`. Gives none if the context is full."""
+        prompt = request.prompt
+        prompt_tokens = len(prompt.ids) + len(response)
+        images = await self.picture_urls.of(prompt.pictures)
+        empty_answers = 0
+        while True:
+            answer = Answer()
+            async with self.router.lease(request.group) as (endpoint, routing):
+                if routing.max_tokens is not None:
+                    room = routing.max_tokens - prompt_tokens
+                    if room <= 0:
+                        return Tokens()
+                    query = replace(query, max_tokens=min(query.max_tokens, room))
+                context = Context(prompt.ids_with_marks() + response.ids, images, routing.adapter)
+                await self._stream(endpoint, routing, context, query, answer)
+            if answer.ids:
+                check_answer(endpoint, query, answer, prompt.row, prompt_tokens)
+                if tokens := self._versioned(endpoint, routing, answer):
+                    return tokens
+            elif answer.is_finished and self.router.routing is routing:
+                empty_answers += 1
+                if empty_answers > MAX_EMPTY_ANSWERS:
+                    raise RunError(f"The server keeps giving up on row {prompt.row}. See its log.")
+                await asyncio.sleep(RETRY_S)
+
+    async def _stream(
+        self, endpoint: Endpoint, routing: Routing, context: Context, query: Query, answer: Answer
+    ) -> None:
+        """Keeps its lease between tries, so that a replica which only ever says to try again counts as silent."""
+        call = self.dialect.call(context, query)
+        on_tokens = partial(self.meter.note_tokens, endpoint)
+        delay_s = RETRY_S
+        while True:
             try:
-                async with connection.semaphore:
-                    version = self._version_if_usable(connection)  # the wait may have been long
-                    if version is not None:
-                        return connection.endpoint, version, await connection.post(call)
-            except ReplicaFailed as error:
-                self._report_failure(connection, str(error))
-            finally:
-                connection.outstanding -= 1
+                return await read_stream(self.session, endpoint, self.dialect, call, answer, on_tokens)
+            except TryAgain:
+                answer.is_finished = False
+                if answer.ids:
+                    return
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s, LONGEST_RETRY_S)
+            if self.router.routing_if_usable(endpoint) is not routing:
+                return
 
-    def _home(self, group: Hashable) -> Connection | None:
-        """None while there is nowhere to send."""
-        with self._lock:
-            usable = [connection for connection in self.connections.values() if not connection.has_failed]
-            if not self.routing.is_open or not usable:
-                return None
-            if self.homes.get(group) not in usable:
-                self.homes[group] = min(usable, key=lambda connection: connection.outstanding)
-            return self.homes[group]
-
-    def _version_if_usable(self, connection: Connection) -> int | None:
-        with self._lock:
-            if not self.routing.is_open or connection.has_failed:
-                return None
-            return self.routing.version_of(connection.endpoint)
-
-    def _report_failure(self, connection: Connection, reason: str) -> None:
-        with self._lock:
-            if not connection.has_failed:
-                connection.has_failed = True
-                self._failures.append((connection.endpoint, reason))
-
-    def _check_version(self, endpoint: Endpoint, version_when_asked: int, answer: Answer) -> None:
-        if version_when_asked == 0 or answer.version is None:
-            return  # until its first update, a server has a label of its own
-        routing = self.routing
-        if endpoint not in routing.endpoints:
-            return  # its successor at the same URL may have answered
-        possible = range(version_when_asked, routing.newest_version + 1)  # an update may have come since
-        if answer.version not in map(str, possible):
-            raise missed_update(endpoint, answer.version, routing.newest_version)
+    def _versioned(self, endpoint: Endpoint, routing_when_asked: Routing, answer: Answer) -> Tokens:
+        version, routing = routing_when_asked.version_of(endpoint), self.router.routing
+        assert version is not None
+        try:
+            return versioned(endpoint, answer, version, max(version, routing.newest_version))
+        except RunError:
+            if endpoint in routing.endpoints:
+                raise
+            return Tokens()  # its successor at the same URL answered, before it had the weights
 
 
-def _preference_order(routing: Routing, worker_index: int) -> list[Endpoint]:
-    """Breaks ties between equally busy replicas, so that clients which cannot see each other do not crowd one.
-
-    The clients take replicas in turn, like cards that are dealt. A client that comes round to one that it already
-    has moves on by one, so that in the end it uses them all.
-    """
-    endpoints, clients = routing.endpoints, routing.client_count
-    turns_a_round = len(endpoints) // math.gcd(len(endpoints), clients)
-    indices = [worker_index + turn * clients + turn // turns_a_round for turn in range(len(endpoints))]
-    return [endpoints[index % len(endpoints)] for index in indices]
+def probe(
+    backend_name: str, banned_ids: list[int], routing: Routing, requests: Sequence[Request]
+) -> list[Completion]:
+    """Asks the routing's one replica, and raises `ReplicaFailed` if it fails or is silent for its timeout."""
+    (endpoint,) = routing.endpoints
+    client = Client(backend_name, banned_ids)
+    client.route(replace(routing, is_open=True, client_count=1))
+    watch = Watch(client, endpoint.timeout_s)
+    events = EventLoop()
+    try:
+        completions = [events.start(client.generate(request)) for request in requests]
+        while True:
+            done, pending = wait(completions, PROBE_POLL_S)
+            for completion in done:
+                completion.result()
+            if failures := watch.failures():
+                raise ReplicaFailed(failures[endpoint])
+            if not pending:
+                return [completion.result() for completion in completions]
+    finally:
+        events.close(client.close)
+        if not events.loop.is_running():
+            events.loop.close()  # or each probe would leave files open

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from archspan.rollout.servers.endpoint import Endpoint
+from archspan.rollout.servers.traffic import Traffic
 
-CONCURRENT_REQUESTS = 256  # to one replica, from all clients together
+CONCURRENT_REQUESTS = 1024  # to one replica, from all clients together
 
 
 @dataclass(frozen=True)
 class Routing:
     """The default has nowhere to send, so requests wait."""
 
-    versions: tuple[
-        tuple[Endpoint, int], ...
-    ] = ()  # the live replicas, and the weights that each acknowledged
+    # The live replicas, and for each the steps trained by the weights that it acknowledged.
+    versions: tuple[tuple[Endpoint, int], ...] = ()
     is_open: bool = False  # false while weights change or the replicas sleep
     newest_version: int = 0  # the trainer's. During an update, a replica has it before `versions` says so.
     client_count: int = 1
@@ -49,5 +49,5 @@ class Clients(Protocol):
     def route(self, routing: Routing) -> None:
         """Blocks until all have it. It is called only for a change, so a new client must be given the last one."""
 
-    def take_failures(self) -> list[tuple[Endpoint, str]]:
-        """The replicas that failed a request since the last call, and why."""
+    def take_traffic(self) -> list[Traffic]:
+        """What the clients have reported since the last call, oldest first. It is for one `Watch` to take."""
