@@ -1,110 +1,28 @@
-"""A fleet and several clients that share no object, on mock servers."""
+"""Which replica and socket a request gets, and what the fleet learns from the clients' traffic."""
 
 import asyncio
-import http.server
-import pickle
-import threading
+import json
+import subprocess
+import sys
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from archspan.batch.episode import Prompt
-from archspan.config.load import load_config
-from archspan.config.schema import Config
-from archspan.errors import RunError
-from archspan.rollout.request import Request, Sampling
-from archspan.rollout.servers import fleet as fleet_module
 from archspan.rollout.servers import routing as routing_module
-from archspan.rollout.servers.client import Client, _preference_order
+from archspan.rollout.servers import watch as watch_module
 from archspan.rollout.servers.endpoint import Endpoint
-from archspan.rollout.servers.fleet import Fleet
+from archspan.rollout.servers.router import preference_order
 from archspan.rollout.servers.routing import Routing
-from rollout.test_server_faults import Handler
+from archspan.rollout.servers.sockets import Sockets
+from archspan.rollout.servers.traffic import Interval, Traffic
+from archspan.rollout.servers.watch import Watch
+from rollout import crowd, wire
+from rollout.mock_replica import MockReplica, counting, until
+from rollout.test_client import asking, client_of, on_a_loop, routing_to
 
-
-class HeldHandler(Handler):
-    """Answers to /generate wait for the server's gate, and carry the version that it has by then."""
-
-    def answer(self, status, body):
-        server = self.server
-        if self.path == "/update_weights_from_disk":
-            server.version = server.calls[-1][1]["weight_version"]
-        if self.path == "/generate" and status == 200:
-            server.gate.wait(20)
-            body["meta_info"]["weight_version"] = server.version
-        if self.path == "/continue_generation":
-            server.on_resume()
-        super().answer(status, body)
-
-
-class PickledClients:
-    def __init__(self, count):
-        self.count, self.all = count, [Client("sglang", [], index) for index in range(count)]
-        self.late_failures = []
-
-    def route(self, routing):
-        for client in self.all:
-            client.route(pickle.loads(pickle.dumps(routing)))
-
-    @property
-    def waiting(self):
-        return sum(client.waiting for client in self.all)
-
-    def take_failures(self):
-        failures = [failure for client in self.all for failure in client.take_failures()]
-        return pickle.loads(pickle.dumps(failures + self.late_failures))
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    monkeypatch.setattr(fleet_module, "CHECK_S", 0)
-    servers = []
-
-    def start(replicas, clients):
-        for _ in range(replicas):
-            server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), HeldHandler)
-            server.calls, server.faults, server.gate = [], {}, threading.Event()
-            server.on_resume = lambda: None
-            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-            servers.append(server)
-        urls = [f"http://127.0.0.1:{server.server_port}" for server in servers]
-        values = {
-            "model": {"path": str(tmp_path)},
-            "data": {"train": str(tmp_path / "rows.jsonl")},
-            "reward": {"function": "exact_match"},
-            "rollout": {"backend": "sglang", "servers": {"urls": urls}},
-            "trainer": {"output_dir": str(tmp_path), "max_restarts": 1},
-        }
-        ranks = SimpleNamespace(
-            hardware=[SimpleNamespace(device="cpu", dtype="float32")],
-            actor_version=1,
-            save_pretrained=lambda folder: folder.mkdir(parents=True),
-        )
-        fleet = Fleet(
-            load_config(Config, values, []), ranks, PickledClients(clients), 64, [], lambda note: None
-        )
-        return fleet, fleet.clients.all, servers
-
-    yield start
-    for server in servers:
-        server.gate.set()
-        server.shutdown()
-        server.server_close()
-
-
-def ask(client, group):
-    return asyncio.create_task(client.generate(Request(Prompt([1, 2]), Sampling(), 3, group=(group,))))
-
-
-def asked(server):
-    return [path for path, _ in server.calls].count("/generate")
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.01)
+FIRST, SECOND = Endpoint("first", "", 1), Endpoint("second", "", 1)
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 3, 6, 8])
@@ -112,7 +30,7 @@ def test_clients_deal_groups_evenly_and_each_uses_every_replica(replicas):
     endpoints = [Endpoint(str(number), "", 1) for number in range(replicas)]
     for clients in (1, 2, 3, 4, 9, 16):
         routing = Routing(tuple((endpoint, 0) for endpoint in endpoints), True, 0, clients)
-        orders = [_preference_order(routing, index) for index in range(clients)]
+        orders = [preference_order(routing, index) for index in range(clients)]
         assert all(set(order) == set(endpoints) for order in orders)
         load = Counter(dict.fromkeys(endpoints, 0))
         for turn in zip(*orders, strict=True):
@@ -121,65 +39,126 @@ def test_clients_deal_groups_evenly_and_each_uses_every_replica(replicas):
                 assert max(load.values()) - min(load.values()) <= 1
 
 
-def test_the_limit_holds_across_clients_and_a_closed_routing_holds_the_queue(start, monkeypatch):
+@on_a_loop
+async def test_a_group_and_its_later_turns_stay_with_one_replica():
+    async with (
+        MockReplica("vllm") as first,
+        MockReplica("vllm") as second,
+        client_of(first, second) as client,
+    ):
+        requests = [asking(group, group=(group,)) for group in (1, 1, 1, 2, 2, 2)]
+        await asyncio.gather(*map(client.generate, requests))
+        await client.generate(requests[-1])
+    assert [wire.max_tokens("vllm", body) for body in first.bodies] == [1] * 3
+    assert [wire.max_tokens("vllm", body) for body in second.bodies] == [2] * 4
+
+
+@on_a_loop
+async def test_a_client_keeps_to_its_share_and_a_closed_routing_holds_its_queue(monkeypatch):
     monkeypatch.setattr(routing_module, "CONCURRENT_REQUESTS", 4)
-    fleet, clients, servers = start(replicas=2, clients=2)
-    fleet.sleeps = True
-
-    async def main():
-        tasks = [ask(client, group) for client in clients for group in range(8)]
-        await until(lambda: sum(map(asked, servers)) >= 8)
-        fleet.make_room()
-        for server in servers:
-            server.gate.set()
-        await until(lambda: sum(client.waiting for client in clients) <= 8)
-        await asyncio.sleep(0.2)
-        assert [asked(server) for server in servers] == [4, 4]
-        fleet.resume()
-        return await asyncio.gather(*tasks)
-
-    assert [list(completion.ids) for completion in asyncio.run(main())] == [[9] * 3] * 16
+    async with MockReplica("vllm") as replica, client_of(replica, client_count=2) as client:
+        replica.admits = lambda body: False
+        tasks = [asyncio.create_task(client.generate(asking(1))) for _ in range(8)]
+        await until(lambda: len(replica.bodies) >= 2)
+        client.route(replace(routing_to(replica), is_open=False))
+        replica.admits = lambda body: True
+        await until(lambda: client.waiting <= 6)
+        await asyncio.sleep(0.1)
+        assert len(replica.bodies) == 2
+        client.route(routing_to(replica))
+        await asyncio.gather(*tasks)
 
 
-def test_an_answer_may_have_the_new_version_before_the_update_ends_but_never_an_old_one(start):
-    fleet, [client], [server] = start(replicas=1, clients=1)
-    answered = threading.Event()
-    server.on_resume = lambda: (server.gate.set(), answered.wait(20))
-
-    async def main():
-        task = ask(client, 0)
-        task.add_done_callback(lambda _: answered.set())
-        await until(lambda: asked(server))
-        fleet.ranks.actor_version = 2
-        await asyncio.to_thread(fleet.load_weights)
-        assert list((await task).ids) == [9] * 3
-        server.version = "1"
-        with pytest.raises(RunError, match="it has version 1, and the trainer has version 2"):
-            await ask(client, 0)
-
-    asyncio.run(main())
+@on_a_loop
+async def test_a_restarted_replica_is_told_from_its_earlier_process():
+    async with (
+        MockReplica("vllm") as broken,
+        MockReplica("vllm") as other,
+        client_of(broken, other) as client,
+    ):
+        broken.status = 500
+        for group in range(2):
+            await client.generate(asking(1, group=(group,)))
+        assert (len(broken.bodies), len(other.bodies)) == (1, 2)  # before the fleet has heard of it
+        broken.status, broken.endpoint = 200, replace(broken.endpoint, serial=1)
+        client.route(routing_to(broken, other))
+        await client.generate(asking(1, group=(2,)))
+        assert (len(broken.bodies), len(other.bodies)) == (2, 2)
 
 
-def test_a_restarted_replica_is_told_from_its_earlier_process(start):
-    fleet, [client], [broken, healthy] = start(replicas=2, clients=1)
-    broken.faults["/generate"] = (500, {})
-    broken.gate.set()
-    healthy.gate.set()
-    earlier = fleet.replicas[0].endpoint
+@on_a_loop
+async def test_a_free_socket_goes_to_the_replica_with_the_fewest_and_a_cancelled_request_loses_none():
+    sockets, served = Sockets(2, lambda: 10), []
 
-    async def main():
-        await ask(client, 0)
-        await ask(client, 1)
-        assert (asked(broken), asked(healthy)) == (1, 2)  # before the fleet has heard of it
-        broken.faults.clear()
-        fleet.clients.late_failures = [(earlier, "late")]
-        for _ in range(3):
-            list(fleet.work(lambda: True))
-        await ask(client, 2)
+    async def hold(endpoint):
+        async with sockets.hold(endpoint):
+            served.append(endpoint)
+            await asyncio.Event().wait()
 
-    asyncio.run(main())
-    assert (asked(broken), fleet.replicas[0].state, fleet.replicas[0].endpoint.url) == (
-        2,
-        "live",
-        earlier.url,
-    )
+    tasks = [asyncio.create_task(hold(endpoint)) for endpoint in [FIRST] * 4 + [SECOND] * 2]
+    await until(lambda: len(served) == 2)
+    tasks[4].cancel()
+    tasks[0].cancel()
+    await until(lambda: len(served) == 3)
+    assert served == [FIRST, FIRST, SECOND]
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    assert sockets.free == 2
+
+
+def test_8192_requests_to_8_replicas_within_1024_open_files():
+    body = {"stream": True, "input_ids": [0]}
+    body["sampling_params"] = {"max_new_tokens": 1, "temperature": 0, "stop_token_ids": []}
+    [event] = wire.events("sglang", body, counting, lambda: "0")
+    command = [sys.executable, "-P", crowd.__file__]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "serve", json.dumps(event)], **pipes) as replicas:
+        try:
+            ports = replicas.stdout.readline()
+            asked = subprocess.run([*command, "ask", ports], capture_output=True, text=True, timeout=180)
+            assert (asked.stdout.strip(), asked.stderr) == ("8192", "")
+            assert min(json.loads(replicas.communicate(timeout=60)[0])) >= 24  # of at most 96 each
+        finally:
+            replicas.kill()
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """A watch on two clients, with a timeout of 10 s, on a clock that the test sets."""
+    state = SimpleNamespace(now=0.0, reports=[])
+
+    def take_traffic():
+        reports, state.reports = state.reports, []
+        return reports
+
+    monkeypatch.setattr(watch_module, "time", SimpleNamespace(time=lambda: state.now))
+    state.watch = Watch(SimpleNamespace(count=2, take_traffic=take_traffic), 10)
+    return state
+
+
+def test_a_replica_is_silent_only_if_it_has_requests_and_no_client_gets_a_token(watched):
+    queued = {FIRST: [Interval(0, 30)], SECOND: [Interval(0, 30)]}
+    watched.reports = [Traffic(0, 30, queued), Traffic(1, 30, {FIRST: [Interval(0, 30)]}, {FIRST: 22})]
+    assert list(watched.watch.failures()) == [SECOND]
+    watched.now, watched.reports = 500, [Traffic(0, 500, {FIRST: [Interval(499, 500)]})]
+    assert not watched.watch.failures()  # it had nothing to do in between
+    watched.reports = [Traffic(0, 502, {FIRST: [Interval(500, 502)]})]
+    assert list(watched.watch.failures()) == [FIRST]
+
+
+def test_the_silence_of_a_pause_is_forgiven_even_if_it_is_reported_late(watched):
+    watched.now = 100
+    watched.watch.restart_clocks()
+    watched.reports = [Traffic(0, 105, {FIRST: [Interval(0, 105)]})]
+    assert not watched.watch.failures()
+    watched.reports = [Traffic(0, 111, {FIRST: [Interval(105, 111)]})]
+    assert list(watched.watch.failures()) == [FIRST]
+
+
+def test_idle_time_is_what_no_client_used_up_to_the_oldest_report(watched):
+    watched.reports = [Traffic(0, 10, {FIRST: [Interval(0, 4)]}), Traffic(1, 20, {FIRST: [Interval(2, 6)]})]
+    watched.reports += [Traffic(1, 30, {SECOND: [Interval(20, 30)]})]
+    assert watched.watch.take_idle_share([FIRST, SECOND]) == pytest.approx(0.7)
+    watched.reports = [Traffic(0, 30)]
+    assert watched.watch.take_idle_share([FIRST, SECOND]) == pytest.approx(0.75)
