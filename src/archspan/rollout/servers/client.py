@@ -11,13 +11,13 @@ import aiohttp
 from archspan.errors import RunError
 from archspan.rollout.event_loop import EventLoop
 from archspan.rollout.request import Completion, Request, Sampling
+from archspan.rollout.servers.codec import Tokens, check_answer, versioned
 from archspan.rollout.servers.endpoint import Endpoint, ReplicaFailed
 from archspan.rollout.servers.generation import GENERATIONS, Answer, Context, Query
 from archspan.rollout.servers.pictures import PictureUrls
 from archspan.rollout.servers.router import Router
 from archspan.rollout.servers.routing import Routing
 from archspan.rollout.servers.stream import TryAgain, open_session, read_stream
-from archspan.rollout.servers.tokens import Tokens, check_answer, versioned
 from archspan.rollout.servers.traffic import Meter, Traffic
 from archspan.rollout.servers.watch import Watch
 

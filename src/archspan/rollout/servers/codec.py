@@ -1,4 +1,4 @@
-"""Sampled tokens, each with its log-prob and the version of its weights, and how an answer becomes them."""
+"""From a server's answer to checked tokens, each with its log-prob and the version of its weights."""
 
 from dataclasses import dataclass, field
 
