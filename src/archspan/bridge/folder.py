@@ -6,7 +6,6 @@ import json
 import math
 import shutil
 from collections.abc import Container
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from archspan.bridge import hub
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.device import dtype_name
 from archspan.errors import UserError, some
@@ -57,15 +57,14 @@ def locate(name: str | Path, weights: bool = True, revision: str | None = None) 
     if weights:
         patterns += ["model*.safetensors", ADAPTER_WEIGHTS]
     try:
-        return _download(str(name), tuple(patterns), revision)
+        return hub.download(str(name), revision, patterns, weights)
     except (OSError, ValueError, huggingface_hub.errors.HfHubHTTPError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise UserError(f"{name} is not a folder here, and the hub did not give it: {reason}") from error
-
-
-@cache  # so that every role of a run gets the same revision
-def _download(name: str, patterns: tuple[str, ...], revision: str | None) -> Path:
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), revision=revision))
+        commit = hub.commit_of(str(name), revision)
+        wanted = f"its commit {commit}, which this run uses" if commit else "it"
+        raise UserError(
+            f"{name} is not a folder here, and the hub did not give {wanted}: {reason}"
+        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

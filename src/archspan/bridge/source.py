@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from archspan.bridge import hub
 from archspan.bridge.chat_defaults import has_template, remove_templates
 from archspan.bridge.folder import (
     ADAPTER_CONFIG,
@@ -46,12 +47,14 @@ class Source:
     def __init__(self, name: str | Path, weights: bool = True) -> None:
         self.name = str(name)
         self.root = locate(name, weights)
-        self.base, self.revision = self.name, None  # what an adapter that is trained from here applies to
+        # What an adapter that is trained from here applies to.
+        self.base, self.revision = self.name, hub.commit_of(self.name)
         self.adapter_folder = self.root if (self.root / ADAPTER_CONFIG).exists() else None
         is_model = has_weights(self.root) if weights else (self.root / "config.json").exists()
         if self.adapter_folder and not is_model:
             self._read_base(self.adapter_folder)
             self.root = self._locate_base(weights)
+            self.revision = hub.commit_of(self.base, self.revision) or self.revision
         self.folder = self.root  # with the config and the tokenizer
         self.checkpoint: Path | None = None  # one role's folder in a checkpoint
         self.stored: dict[str, Stored] = {}

@@ -26,6 +26,7 @@ from archspan.trainer.run_files import (
     step_of_line,
 )
 from archspan.types import HfTokenizer, JsonObject, JsonValue
+from archspan.workers.roles import HUB_COMMITS
 
 FORMAT = 1
 EPISODE_FOLDERS = ("rollouts", "validation")
@@ -89,6 +90,10 @@ class RunFolder:
         with self._remembering:
             self.state = self.state | values
             write_text(self.path / RUN_FILE, json.dumps(self.state, indent=1) + "\n")
+
+    def keep_hub_commits(self, commits: Mapping[str, str]) -> None:
+        if commits:
+            write_text(self.path / HUB_COMMITS, json.dumps(commits, indent=1) + "\n")
 
     def rewind(self, first: int) -> None:
         """Drop the records of the steps that will be trained again."""

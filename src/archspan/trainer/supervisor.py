@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
+from archspan.bridge import hub
 from archspan.bridge.lora import ADAPTER_FOLDER
 from archspan.errors import RunError, UserError
 from archspan.files import new_folder, remove_folder
@@ -148,6 +149,7 @@ class Supervisor:
     def _resume(self, workers: Workers) -> None:
         job, hardware = self.job, workers.hardware[0]
         self.folder.remember(memory=workers.planner.record(workers.choice, workers.dtype))
+        self.folder.keep_hub_commits(hub.commits())  # only now, so that a model that cannot load is not kept
         # After a loss, wait for the same kind of device, and for longer.
         self.cluster = self.cluster.model_copy(
             update={"device": hardware.device, "wait_s": self.cluster.restart_wait_s}

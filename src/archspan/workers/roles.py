@@ -1,9 +1,11 @@
 """Which models a run needs, and on which ranks each one lives."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from archspan.bridge import AutoBridge
+from archspan.bridge import AutoBridge, hub
 from archspan.bridge.chat_defaults import ChatDefaults
+from archspan.bridge.folder import read_json
 from archspan.bridge.lora import Lora
 from archspan.bridge.source import Source
 from archspan.config.layout import Layout
@@ -11,6 +13,7 @@ from archspan.config.schema import Config, EngineConfig, OptimConfig, ReferenceC
 from archspan.errors import UserError
 
 ACTOR, REFERENCE, CRITIC, REWARD_MODEL = "actor", "reference", "critic", "reward model"
+HUB_COMMITS = "hub_commits.json"  # in a run folder
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Role:
 
 
 def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
-    """The actor comes first."""
+    """The actor comes first. A resumed run keeps the hub commits that it began with."""
+    began_with = Path(config.trainer.output_dir, HUB_COMMITS)
+    hub.begin_run(read_json(began_with) if training and began_with.is_file() else {})
     actor = _actor(config, training)
     roles = {ACTOR: actor}
     if not isinstance(config, Config):

@@ -1,4 +1,7 @@
-"""Carries the files that a config names, and the modules beside them, to processes on any node."""
+"""Carries the files that a config names, and the modules beside them, to processes on any node.
+
+With them go the commits of the hub's models, and the means to fetch those.
+"""
 
 import tempfile
 from collections import defaultdict
@@ -11,6 +14,7 @@ from typing import Self
 
 import yaml
 
+from archspan.bridge import hub
 from archspan.config.load import read_sections
 from archspan.config.schema import Config, RunConfig
 from archspan.errors import UserError
@@ -35,6 +39,7 @@ class _Folder:
 class UserFiles:
     folders: dict[Path, _Folder]
     tool_lists: dict[Path, JsonObject]  # the YAML files in rollout.tools, parsed
+    hub_access: hub.HubAccess
 
     @classmethod
     def of(cls, config: RunConfig) -> Self:
@@ -62,7 +67,7 @@ class UserFiles:
                 folder.needed[plain_file] = plain_file.read_bytes()
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
-        return cls(folders, tool_lists)
+        return cls(folders, tool_lists, hub.controller_access())
 
     def install[C: RunConfig](self, config: C) -> C:
         """In any process. Gives the config with paths that lead to the files on this node.
@@ -70,6 +75,7 @@ class UserFiles:
         Where the node has the same files they are used in place, so that data files beside them are found.
         In this process the controller's paths lead to the copies too, since objectives carry those.
         """
+        hub.install(self.hub_access)
         copies: dict[Path, Path] = {}
         for path, folder in self.folders.items():
             if not folder.is_here():
