@@ -1,15 +1,17 @@
 """Files and folders that appear whole and durably, or not at all; and users' Python files."""
 
+import errno
 import importlib
 import importlib.util
 import os
 import shutil
 import sys
+import time
 import traceback
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +21,7 @@ from archspan.errors import UserError, suggest
 
 PARTIAL = ".partial"
 USER_MODULE = "archspan_user_"
+VISIBLE_S = 30.0  # for what one node has made to show on another
 RELOCATED: dict[Path, Path] = {}  # users' files that this node lacks, and their copies here
 
 
@@ -37,6 +40,40 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def exists_now(path: Path) -> bool:
+    """NFS remembers that a name was missing until its folder is opened again, and so for each folder above."""
+    if path.exists():
+        return True
+    for folder in reversed(path.absolute().parents):
+        with suppress(OSError), os.scandir(folder) as entries:
+            next(entries, None)
+    return path.exists()
+
+
+def appears(path: Path) -> bool:
+    """Whether what another node has just made can be seen here, within a bounded wait."""
+    deadline = time.monotonic() + VISIBLE_S
+    while not exists_now(path):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+def wait_until_visible(path: Path) -> Path:
+    if not appears(path):
+        raise FileNotFoundError(errno.ENOENT, f"This node has not seen it in {VISIBLE_S:g} s", str(path))
+    return path
+
+
+def make_shared_folder(folder: Path) -> None:
+    """One that other nodes make too, in a folder that one of them has just made."""
+    wait_until_visible(folder.parent)
+    with suppress(FileExistsError):  # `exist_ok` would trust a stale look-up, and raise
+        folder.mkdir()
+    wait_until_visible(folder)
 
 
 def require_empty(folder: Path) -> None:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from archspan.checkpoint import torch_dist
 from archspan.checkpoint.manifest import FileRecord
 from archspan.errors import RunError
+from archspan.files import exists_now, make_shared_folder, wait_until_visible
 
 FOLDER = ".reports"
 
@@ -39,7 +40,7 @@ def write_failure(folder: Path, reason: object) -> RunError:
 
 def start_writer(draft: Path, name: str, write: Callable[[], Report]) -> threading.Thread:
     path = draft / FOLDER / f"{name}.writing"
-    path.parent.mkdir(exist_ok=True)
+    make_shared_folder(path.parent)
     path.touch()
     thread = threading.Thread(target=_write_and_report, args=(path, write), name="save", daemon=True)
     thread.start()
@@ -70,8 +71,14 @@ def reason_of(error: BaseException) -> str:
 # On the controller
 
 
+def _listed(draft: Path) -> set[str]:
+    """A listing is fresh, where a look-up of one name may not be."""
+    folder = draft / FOLDER
+    return {path.name for path in folder.glob("*")} if exists_now(folder) else set()
+
+
 def unfinished(draft: Path, writers: Collection[str]) -> list[str]:
-    found = {path.name for path in (draft / FOLDER).glob("*")}
+    found = _listed(draft)
     return [name for name in writers if f"{name}.done" not in found and f"{name}.failed" not in found]
 
 
@@ -86,18 +93,20 @@ def bytes_written(draft: Path) -> int:
 
 def merge(draft: Path, writers: Collection[str]) -> dict[str, FileRecord]:
     """Once all have finished: write each role's metadata, and give the checksums that the writers took."""
+    found = _listed(draft)
     for name in writers:
         failed = draft / FOLDER / f"{name}.failed"
-        if failed.exists():
-            reason = failed.read_text(errors="replace") or "it had no room to say why"
+        if failed.name in found:
+            reason = wait_until_visible(failed).read_text(errors="replace") or "it had no room to say why"
             raise write_failure(draft, f"{reason} (writer {name})")
     files: dict[str, FileRecord] = {}
     entries_by_role: dict[str, list[torch_dist.Entry]] = defaultdict(list)
     for name in writers:
-        role, entries, records = json.loads((draft / FOLDER / f"{name}.done").read_bytes())
+        report = wait_until_visible(draft / FOLDER / f"{name}.done")
+        role, entries, records = json.loads(report.read_bytes())
         entries_by_role[role] += [torch_dist.Entry(*entry) for entry in entries]
         files |= {f"{role}/{file}": record for file, record in records.items()}
     for role, entries in entries_by_role.items():
-        torch_dist.write_metadata(draft / role, entries)
+        torch_dist.write_metadata(wait_until_visible(draft / role), entries)
     shutil.rmtree(draft / FOLDER)
     return files

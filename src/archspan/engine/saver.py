@@ -18,7 +18,7 @@ from archspan.checkpoint import manifest, reports, torch_dist
 from archspan.device import current_device
 from archspan.engine.offload import block_sizes
 from archspan.engine.streams import host_buffer
-from archspan.files import sync
+from archspan.files import make_shared_folder, sync
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 STEPS_KEY = "optimizer_steps"
@@ -70,7 +70,7 @@ class Saver:
         else:
             adapter = None
         name = f"{folder.name}_rank_{rank}"
-        folder.mkdir(exist_ok=True)
+        make_shared_folder(folder)
         write = partial(self._write, folder, rank, snapshot, optimizer_steps, adapter)
         self.thread = reports.start_writer(folder.parent, name, write)
         return name

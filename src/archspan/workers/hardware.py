@@ -13,6 +13,7 @@ import torch
 
 from archspan.device import current_device, resolve_dtype
 from archspan.engine.memory import Device
+from archspan.files import appears
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -34,7 +35,7 @@ class Probe:
         return resolve_dtype(name)
 
     def sees(self, path: Path) -> bool:
-        return path.exists()
+        return appears(path)
 
 
 def local_device(kind: str, ranks: int) -> Device:
