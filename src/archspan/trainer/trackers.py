@@ -5,11 +5,12 @@ import math
 import os
 import queue
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from contextlib import ExitStack
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from archspan.trainer import console
 Log = Callable[[dict[str, float], int], object]
 
 BACKLOG = 1024  # steps that may wait for a slow tracker; it misses later ones
+START_S = 10.0  # for a wrong setting to show, before the run goes on beside trackers that are still starting
+RETRY_S = 60.0  # between attempts to start a tracker
 FLUSH_S = 60.0  # for all trackers to catch up and close, when the run ends
 
 
@@ -55,6 +58,18 @@ def _wandb(config: RunConfig, run_id: str, first_step: int, stack: ExitStack) ->
     return lambda metrics, step: run.log(metrics)
 
 
+def _abandon_wandb() -> None:
+    """Its exit hook waits for the server without a limit. A teardown removes the hook, and then waits as long."""
+
+    def teardown() -> None:
+        with suppress(Exception, SystemExit):
+            sys.modules["wandb"].teardown()
+
+    thread = threading.Thread(target=teardown, name="wandb teardown", daemon=True)
+    thread.start()
+    thread.join(1.0)
+
+
 def _mlflow(config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -> Log:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     import mlflow
@@ -70,7 +85,9 @@ def _mlflow(config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -
         )
     )
     return lambda metrics, step: mlflow.log_metrics(
-        {re.sub(r"[^\w./ -]", "_", name): value for name, value in metrics.items()}, step
+        {re.sub(r"[^\w./ -]", "_", name): value for name, value in metrics.items()},
+        step,
+        synchronous=True,  # the exit would wait for its own queue without a limit
     )
 
 
@@ -83,8 +100,9 @@ class _TrackerThread:
     def __init__(self, name: str, start: Callable[[ExitStack], Log]) -> None:
         self.name = name
         self.waiting: queue.Queue[tuple[dict[str, float], int] | None] = queue.Queue()  # None ends the thread
-        self.is_dropping = False
-        self.started: Future[None] = Future()
+        self.is_dropping = self.has_closed = False
+        self.started: Future[None] = Future()  # by the first attempt
+        self.closing = threading.Event()
         self.thread = threading.Thread(target=self._run, args=(start,), name=name, daemon=True)
         self.thread.start()
 
@@ -96,17 +114,36 @@ class _TrackerThread:
             console.note(f"{self.name} is {BACKLOG} steps behind. It misses steps until it catches up.")
         self.is_dropping = is_full
 
+    def close(self) -> None:
+        self.closing.set()
+        self.waiting.put(None)
+
     def _run(self, start: Callable[[ExitStack], Log]) -> None:
+        while not self._attempt(start):
+            if self.closing.wait(RETRY_S):
+                return
+
+    def _attempt(self, start: Callable[[ExitStack], Log]) -> bool:
+        """Whether the tracker started. Until it does, the steps stay in the backlog."""
+        has_started = False
         try:
             with ExitStack() as stack:
                 log = start(stack)
-                self.started.set_result(None)
+                has_started = True
+                if not self.started.done():
+                    self.started.set_result(None)
                 self._feed(log)
+            self.has_closed = True
         except BaseException as error:  # each library has its own kinds
-            if self.started.done():
+            if has_started:
                 console.note(f"{self.name} did not close: {error}")
-            else:
+            elif not self.started.done():
                 self.started.set_exception(error)
+        return has_started
+
+    def report_start(self, started: Future[None]) -> None:
+        if (error := started.exception()) and not self.closing.is_set():
+            console.note(f"{self.name} did not start, and is tried again every {RETRY_S:g} s: {error}")
 
     def _feed(self, log: Log) -> None:
         while (item := self.waiting.get()) is not None:
@@ -128,10 +165,19 @@ class Trackers:
                 raise UserError(
                     f"trainer.trackers has {name}, which is not installed. Install Archspan's [{name}] extra."
                 )
-            tracker = _TrackerThread(name, partial(TRACKERS[name], config, run_id, first_step))
-            if error := tracker.started.exception():
-                raise UserError(f"The tracker {name} did not start: {error}") from error
-            self.threads.append(tracker)
+            self.threads.append(_TrackerThread(name, partial(TRACKERS[name], config, run_id, first_step)))
+        if first_step == 0:  # a resumed run's settings have worked, and nobody may be there to start it again
+            self._refuse_wrong_settings()
+        for tracker in self.threads:
+            tracker.started.add_done_callback(tracker.report_start)
+
+    def _refuse_wrong_settings(self) -> None:
+        wait([tracker.started for tracker in self.threads], START_S)
+        for tracker in self.threads:
+            if not tracker.started.done():
+                console.note(f"{tracker.name} is still starting. It gets the steps once it has.")
+            elif error := tracker.started.exception():
+                raise UserError(f"The tracker {tracker.name} did not start: {error}") from error
 
     def log(self, metrics: Mapping[str, float]) -> None:
         for tracker in self.threads:
@@ -141,10 +187,12 @@ class Trackers:
     def _close(self) -> None:
         deadline = time.monotonic() + FLUSH_S
         for tracker in self.threads:
-            tracker.waiting.put(None)
+            tracker.close()
         for tracker in self.threads:
             tracker.thread.join(max(0.0, deadline - time.monotonic()))
             if tracker.thread.is_alive():
                 console.note(
                     f"{tracker.name} did not finish within {FLUSH_S:g} s. metrics.jsonl has every step."
                 )
+            if tracker.name == "wandb" and not tracker.has_closed:
+                _abandon_wandb()
