@@ -234,3 +234,33 @@ def test_the_data_source_picks_the_reward():
     assert by_data_source("math_dapo", "Answer: 5", "5") == {"score": 1, "acc": 1}
     assert by_data_source("math_dapo", "so it may be 5", "5") == {"score": -1, "acc": 0}
     assert by_data_source("aime24", "Answer: 6", "5") == {"score": -1, "acc": 0}
+
+
+def test_a_replica_spans_nodes_with_its_experts_in_fp8():
+    values = native(
+        "~.rollout.name=vllm trainer.nnodes=8 ~.rollout.tensor_model_parallel_size=32 "
+        "~.rollout.expert_parallel_size=32 ~.rollout.quantization=fp8"
+    )
+    found = [values[f"rollout.servers.{key}"] for key in ("tp", "nodes", "ep", "quantization")]
+    assert found == [32, 4, True, "fp8"]
+
+
+def test_one_gpu_cuts_the_default_tp_and_says_so():
+    config, notes = translate(words(BASE + "~.rollout.name=vllm trainer.n_gpus_per_node=1"))
+    assert config.rollout.servers.tp == 1
+    assert "tensor_model_parallel_size is 2, but the job has 1 GPU" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("~.rollout.tensor_model_parallel_size=32", r"tensor_model_parallel_size \(32\) is more than"),
+        ("~.rollout.tensor_model_parallel_size=12 trainer.nnodes=3", "must be a multiple"),
+        ("~.rollout.expert_parallel_size=8 ~.rollout.data_parallel_size=4", r"expert_parallel_size \(8\)"),
+        ("~.rollout.quantization=torchao", "quantization=torchao is not supported"),
+        ("~.rollout.quantization=fp8 ~.rollout.name=sglang", "quantization needs .*name=vllm"),
+    ],
+)
+def test_a_replica_that_cannot_be_built_is_refused(line, message):
+    with pytest.raises(UserError, match=message):
+        native("~.rollout.name=vllm " + line)

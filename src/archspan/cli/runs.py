@@ -93,9 +93,9 @@ def verl(
     from archspan.verl.metrics import verl_metrics
     from archspan.verl.translate import translate
 
-    config, hints = translate(context.args)
-    if hints:
-        print(printable(f"These have no effect here: {', '.join(hints)}"), file=sys.stderr)
+    config, notes = translate(context.args)
+    for note in notes:
+        print(printable(note), file=sys.stderr)
     if print_config:
         print(dump_config(config), end="")
         return

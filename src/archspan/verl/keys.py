@@ -43,6 +43,7 @@ class Hint:
 
 
 Key = Same | Read | Only | Hint
+ROLLOUT_TP = 2  # verl's default
 OFF = (None, False, 0)
 ROLES = "{~.actor,~.ref,critic,reward_model}"
 OPTIM = "{~.actor,critic}.optim"
@@ -162,7 +163,13 @@ TRANSLATED: tuple[Same | Read, ...] = (
     Read("~.rollout.val_kwargs.temperature", "`rollout.val_temperature`", 0),
     Read("~.rollout.val_kwargs.do_sample", "if it is given as false, validation is greedy", True),
     Same("~.rollout.gpu_memory_utilization", "rollout.servers.memory_fraction", 0.5),
-    Read("~.rollout.tensor_model_parallel_size", "`rollout.servers.tp`, up to the ranks of a node", 2),
+    Read(
+        "~.rollout.tensor_model_parallel_size",
+        "`rollout.servers.tp`, and `rollout.servers.nodes` above the GPUs of a node; on one GPU, 2 becomes 1",
+        ROLLOUT_TP,
+    ),
+    Read("~.rollout.expert_parallel_size", "`rollout.servers.ep`; it must be 1 or the rollout's TP size", 1),
+    Read("~.rollout.quantization", "`rollout.servers.quantization`: `fp8`, with vLLM"),
     Read("~.rollout.multi_turn.{tool_config_path,function_tool_path}", "`rollout.tools`"),
     Read("~.rollout.multi_turn.max_{assistant,user}_turns", "`rollout.max_turns`"),
     Same("~.rollout.multi_turn.max_parallel_calls", "rollout.max_calls_per_turn", 1),
@@ -211,7 +218,7 @@ REFUSED = (
     Only("data.{train,val}_max_samples", (-1,), "every row is used"),
     Only("data.reward_fn_key", ("data_source",), "rename the column to data_source"),
     Only("~.rollout.do_sample", (True,), "training needs sampled responses"),
-    Only("~.rollout.{ignore_eos,quantization}", OFF, "it would change what is sampled"),
+    Only("~.rollout.ignore_eos", OFF, "it would change what is sampled"),
     Only("~.rollout.multi_turn.format", ("hermes",), "tool calls are read in the Hermes format"),
     Only("~.rollout.multi_turn.tool_response_truncate_side", ("middle",), "long output loses its middle"),
     Only("algorithm.use_pf_ppo", OFF, "it is not implemented"),
@@ -257,7 +264,7 @@ HINTS = tuple(
         "~.rollout.{mode,enforce_eager,free_cache_engine,enable_chunked_prefill,enable_prefix_caching,load_format}",
         "~.rollout.{max_num_*,max_model_len,cudagraph_capture_sizes,layered_summon,multi_stage_wake_up,dtype}",
         "~.rollout.{calculate_log_probs,disable_log_stats,checkpoint_engine.*,update_weights_bucket_megabytes}",
-        "~.rollout.{{data,expert}_parallel_size,agent.num_workers,multi_turn.enable,trace.*}",
+        "~.rollout.{data_parallel_size,agent.num_workers,multi_turn.enable,trace.*}",
         "data.{val_batch_size,dataloader_num_workers,filter_overlong_prompts_workers,return_raw_chat,validation_shuffle}",
         "{,reward.}reward_model.{rollout.*,enable_resource_pool,n_gpus_per_node,nnodes,num_workers}",
         "{reward,reward_model}.reward_kwargs.overlong_buffer_cfg.log",

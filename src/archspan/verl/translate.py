@@ -38,6 +38,7 @@ class Given:
 
     def __init__(self, values: JsonObject) -> None:
         self.values = values
+        self.notes: list[str] = []
 
     def __getitem__(self, pattern: str) -> JsonValue:
         """The value under any of the pattern's spellings, or verl's default."""
@@ -65,7 +66,7 @@ class Given:
 
 
 def translate(arguments: Sequence[str]) -> tuple[Config, list[str]]:
-    """Also gives the keys that have no effect here."""
+    """Also gives notes for the user, on what does not run as it was written."""
     values = parse(arguments)
     rows = {key: keys.find(key) for key in values}
     _refuse(values, rows)
@@ -81,14 +82,27 @@ def translate(arguments: Sequence[str]) -> tuple[Config, list[str]]:
     for key, row in rows.items():
         if isinstance(row, keys.Same) and values[key] is not None:
             native[_native_key(key, row)] = values[key]
-    for part in (_batch, _run, _layout, _engine, _objective, _kl, _optimizers, _rollout, _reward, _lora):
+    for part in (
+        _batch,
+        _run,
+        _layout,
+        _engine,
+        _objective,
+        _kl,
+        _optimizers,
+        _rollout,
+        _servers,
+        _reward,
+        _lora,
+    ):
         native |= part(given)
     for key, value in values.items():
         if key.startswith("archspan."):  # these win over all that is translated
             native[key.removeprefix("archspan.")] = value
 
-    without_effect = [key for key, row in rows.items() if isinstance(row, keys.Hint)]
-    return validate(Config, _nested(native)), without_effect
+    if without_effect := [key for key, row in rows.items() if isinstance(row, keys.Hint)]:
+        given.notes.append(f"These have no effect here: {', '.join(without_effect)}")
+    return validate(Config, _nested(native)), given.notes
 
 
 def _native_key(key: str, row: keys.Same) -> str:
@@ -330,9 +344,6 @@ def _rollout(given: Given) -> Native:
     tools = [given[f"~.rollout.multi_turn.{name}_path"] for name in ("tool_config", "function_tool")]
     return {
         "rollout.backend": backend,
-        "rollout.servers.tp": min(
-            given.number("~.rollout.tensor_model_parallel_size"), given.number("trainer.n_gpus_per_node")
-        ),
         "rollout.top_k": max(0, given.number("~.rollout.top_k")),
         "rollout.val_top_k": max(0, given.number("~.rollout.val_kwargs.top_k")),
         "rollout.val_temperature": val_temperature,
@@ -342,6 +353,49 @@ def _rollout(given: Given) -> Native:
             "~.rollout.agent.default_agent_loop", {"single_turn_agent": "single_turn", "tool_agent": "tools"}
         ),
     }
+
+
+def _servers(given: Given) -> Native:
+    stem = "actor_rollout_ref.rollout"
+    backend = given["archspan.rollout.backend"] or given["~.rollout.name"]
+    native: Native = {}
+    if given["~.rollout.quantization"]:
+        native["rollout.servers.quantization"] = given.choice("~.rollout.quantization", {"fp8": "fp8"})
+        if backend != "vllm":
+            raise UserError(f"{stem}.quantization needs {stem}.name=vllm, which quantises updates by itself.")
+    tp = given.number("~.rollout.tensor_model_parallel_size")
+    ep = given.number("~.rollout.expert_parallel_size")
+    if backend == "builtin":
+        names = [f"{stem}.{kind}_parallel_size" for kind in ("tensor_model", "expert")]
+        for name in names:
+            if name in given.values and given.number(name) > 1:
+                given.notes.append(f"{name} is for servers. The built-in sampler has +archspan.rollout.tp.")
+        return native
+    if ep > 1 and ep != tp:
+        raise UserError(
+            f"{stem}.expert_parallel_size ({ep}) must be 1 or equal tensor_model_parallel_size ({tp}): "
+            "a replica spreads its experts over its own GPUs, and has no data parallelism inside."
+        )
+    native["rollout.servers.ep"] = ep > 1
+    if given["archspan.rollout.servers.tp"] is None:
+        native |= _replica(given, tp)
+    return native
+
+
+def _replica(given: Given, tp: float) -> Native:
+    name = "actor_rollout_ref.rollout.tensor_model_parallel_size"
+    per_node = given.number("trainer.n_gpus_per_node")
+    gpus = per_node * given.number("trainer.nnodes")
+    if gpus < tp <= keys.ROLLOUT_TP:
+        given.notes.append(f"{name} is {tp}, but the job has {gpus} GPU, so rollout.servers.tp is {gpus}.")
+        tp = gpus
+    if tp > gpus and given["archspan.rollout.servers.placement"] != "separate":
+        raise UserError(f"{name} ({tp}) is more than trainer.n_gpus_per_node x nnodes ({gpus}).")
+    if tp > per_node and tp % per_node != 0:
+        raise UserError(
+            f"{name} ({tp}) spans nodes, so it must be a multiple of trainer.n_gpus_per_node ({per_node})."
+        )
+    return {"rollout.servers.tp": tp, "rollout.servers.nodes": math.ceil(tp / per_node)}
 
 
 def _reward(given: Given) -> Native:
