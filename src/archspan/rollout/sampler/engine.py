@@ -85,20 +85,43 @@ class Sampler:
         assert self.runner is not None
         step = scheduler.schedule()
         self.computed += [Computed(chunk.start, chunk.stop, int(chunk.is_last)) for chunk in step.chunks]
+        for chunk in step.chunks:
+            if chunk.is_last and chunk.sequence.drawn:  # it goes on after losing its cache
+                chunk.sequence.counted += 1
+        for sequence in step.drawing:
+            sequence.note_version(self.version)
         ended = scheduler.finish(step, *self.runner.run(step))
         for sequence in ended:
-            self.computed.append(Computed(sequence.prompt_length, sequence.length - 1, sequence.drawn - 1))
+            self._count_decoded(sequence)
         return [(sequence.number, sequence.completion()) for sequence in ended]
+
+    def _count_decoded(self, sequence: Sequence) -> None:
+        tokens, stop = sequence.drawn - sequence.counted, sequence.length - 1
+        self.computed.append(Computed(stop - tokens, stop, tokens))
+        sequence.counted = sequence.drawn
+
+    def count_unfinished(self) -> None:
+        """Report what has been decoded so far. Otherwise that waits until a sequence ends."""
+        if self.scheduler:
+            for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+                if sequence.drawn > sequence.counted:
+                    self._count_decoded(sequence)
 
     def take_computed(self) -> list[Computed]:
         computed, self.computed = self.computed, []
         return computed
 
     def generate(self, requests: Iterable[Request]) -> Iterator[list[tuple[int, Completion]]]:
-        """For an idle sampler. After each step, what has ended, with its request's index."""
-        indices = {self.add(request): index for index, request in enumerate(requests)}
-        while self.is_busy:
-            yield [(indices[number], completion) for number, completion in self.step()]
+        """After each step, what has ended, with its request's index. Earlier requests stand still meanwhile."""
+        if self.is_busy:
+            self.drop_cache()
+        earlier, self.arrivals = self.arrivals, deque()
+        try:
+            indices = {self.add(request): index for index, request in enumerate(requests)}
+            while self.is_busy:
+                yield [(indices[number], completion) for number, completion in self.step()]
+        finally:
+            (self.scheduler.waiting if self.scheduler else self.arrivals).extendleft(reversed(earlier))
 
     def _start(self) -> Scheduler:
         if not self.model.weights.is_loaded:

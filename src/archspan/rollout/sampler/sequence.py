@@ -16,6 +16,7 @@ class Sequence:
     # The block manager's name for each full block, with all that comes before it.
     prefixes: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose state is in the cache
+    counted: int = 1  # drawn tokens whose work has been reported. The first comes with the prompt's.
     is_stopped: bool = False
 
     def __post_init__(self) -> None:
@@ -23,6 +24,7 @@ class Sequence:
         self.max_length = self.prompt_length + self.request.max_new_tokens
         self._ids = self.request.prompt.ids  # until more room is needed
         self._logprobs: list[float] = []
+        self._versions: list[tuple[int, int]] = []
         self._generator = numpy.random.Generator(numpy.random.PCG64(self.request.seed))
         self._uniforms = numpy.zeros(0)
         # Where positions have several axes: the prompt's, and how far later ones are from their index.
@@ -53,6 +55,11 @@ class Sequence:
             self._uniforms = numpy.concatenate([self._uniforms, self._generator.random(stop + 64)])
         return self._uniforms[self.drawn : stop]
 
+    def note_version(self, version: int) -> None:
+        """Of the weights that draw its next tokens."""
+        if not self._versions or self._versions[-1][1] != version:
+            self._versions.append((self.drawn, version))
+
     def extend(self, ids: list[int], logprobs: list[float]) -> None:
         """Up to the first that ends it."""
         count, stop_ids = min(len(ids), self.max_length - self.length), self.request.sampling.stop_ids
@@ -69,4 +76,4 @@ class Sequence:
 
     def completion(self) -> Completion:
         ids = self.ids[self.prompt_length :].copy()
-        return Completion(ids, self._logprobs, "stop" if self.is_stopped else "length")
+        return Completion(ids, self._logprobs, "stop" if self.is_stopped else "length", tuple(self._versions))
