@@ -88,6 +88,7 @@ class SamplingLoop:
                     connection, request_id = sender
                     connection.outbox.append((request_id, completion))
         if has_sampled:
+            self.sampler.count_unfinished()
             self.last_busy = time.monotonic()
         else:
             time.sleep(shortest_s)
@@ -102,15 +103,27 @@ class SamplingLoop:
     def _take_requests(self, until: float, has_sampled: bool) -> bool:
         """Says whether to take another step."""
         now, arrivals = time.monotonic(), []
-        if not self.sampler.is_busy or now > self.last_exchange + EXCHANGE_S:
-            arrivals = sorted(self._exchange(), key=lambda arrival: arrival.request.seed)
-            self.last_exchange = time.monotonic()
         has_time = now < until or not has_sampled
+        if not has_time:  # the next call may come only after an update, and rewards can run meanwhile
+            arrivals = self._deliver()
+        if not self.sampler.is_busy or now > self.last_exchange + EXCHANGE_S:
+            arrivals += self._exchange()
+            self.last_exchange = time.monotonic()
+        arrivals.sort(key=lambda arrival: arrival.request.seed)
         requests, has_time = self.parallel.first_object(([arrival.request for arrival in arrivals], has_time))
         numbers = [self.sampler.add(request) for request in requests]
         for number, arrival in zip(numbers, arrivals, strict=False):
             self.senders[number] = arrival.connection, arrival.request_id
         return has_time and self.sampler.is_busy
+
+    def _deliver(self) -> list[_Arrival]:
+        """Empty the outboxes. A worker takes one call at a time, so an earlier one is given a moment to end."""
+        arrivals = []
+        for connection in self.connections.values():
+            if connection.outbox:
+                arrivals += [_Arrival(connection, *asked) for asked in connection.receive(EXCHANGE_S)]
+                connection.send()
+        return arrivals
 
     def _exchange(self) -> list[_Arrival]:
         """An idle sampler waits for every worker. So a step's first batch is the same in every run."""
