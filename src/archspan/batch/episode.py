@@ -114,6 +114,8 @@ class Episode:
     branches: tuple[Branch, ...] = ()
     # Columns that the loss can read, such as advantages. The first axis of each is the response's.
     per_token: dict[str, numpy.ndarray] = field(default_factory=dict)
+    # Each run of sampled tokens under one version of the weights: its first index in the response, and that version.
+    versions: tuple[tuple[int, int], ...] = ()
 
     def __post_init__(self) -> None:
         length = len(self.response_ids)

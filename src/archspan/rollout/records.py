@@ -43,6 +43,7 @@ def group_records(record: Record, group: Sequence[Summary], encoder: Encoder) ->
             "group": summary.group,
             "sample": summary.sample,
             "version": summary.version,
+            "versions": episode.versions,
             "response_ids": response_ids,
             "response_mask": episode.response_mask.astype(int).tolist(),
             "response": encoder.decode(response_ids),

@@ -97,16 +97,21 @@ class Trajectory:
     def episode(self) -> Episode:
         mask = numpy.zeros(self.sampled_up_to, dtype=bool)
         logprobs = numpy.zeros(self.sampled_up_to, dtype=numpy.float32)
+        versions: list[tuple[int, int]] = []
         stop = 0
         for given, sampled in self.runs:
             start = stop + len(given)
             stop = start + len(sampled.ids)
             mask[start:stop] = True
             logprobs[start:stop] = sampled.logprobs
+            for first, version in sampled.versions:
+                if not versions or versions[-1][1] != version:
+                    versions.append((start + first, version))
         return Episode(
             self.prompt,
             self.response_ids(),
             mask,
             branches=tuple(self.branches),
             per_token={"rollout_logprobs": logprobs},
+            versions=tuple(versions),
         )
