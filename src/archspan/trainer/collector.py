@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -29,13 +29,15 @@ from archspan.workers.rollout_setup import RolloutSetup, worker_count
 
 TRAINING, VALIDATION = 0, 1  # in a seed
 VALIDATION_EPISODES = 2048  # at a time
+CATCH_UP_S, CATCH_UP_POLL_S = 0.1, 0.005
 
 
 @dataclass(frozen=True)
 class Pending:
-    """Groups that are being played."""
+    """A group that is being played."""
 
-    indices: dict[int, int]  # of each ticket's row in its Dataset
+    ticket: int
+    index: int  # of its row in the Dataset
     version: int
 
 
@@ -68,40 +70,61 @@ class Collector:
         self.workers.yield_to_servers()
         self.backend.resume()
 
-    def submit(self, purpose: int, rows: dict[int, int], temperatures: Sequence[float]) -> Pending:
-        """`rows` has each group's index in the data, under its number. It gets a sample at each temperature."""
+    def submit(
+        self, purpose: int, rows: dict[int, int], temperatures: Sequence[float], first_turn: int = 0
+    ) -> list[Pending]:
+        """`rows` has each group's index in the data, under its number. It gets a sample at each temperature.
+
+        Groups are dealt to the samplers and the rollout workers in turn, from `first_turn` on.
+        """
         rollout, stop_ids = self.config.rollout, self.job.encoder.stop_ids
         if purpose == TRAINING:
             data, top_k, top_p = self.job.train, rollout.top_k, rollout.top_p
         else:
             data, top_k, top_p = self.job.val, rollout.val_top_k, rollout.val_top_p
         samplings = tuple(Sampling(temperature, top_k, top_p, stop_ids) for temperature in temperatures)
-        jobs, indices = [], {}
-        for number, (group, index) in enumerate(rows.items()):
-            ticket, sampler = next(self.tickets), number % self.workers.samplers
+        jobs, pending = [], []
+        for turn, (group, index) in enumerate(rows.items(), start=first_turn):
+            ticket, sampler = next(self.tickets), turn % self.workers.samplers
             record = data.portable_record(index)
-            jobs.append(
-                GroupJob(ticket, record, purpose, group, samplings, sampler, number % self.pool.count)
-            )
-            indices[ticket] = index
+            jobs.append(GroupJob(ticket, record, purpose, group, samplings, sampler, turn % self.pool.count))
+            pending.append(Pending(ticket, index, self.version))
         self.pool.submit(jobs)
-        return Pending(indices, self.version)
+        return pending
 
-    def wait(
-        self, pending: Pending, timer: Timer, on_idle: Callable[[], None] = lambda: None
-    ) -> list[Summary]:
-        """The episodes, by group and sample. `on_idle` is called often, and may raise."""
-        finished, since = self.pool.finished, time.perf_counter()
-        for was_sampling in self.backend.work(is_done=lambda: pending.indices.keys() <= finished.keys()):
+    def is_finished(self, group: Pending) -> bool:
+        return group.ticket in self.pool.finished
+
+    def catch_up(self, groups: Collection[Pending]) -> None:
+        """Learn which have finished while nobody asked. Ray actors take a few round trips to say so."""
+        until = time.monotonic() + CATCH_UP_S
+        self.pool.poll()
+        while self.workers.ray and time.monotonic() < until and not all(map(self.is_finished, groups)):
+            time.sleep(CATCH_UP_POLL_S)
+            self.pool.poll()
+
+    def wait(self, groups: Sequence[Pending], timer: Timer) -> list[Summary]:
+        self.work_until(lambda: all(map(self.is_finished, groups)), timer)
+        return self.take(groups, timer)
+
+    def work_until(
+        self, is_done: Callable[[], bool], timer: Timer, on_idle: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_idle` is called often, and may raise."""
+        since = time.perf_counter()
+        for was_sampling in self.backend.work(is_done):
             self.pool.poll()
             on_idle()
             now = time.perf_counter()
             timer.add("sample" if was_sampling else "reward", now - since)
             since = now
+
+    def take(self, groups: Sequence[Pending], timer: Timer) -> list[Summary]:
+        """The episodes of finished groups, by group and sample."""
         episodes = []
-        for ticket, index in pending.indices.items():
-            for episode in finished.pop(ticket):
-                episode.index, episode.version = index, pending.version
+        for group in groups:
+            for episode in self.pool.finished.pop(group.ticket):
+                episode.index, episode.version = group.index, group.version
                 episodes.append(episode)
         if REWARD_MODEL in self.workers.roles:
             with timer("reward_model"), self.paused():

@@ -167,6 +167,10 @@ class Job:
             position, trainer.prompts_per_step, len(self.train), trainer.seed, self.config.data.shuffle
         )
 
+    def row_at(self, place: int) -> int:
+        [row] = rows_at(place, 1, len(self.train), self.config.trainer.seed, self.config.data.shuffle)
+        return row
+
     def validates_at(self, step: int) -> bool:
         trainer = self.config.trainer
         if not len(self.val) or not trainer.val_every:

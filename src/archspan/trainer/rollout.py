@@ -1,6 +1,6 @@
-"""Gives each step its episodes. Sampling runs `max_staleness` batches ahead; with none, it is synchronous."""
+"""Gives each step its episodes. Sampling runs up to `max_staleness` steps ahead; with 0, it is synchronous."""
 
-from collections import deque
+import itertools
 from collections.abc import Callable
 
 from archspan.batch.summary import Summary, by_group, scored
@@ -8,6 +8,7 @@ from archspan.errors import UserError, suggest
 from archspan.trainer import console
 from archspan.trainer.collector import TRAINING, Collector, Pending
 from archspan.trainer.logprob_guard import probe_sampler
+from archspan.trainer.lookahead import Lookahead
 from archspan.trainer.metrics import Metrics, episode_metrics, lower_floors
 from archspan.trainer.state import Progress
 from archspan.trainer.timer import Timer
@@ -20,13 +21,17 @@ class Rollout:
         """`on_idle` is called often while episodes are awaited, and may raise."""
         self.collector, self.job, self.config = collector, collector.job, collector.config
         self.progress, self.timer, self.on_idle = progress, timer, on_idle
-        # Only batches that were trained on count as consumed, so a resumed run samples the others again.
-        self.in_flight: deque[Pending] = deque()
+        self.lookahead = Lookahead(
+            self.config.trainer.prompts_per_step, self.config.rollout.max_staleness, self.job.steps
+        )
+        # Only groups that a step took count as consumed, so a resumed run samples the others again.
+        self.places = progress.unconsumed()
+        self.in_flight: dict[int, Pending] = {}  # by place
         self.has_reported_failure = False
         self.longest: Summary | None = None  # of the last step
 
     def collect(self, step: int) -> tuple[list[Summary], Metrics]:
-        if self.in_flight and self.longest:  # this step's batch was begun under older weights
+        if self.in_flight and self.longest:  # this step may get only groups begun under older weights
             with self.timer("probe"):
                 probe_sampler(self.longest, step, self.job, self.collector.backend, self.collector.workers)
         algorithm, wanted = self.config.algorithm, self.config.trainer.prompts_per_step
@@ -45,11 +50,20 @@ class Rollout:
         return episodes, metrics
 
     def _next_batch(self, step: int) -> list[Summary]:
+        collector, lookahead = self.collector, self.lookahead
         with self.timer("data"):
-            while len(self.in_flight) <= min(self.config.rollout.max_staleness, self.job.steps - step):
-                self.in_flight.append(self._submit_next())
-        episodes = self.collector.wait(self.in_flight.popleft(), self.timer, self.on_idle)
-        self.progress.position += self.config.trainer.prompts_per_step
+            if self.config.rollout.max_staleness > 1:  # or there is no choice in how many to start
+                collector.catch_up(self.in_flight.values())
+            if count := lookahead.wanted(step, self._finished()):
+                self._submit(step, count)
+        collector.work_until(
+            lambda: lookahead.choose(step, self._finished()) is not None, self.timer, self.on_idle
+        )
+        places = lookahead.choose(step, self._finished())
+        assert places is not None
+        lookahead.take(step, places)
+        episodes = collector.take([self.in_flight.pop(place) for place in places], self.timer)
+        self.progress.consume(places)
         self._report_first_failure(episodes)
         lower_floors(self.progress.floors, episodes)
         for episode in episodes:
@@ -59,15 +73,22 @@ class Rollout:
             self.collector.check_failures(episodes)
         return episodes
 
-    def _submit_next(self) -> Pending:
+    def _finished(self) -> list[int]:
+        return [place for place, group in self.in_flight.items() if self.collector.is_finished(group)]
+
+    def _submit(self, step: int, count: int) -> None:
         """A group's number is its row's place in the run."""
         rollout = self.config.rollout
         temperatures = [rollout.temperature] * rollout.samples_per_prompt
         if self.config.has_greedy_baseline:
             temperatures.append(0.0)
-        first = self.progress.position + self.config.trainer.prompts_per_step * len(self.in_flight)
-        rows = dict(enumerate(self.job.rows_at(first), start=first))
-        return self.collector.submit(TRAINING, rows, temperatures)
+        places = list(itertools.islice(self.places, count))
+        rows = {place: self.job.row_at(place) for place in places}
+        # Batches that are in flight together must not all begin at the first sampler.
+        first_turn = places[0] if rollout.max_staleness else 0
+        groups = self.collector.submit(TRAINING, rows, temperatures, first_turn)
+        self.in_flight.update(zip(places, groups, strict=True))
+        self.lookahead.start(step, places)
 
     def _report_first_failure(self, episodes: list[Summary]) -> None:
         failed = next((episode for episode in episodes if episode.reward is None), None)

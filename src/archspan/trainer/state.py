@@ -1,6 +1,8 @@
 """What a checkpoint holds of the controller."""
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
 
@@ -10,7 +12,8 @@ class Progress:
     """All of the controller's state. The schedule and the order of rows follow from it."""
 
     step: int = 0
-    position: int = 0  # rows consumed
+    position: int = 0  # all places in the run's order of rows before this one are consumed
+    consumed_ahead: list[int] = field(default_factory=list)  # and so are these, which overtook it
     kl_scale: float = 1.0  # how far the KL coefficient has adapted
     skipped_in_a_row: dict[str, int] = field(default_factory=dict)
     best_step: int | None = None
@@ -19,6 +22,18 @@ class Progress:
     best_score_floor: float = 0.0  # the floor that best_score was worked out with
     # Of the best and the last validation, by step.
     unscored_shares: dict[str, float] = field(default_factory=dict)
+
+    def consume(self, places: Iterable[int]) -> None:
+        consumed = {*self.consumed_ahead, *places}
+        while self.position in consumed:
+            consumed.remove(self.position)
+            self.position += 1
+        self.consumed_ahead = sorted(consumed)
+
+    def unconsumed(self) -> Iterator[int]:
+        """The places that are left now, in order and without end."""
+        consumed = set(self.consumed_ahead)
+        return (place for place in itertools.count(self.position) if place not in consumed)
 
 
 class TrainState:
