@@ -33,3 +33,12 @@ class Performance:
         if step in self.config.profile_steps:
             workers.stop_profile(Path(self.config.output_dir) / "profiles" / step_name(step))
         return metrics
+
+
+def idle_shares(timer: Timer, sampler_idle: float | None) -> Metrics:
+    """Of an RL step. Samplers that give no share of their own work only while the trainer waits for them."""
+    seconds, sampling = timer.elapsed(), timer.phases.get("sample", 0.0)
+    return {
+        "perf/trainer_idle": (sampling + timer.phases.get("reward", 0.0)) / seconds,
+        "perf/sampler_idle": 1 - sampling / seconds if sampler_idle is None else sampler_idle,
+    }

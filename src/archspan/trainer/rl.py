@@ -7,7 +7,7 @@ from archspan.config.schema import Config
 from archspan.trainer.algorithm import Algorithm
 from archspan.trainer.collector import Collector
 from archspan.trainer.job import RlJob
-from archspan.trainer.performance import Performance
+from archspan.trainer.performance import Performance, idle_shares
 from archspan.trainer.recorder import MetricNames
 from archspan.trainer.rollout import Rollout
 from archspan.trainer.supervisor import Attempt, Supervisor
@@ -31,6 +31,7 @@ def _loop(job: RlJob, attempt: Attempt) -> None:
 
         for step in attempt.remaining_steps():
             performance.start(step)
+            collector.backend.take_idle_share()  # validation and saving are no part of a step
             episodes, metrics = rollout.collect(step)
             collector.backend.make_room()  # servers that share the GPUs sleep
             metrics |= algorithm.prepare(episodes, step)
@@ -40,6 +41,7 @@ def _loop(job: RlJob, attempt: Attempt) -> None:
             try:
                 with timer("sync"):
                     collector.load_weights(version=step)  # and they wake
+                metrics |= idle_shares(timer, collector.backend.take_idle_share())
                 metrics |= performance.stop(step, token_count(episodes))
                 if job.validates_at(step):
                     metrics |= validate(step, collector, state, recorder)
