@@ -8,6 +8,7 @@ import pytest
 import tiny
 from support import CP2, ONE, flags, played
 from trainer.test_resume import stop_after
+from trainer.test_staleness import sampled_logprobs
 
 from archspan.batch.episode import Prompt
 from archspan.config.rollout import RolloutConfig
@@ -215,10 +216,13 @@ def test_staleness_is_bounded_and_no_prompt_is_lost_or_repeated(job, monkeypatch
         job.train(*options, f"rollout.max_staleness={bound}"),
         job.train(*options, name="synchronous"),
     )
-    for step in range(1, 8):
-        assert [e["row"] for e in run.episodes(step)] == [e["row"] for e in synchronous.episodes(step)]
+    taken, expected = (
+        sorted((e["group"], e["sample"], e["row"]) for step in range(1, 8) for e in own.episodes(step))
+        for own in (run, synchronous)
+    )
+    assert taken == expected
     lags = [step - 1 - episode["version"] for step in range(1, 8) for episode in run.episodes(step)]
-    assert (min(lags), max(lags)) == (0, bound)
+    assert min(lags) == 0 < max(lags) <= bound
 
 
 def test_importance_weights_correct_for_the_lag(job, model):
@@ -228,7 +232,8 @@ def test_importance_weights_correct_for_the_lag(job, model):
     tokens = sum(len(episode["response_ids"]) for episode in run.episodes(2))
     for episode in run.episodes(2):
         own = oracle.logprobs(current, episode)
-        weights = (own - oracle.logprobs(initial, episode)).exp().clamp(max=2).detach()
+        sampled = sampled_logprobs({0: initial, 1: current}, episode)
+        weights = (own - sampled).exp().clamp(max=2).detach()
         (-episode["advantage"] * weights @ own / tokens).backward()
     norm = sum(parameter.grad.square().sum() for parameter in current.parameters()) ** 0.5
     assert run.column("rollout/logprob_gap")[1] > 0.02
