@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 import workloads
@@ -20,12 +21,25 @@ SHAPE = {
     "num_attention_heads": 2,
     "tie_word_embeddings": True,
 }
-SLOW_REWARD = (
-    "import time\ndef compute_score(solution_str):\n    time.sleep(2)\n    return len(solution_str)\n"
-)
+# Each episode waits for a lognormal time, as for a tool: a median of 0.3 s, and one in 100 over 3 s.
+SLOW_AGENT = """
+import asyncio, random
+
+async def agent(conversation):
+    reply = await conversation.generate(4)
+    seed = str([conversation.task["ground_truth"], reply.ids])
+    await asyncio.sleep(0.3 * random.Random(seed).lognormvariate(0, 1))
+    if conversation.is_open:
+        await conversation.generate(4)
+"""
+WARM_UP_STEPS, TIMED_STEPS = 4, 16
 
 
-def train(folder, rows, *overrides):
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def train(folder, rows, *overrides, run=None):
     """For each step: when its line was printed, and the process's resident and peak memory in GiB."""
     with (folder / "rows.jsonl").open("w") as file:
         for n in range(rows):
@@ -38,7 +52,7 @@ def train(folder, rows, *overrides):
                 )
                 + "\n"
             )
-    run = Path(tempfile.mkdtemp(dir=folder))
+    run = run or Path(tempfile.mkdtemp(dir=folder))
     command = [
         sys.executable,
         "-m",
@@ -66,9 +80,7 @@ def train(folder, rows, *overrides):
                 seen.append(
                     (time.perf_counter() - started, psutil.Process(process.pid).memory_info().rss / 2**30)
                 )
-    peaks = [
-        json.loads(line)["perf/peak_memory_gib"] for line in (run / "metrics.jsonl").read_text().splitlines()
-    ]
+    peaks = [metrics["perf/peak_memory_gib"] for metrics in read_lines(run / "metrics.jsonl")]
     return [(*own, peak) for own, peak in zip(seen, peaks, strict=True)]
 
 
@@ -87,15 +99,33 @@ def steps(folder):
 
 
 def staleness(folder):
-    (folder / "slow.py").write_text(SLOW_REWARD)
-    for bound in (0, 1):
+    """The first steps fill the pool of groups and the last ones drain it, so neither are timed."""
+    (folder / "slow.py").write_text(SLOW_AGENT)
+    last = WARM_UP_STEPS + TIMED_STEPS
+    for bound in (0, 1, 3):
+        run = folder / f"staleness_{bound}"
         options = (
-            f"reward.function={folder / 'slow.py'}",
-            "reward.workers=16",
+            f"rollout.agent={folder / 'slow.py'}:agent",
             f"rollout.max_staleness={bound}",
+            "trainer.prompts_per_step=4",
+            f"trainer.steps={last + bound}",
         )
-        seen = train(folder, 1000, "trainer.steps=12", *options)
-        print(f"staleness {bound}: {60 * 10 / (seen[11][0] - seen[1][0]):.1f} steps a minute", flush=True)
+        seen = train(folder, 1000, *options, run=run)
+        seconds = seen[last - 1][0] - seen[WARM_UP_STEPS - 1][0]
+        timed = read_lines(run / "metrics.jsonl")[WARM_UP_STEPS:last]
+        lag = fmean(
+            metrics["step"] - 1 - episode["version"]
+            for metrics in timed
+            for episode in read_lines(run / f"rollouts/step_{metrics['step']:06d}.jsonl")
+        )
+        weights = [metrics["timing_s/step"] for metrics in timed]
+        trainer_idle = fmean([metrics["perf/trainer_idle"] for metrics in timed], weights)
+        sampler_idle = fmean([metrics["perf/sampler_idle"] for metrics in timed], weights)
+        print(
+            f"staleness {bound}: {60 * TIMED_STEPS / seconds:.1f} steps a minute, mean staleness {lag:.2f}, "
+            f"trainer idle {trainer_idle:.0%}, sampler idle {sampler_idle:.0%}",
+            flush=True,
+        )
 
 
 def main():
