@@ -6,6 +6,7 @@ Both engines use it, and it imports nothing of Megatron's.
 import copy
 import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from archspan.bridge.architecture import HEAD, Architecture
 from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.exchange import Exchange, Values, current_values, together
+from archspan.bridge.export import Export
 from archspan.bridge.folder import copy_tokenizer_files, record_dtype
 from archspan.bridge.lora import ADAPTER_FOLDER, Adapter, Lora
 from archspan.bridge.mappings import Weight
@@ -25,8 +27,8 @@ from archspan.bridge.peft_format import save_adapter
 from archspan.bridge.shards import Box, Piece, Shard
 from archspan.bridge.source import HF_FOLDER, TENSOR_LIST, Source, check_tensors, is_carried
 from archspan.bridge.state_dict_adapter import Part, Stored
-from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights, write_weights_alone
-from archspan.device import current_device, dtype_name
+from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights_alone
+from archspan.device import dtype_name
 from archspan.errors import UserError
 
 Chunks = Sequence[nn.Module]  # a rank's part of a model: one module for each virtual pipeline stage
@@ -177,18 +179,33 @@ class Bridge:
                 exported[name] = Stored(self.stored[name].shape, dtype)
         return exported
 
-    @torch.no_grad()
+    def served(self, dtype: torch.dtype) -> dict[str, Stored]:
+        """The tensors as vLLM and SGLang read them: experts one by one, whatever the source does."""
+        architecture = self.architecture
+        buffers = {name for name, _ in architecture.skeleton.named_buffers()}
+        return {
+            architecture.family.served_name(name): Stored(shape, torch.float32 if name in buffers else dtype)
+            for name, shape in architecture.shapes.items()
+        }
+
+    def export(
+        self, chunks: Chunks, wanted: dict[str, Stored], merge: bool = True, values: Values = current_values
+    ) -> Export:
+        """`wanted` may have any form of the model's names, and the adapters' factors. `merge` is for adapters."""
+        adapter = self.export_adapter(chunks) if merge else None
+        carried = {name: partial(self.source.read, name) for name in self.carried if name in wanted}
+        return Export(wanted, self.architecture, self._exchange(chunks), values, adapter, carried)
+
     def export_adapter(self, chunks: Chunks, values: Values = current_values) -> Adapter | None:
         """The adapters, whole, on every rank."""
         if (lora := self.architecture.lora) is None:
             return None
-        shapes = self.architecture.adapter_shapes
-        tensors = {name: torch.empty(shape, device=current_device()) for name, shape in shapes.items()}
-        for name, tensor in tensors.items():
-            self._exchange(chunks).assemble([Part(name, shapes[name])], tensor, tensor.dtype, values, to=None)
-        return Adapter(lora.rank, lora.alpha, tensors)
+        factors = {
+            name: Stored(shape, torch.float32) for name, shape in self.architecture.adapter_shapes.items()
+        }
+        tensors = self.export(chunks, factors, merge=False, values=values).tensors()
+        return Adapter(lora.rank, lora.alpha, dict(tensors))
 
-    @torch.no_grad()
     def export_weights(
         self,
         chunks: Chunks,
@@ -200,18 +217,10 @@ class Bridge:
         Names and dtypes are the source's, unless `like` lists those of another form of the same model.
         If it lists the adapters' factors, they come as they are, and nothing is merged.
         """
-        adapter = self.export_adapter(chunks)
         wanted = like or self.exported(dtype)
-        if adapter and adapter.tensors.keys() <= wanted.keys():
-            yield from ((name, factor.to(wanted[name].dtype)) for name, factor in adapter.tensors.items())
-            wanted = {name: stored for name, stored in wanted.items() if name not in adapter.tensors}
-            adapter = None
-        for name, parts, tensor in self._stream(chunks, wanted, current_values):
-            if adapter:
-                adapter.merge_(parts, tensor)
-            yield name, tensor
+        merge = not self.architecture.adapter_shapes.keys() <= wanted.keys()
+        return self.export(chunks, wanted, merge).tensors()
 
-    @torch.no_grad()
     def export_gradients(
         self, chunks: Chunks, like: dict[str, Stored], gradient: Values
     ) -> Iterator[tuple[str, Tensor]]:
@@ -219,23 +228,8 @@ class Bridge:
         if adapter := self.export_adapter(chunks, gradient):
             yield from adapter.tensors.items()
         else:
-            yield from ((name, tensor) for name, _, tensor in self._stream(chunks, like, gradient))
+            yield from self.export(chunks, like, merge=False, values=gradient).tensors()
 
-    def _stream(
-        self, chunks: Chunks, wanted: dict[str, Stored], values: Values
-    ) -> Iterator[tuple[str, list[Part], Tensor]]:
-        parts_of = self.architecture.find_parts(
-            {name: stored.shape for name, stored in wanted.items() if name not in self.carried}
-        )
-        for name, stored in wanted.items():
-            if name in self.carried:
-                yield name, [], self.source.read(name).to(current_device(), stored.dtype)
-                continue
-            tensor = torch.empty(stored.shape, dtype=stored.dtype, device=current_device())
-            self._exchange(chunks).assemble(parts_of[name], tensor, stored.dtype, values, to=None)
-            yield name, parts_of[name], tensor
-
-    @torch.no_grad()
     def save_pretrained(
         self,
         chunks: Chunks,
@@ -244,28 +238,13 @@ class Bridge:
         bucket_bytes: int = BUCKET_BYTES,
     ) -> None:
         """Write a Hugging Face folder, which must be new or empty and visible to all ranks."""
-        wanted = self.exported(dtype)
-        exchange = self._exchange(chunks)
-        adapter = self.export_adapter(chunks)
+        self.save(self.export(chunks, self.exported(dtype)), Path(folder), dtype, bucket_bytes)
 
-        def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
-            tensors = {}
-            for name in names:
-                stored = wanted[name]
-                if dist.get_rank() == writer:
-                    tensors[name] = torch.empty(stored.shape, dtype=stored.dtype)
-                if name not in self.carried:
-                    exchange.assemble(
-                        self.parts_of[name], tensors.get(name), stored.dtype, current_values, to=writer
-                    )
-                    if adapter and name in tensors:
-                        adapter.merge_(self.parts_of[name], tensors[name])
-                elif name in tensors:
-                    tensors[name].copy_(self.source.read(name))
-            return tensors
-
-        with shared_new_folder(Path(folder)) as draft:
-            write_weights(draft, wanted, fetch, bucket_bytes)
+    def save(
+        self, export: Export, folder: Path, dtype: torch.dtype | None, file_bytes: int = BUCKET_BYTES
+    ) -> None:
+        with shared_new_folder(folder) as draft:
+            export.write(draft, file_bytes)
             together(lambda: self.copy_tokenizer_files(draft, dtype) if dist.get_rank() == 0 else None)
 
     def copy_tokenizer_files(self, folder: Path, dtype: torch.dtype | None = None) -> None:

@@ -1,14 +1,14 @@
 """Puts Hugging Face tensors together from the shards that the ranks hold."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from archspan.bridge.buckets import Bucket
+from archspan.bridge.routes import Holders, Message, PartsOf, Route, find_holders, plan_route
 from archspan.bridge.shards import Box, Shard
-from archspan.bridge.state_dict_adapter import Part
 from archspan.device import current_device
 from archspan.errors import RunError, UserError
 
@@ -42,30 +42,6 @@ def together[T](action: Callable[[], T]) -> T:
     return result
 
 
-def _point_to_point(operation: dist.P2POp) -> None:
-    """As a batch of one, for which NCCL builds no communicator of the pair's own."""
-    for work in dist.batch_isend_irecv([operation]):
-        work.wait()
-
-
-def _send(values: Tensor, to: int | None) -> None:
-    if to is None:
-        dist.broadcast(values, dist.get_rank())
-    else:
-        _point_to_point(dist.P2POp(dist.isend, values, to))
-
-
-def _receive(target: Tensor, dtype: torch.dtype, sender: int, is_broadcast: bool) -> None:
-    needs_buffer = not target.is_contiguous() or target.device != current_device()
-    buffer = torch.empty(target.shape, dtype=dtype, device=current_device()) if needs_buffer else target
-    if is_broadcast:
-        dist.broadcast(buffer, sender)
-    else:
-        _point_to_point(dist.P2POp(dist.irecv, buffer, sender))
-    if needs_buffer:
-        target.copy_(buffer)
-
-
 class Exchange:
     """Knows which ranks hold each piece. Every rank must make the same calls in the same order."""
 
@@ -77,34 +53,65 @@ class Exchange:
         for shard in shards:
             for piece in shard.pieces():
                 self.local_pieces[piece.name, piece.box] = piece.shard
-        self.holders: dict[str, dict[Box, list[int]]] = {}  # by tensor name and box
-        for rank, pieces in enumerate(gather_objects(list(self.local_pieces))):
-            for name, box in pieces:
-                self.holders.setdefault(name, {}).setdefault(box, []).append(rank)
+        self.holders: Holders = find_holders(gather_objects(list(self.local_pieces)))
+        self.routes: dict[Bucket, Route] = {}
 
-    def assemble(
-        self, parts: Sequence[Part], tensor: Tensor | None, dtype: torch.dtype, values: Values, to: int | None
-    ) -> None:
-        """Fill `tensor` on rank `to`, or on every rank. A piece travels only if a receiver lacks it.
+    def assemble(self, bucket: Bucket, parts_of: PartsOf, buffer: Tensor | None, values: Values) -> None:
+        """Fill `buffer`, which starts its storage. Ranks that receive nothing pass None."""
+        if bucket not in self.routes:
+            self.routes[bucket] = plan_route(bucket, parts_of, self.holders, dist.get_world_size())
+        route = self.routes[bucket]
+        if buffer is not None:
+            for piece, region in route.copies:
+                region.of(buffer).copy_(values(self.local_pieces[piece]))
+        if bucket.rank is None:
+            assert buffer is not None
+            self._broadcast(route.messages, buffer, values)
+        elif buffer is None:
+            self._send(route.messages, bucket.rank, values)
+        else:
+            self._receive(route.messages, buffer)
 
-        Ranks that receive nothing pass None.
-        """
-        rank, world_size = dist.get_rank(), dist.get_world_size()
-        for part in parts:
-            boxes = self.holders.get(part.name, {})
-            if sum(prod(box.size) for box in boxes) != prod(part.shape):
-                raise UserError(f"The Megatron model has no place for {part.name}, or for a part of it.")
-            for box, holders in boxes.items():
-                target = None if tensor is None else box.of(part.of(tensor))
-                receivers_hold_it = to in holders or len(holders) == world_size
-                sender = holders[0]
-                if receivers_hold_it:
-                    if target is not None:
-                        target.copy_(values(self.local_pieces[part.name, box]))
-                elif rank == sender:
-                    sent = values(self.local_pieces[part.name, box]).to(current_device(), dtype).contiguous()
-                    _send(sent, to)
-                    if target is not None:
-                        target.copy_(sent)
-                elif target is not None:
-                    _receive(target, dtype, sender, is_broadcast=to is None)
+    def _contents(self, message: Message, values: Values) -> Tensor:
+        pieces = [values(self.local_pieces[piece]) for piece in message.pieces]
+        joined = torch.cat([piece.flatten() for piece in pieces]) if len(pieces) > 1 else pieces[0]
+        return joined.to(current_device(), message.region.dtype).contiguous().view(message.region.shape)
+
+    def _broadcast(self, messages: Sequence[Message], buffer: Tensor, values: Values) -> None:
+        for message in messages:
+            target = message.region.of(buffer)
+            staged = self._contents(message, values) if message.sender == dist.get_rank() else _staged(target)
+            dist.broadcast(staged, message.sender)
+            if staged is not target:
+                target.copy_(staged)
+
+    def _send(self, messages: Sequence[Message], to: int, values: Values) -> None:
+        own = [message for message in messages if message.sender == dist.get_rank()]
+        _run([dist.P2POp(dist.isend, self._contents(message, values), to) for message in own])
+
+    def _receive(self, messages: Sequence[Message], buffer: Tensor) -> None:
+        targets = [message.region.of(buffer) for message in messages]
+        staged = [_staged(target) for target in targets]
+        _run(
+            [
+                dist.P2POp(dist.irecv, own, message.sender)
+                for own, message in zip(staged, messages, strict=True)
+            ]
+        )
+        for target, own in zip(targets, staged, strict=True):
+            if own is not target:
+                target.copy_(own)
+
+
+def _staged(target: Tensor) -> Tensor:
+    """Where a collective can write it."""
+    if target.is_contiguous() and target.device == current_device():
+        return target
+    return torch.empty(target.shape, dtype=target.dtype, device=current_device())
+
+
+def _run(operations: list[dist.P2POp]) -> None:
+    """As one batch, for which NCCL builds no communicator of a pair's own."""
+    if operations:
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()

@@ -36,6 +36,9 @@ class Family:
     fields: dict[str, str] = {}  # Megatron settings, and the config fields that give their values
     fixed: dict[str, Any] = {}  # config fields that would change the maths, and the one value we implement
     renames: dict[str, str] = {}  # patterns in older tensor names, and what they are called here
+    served: dict[
+        str, str
+    ] = {}  # patterns in our names, and what vLLM and SGLang call them; `renames` undoes it
     prefix = "model."  # where the language model is in transformers' model
     outer: tuple[Mapping, ...] = ()  # the tensors around the layers, by their names after `prefix`
     layer: tuple[Mapping, ...] = ()  # the tensors of a layer
@@ -70,6 +73,11 @@ class Family:
 
     def router_options(self) -> dict[str, Any]:
         return {}
+
+    def served_name(self, name: str) -> str:
+        for pattern, replacement in self.served.items():
+            name = re.sub(pattern, replacement, name)
+        return name
 
     def takes_adapter(self, weight: Weight) -> bool:
         return (

@@ -9,25 +9,13 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import Tensor
 
+from archspan.bridge.buckets import runs_within
 from archspan.bridge.exchange import gather_objects, together
 from archspan.bridge.folder import INDEX, SINGLE, save_tensors
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.files import new_folder
 
 BUCKET_BYTES = 256 << 20
-
-
-def buckets(stored: dict[str, Stored], limit: int) -> list[list[str]]:
-    """Runs of names whose tensors fit the limit together. A larger tensor goes alone."""
-    runs: list[list[str]] = [[]]
-    size = 0
-    for name, tensor in stored.items():
-        if runs[-1] and size + tensor.nbytes > limit:
-            runs.append([])
-            size = 0
-        runs[-1].append(name)
-        size += tensor.nbytes
-    return runs
 
 
 @contextmanager
@@ -44,7 +32,7 @@ def write_weights(
     folder: Path, stored: dict[str, Stored], fetch: Callable[[list[str], int], dict[str, Tensor]], limit: int
 ) -> None:
     """The ranks take turns at files. `fetch(names, rank)` gives that rank the tensors, and others none."""
-    contents = buckets(stored, limit)
+    contents = runs_within(stored, limit)
     files = _file_names(len(contents))
     rank, world_size = dist.get_rank(), dist.get_world_size()
     for first in range(0, len(files), world_size):
@@ -61,7 +49,7 @@ def write_weights_alone(
     folder: Path, stored: dict[str, Stored], read: Callable[[str], Tensor], limit: int
 ) -> None:
     """The same files from one process, with no collective."""
-    contents = buckets(stored, limit)
+    contents = runs_within(stored, limit)
     files = _file_names(len(contents))
     for names, file in zip(contents, files, strict=True):
         save_tensors({name: read(name).to(stored[name].dtype, copy=True) for name in names}, folder / file)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from archspan.batch.episode import Episode
+from archspan.bridge.export import Export
 from archspan.bridge.state_dict_adapter import Stored
 
 Microbatches = Sequence[Sequence[Episode]]
@@ -55,6 +56,9 @@ class Engine(Protocol):
 
     def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]: ...
 
+    def export(self, wanted: dict[str, Stored], merge: bool) -> Export:
+        """As `Bridge.export`."""
+
     def export_gradients(self, like: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]: ...
 
     def save_pretrained(self, folder: Path, dtype: torch.dtype) -> None: ...
@@ -70,5 +74,5 @@ class Engine(Protocol):
     def start_offload(self) -> None:
         """Begin copying what `offload` will need to. The engine can still be used meanwhile."""
 
-    def offload(self) -> None:
+    def offload(self, keep_weights: bool = False) -> None:
         """Free the device of what `engine.offload` names. Each call brings back what it needs, to stay."""

@@ -24,4 +24,10 @@ class Mixtral(Mistral):
         r"\.w3\.": ".up_proj.",
         r"\.w2\.": ".down_proj.",
     }
+    served = {
+        r"\.mlp\.": ".block_sparse_moe.",
+        r"\.gate_proj\.": ".w1.",
+        r"\.up_proj\.": ".w3.",
+        r"\.down_proj\.": ".w2.",
+    }
     layer = (*Mistral.layer, *EXPERTS)

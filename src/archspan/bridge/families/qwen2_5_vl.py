@@ -12,4 +12,5 @@ OLD_PREFIXES = {
 class Qwen25VL(Qwen2):
     prefix = "model.language_model."
     renames = OLD_PREFIXES
+    served = {r"^model\.visual\.": "visual.", r"^model\.language_model\.": "model."}
     vision = GridVision

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from archspan.bridge import checkpoint
 from archspan.bridge.base import Bridge
 from archspan.bridge.exchange import current_values
+from archspan.bridge.export import Export
 from archspan.bridge.shards import Shard
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.bridge.unbridged import Unbridged
@@ -139,6 +140,9 @@ class FsdpEngine:
     def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]:
         return self.bridge.export_weights(self.chunks, self.dtype, like)
 
+    def export(self, wanted: dict[str, Stored], merge: bool) -> Export:
+        return self.bridge.export(self.chunks, wanted, merge)
+
     def export_gradients(self, like: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
         gradients = {}
         for name, local in self.local.items():
@@ -173,7 +177,7 @@ class FsdpEngine:
     def start_offload(self) -> None:
         """FSDP's shards stay on the device."""
 
-    def offload(self) -> None:
+    def offload(self, keep_weights: bool = False) -> None:
         """FSDP's shards stay on the device."""
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from archspan.bridge import AutoBridge, checkpoint
 from archspan.bridge.exchange import current_values
+from archspan.bridge.export import Export
 from archspan.bridge.megatron_shards import find_tensors
 from archspan.bridge.shards import Shard
 from archspan.bridge.state_dict_adapter import Stored
@@ -99,8 +100,9 @@ class MegatronEngine:
         self.trained_weights.start_offload()
         self.optimizer_state.start_offload()
 
-    def offload(self) -> None:
-        for tensors in (self.frozen_weights, self.trained_weights, self.gradients, self.optimizer_state):
+    def offload(self, keep_weights: bool = False) -> None:
+        weights = () if keep_weights else (self.frozen_weights, self.trained_weights)
+        for tensors in (*weights, self.gradients, self.optimizer_state):
             tensors.offload()
 
     @torch.no_grad()
@@ -164,6 +166,10 @@ class MegatronEngine:
     def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]:
         self._reload_weights()
         return self.bridge.export_weights(self.chunks, self.dtype, like)
+
+    def export(self, wanted: dict[str, Stored], merge: bool) -> Export:
+        self._reload_weights()
+        return self.bridge.export(self.chunks, wanted, merge)
 
     def export_gradients(self, like: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
         """The gradient that the optimizer would apply, between `forward_backward` and `step`."""
