@@ -6,10 +6,14 @@ import psutil
 import torch.distributed as dist
 
 
+def listen(address: str) -> socket.socket:
+    family, *_ = socket.getaddrinfo(address, 0)[0]
+    return socket.create_server((address, 0), family=family)
+
+
 def host_store(address: str) -> dist.TCPStore:
     """On a free port of this one address. Left to itself, torch listens on all."""
-    family, *_ = socket.getaddrinfo(address, 0)[0]
-    listener = socket.create_server((address, 0), family=family)
+    listener = listen(address)
     port = listener.getsockname()[1]
     return dist.TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()

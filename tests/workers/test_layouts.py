@@ -24,7 +24,7 @@ from archspan.workers.executor import Place
 from archspan.workers.group import Workers
 from archspan.workers.memory import PROCESS_BYTES, MemoryPlanner
 from archspan.workers.passes import Pass
-from archspan.workers.placement import server_hosts
+from archspan.workers.placement import server_sites
 from archspan.workers.roles import group_roles, roles_of
 
 OFFLOAD = "engine.offload=[parameters, gradients, optimizer]"
@@ -198,8 +198,8 @@ def test_servers_avoid_the_gpus_of_separate_roles(job, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
     config = configured(job, "rollout.backend=vllm", "rollout.servers.placement=separate")
     actor, critic = Place("node", "127.0.0.1", ["0"]), Place("node", "127.0.0.1", ["1"])
-    hosts = server_hosts(config.rollout, [actor], [actor, critic], config.cluster)
-    assert [host.gpus for host in hosts] == [["2"]]
+    [site] = server_sites(config.rollout, [actor], [actor, critic], config.cluster)
+    assert [host.gpus for host in site.hosts] == [["2"]] and not site.neighbours
 
 
 @pytest.mark.slow

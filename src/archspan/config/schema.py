@@ -201,7 +201,7 @@ class AlgorithmConfig(Section):
     kl_horizon: Size = 10_000
     """The number of episodes over which the coefficient adapts."""
     importance: Literal["auto", "none", "token", "sequence"] = "auto"
-    """Weights that correct for the sampler's log-probs. `auto` is `token` if sampling runs ahead."""
+    """Weights that correct for the sampler's log-probs. `auto` is `token` if sampling runs ahead or is in FP8."""
     importance_cap: Positive = 2.0
     """The limit on such a weight."""
     dynamic_sampling: Text | None = None

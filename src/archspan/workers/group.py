@@ -20,15 +20,15 @@ from archspan.config.schema import ClusterConfig, Config, RunConfig
 from archspan.engine.protocol import Loss
 from archspan.errors import UserError
 from archspan.rollout.request import Completion, Request
-from archspan.rollout.servers.endpoint import Endpoint
-from archspan.rollout.servers.host import Host
+from archspan.rollout.servers.replica import Site
 from archspan.rollout.serving import Served
+from archspan.weights.transport import Failures, Parcel, Receiver, Transport
 from archspan.workers import ray_store
 from archspan.workers.executor import Call
 from archspan.workers.launcher import Launcher
 from archspan.workers.memory import MemoryPlan, MemoryPlanner
 from archspan.workers.passes import Pass, PassResult, Share
-from archspan.workers.placement import RemoteHost, server_hosts
+from archspan.workers.placement import server_sites
 from archspan.workers.rank_groups import RankGroups, warn_of_failures
 from archspan.workers.roles import ACTOR, REWARD_MODEL, Role, group_roles
 from archspan.workers.rollout_hosts import Caller, exchange
@@ -184,8 +184,8 @@ class Workers:
     def release_sampler(self) -> None:
         self.groups.workers[ACTOR].call(Worker.release_sampler)
 
-    def yield_to_servers(self) -> None:
-        self.groups.use(ACTOR).call(Worker.yield_to_servers)
+    def yield_to_servers(self, keep_weights: bool = False) -> None:
+        self.groups.use(ACTOR).call(Worker.yield_to_servers, keep_weights)
 
     def export(self, folder: Path) -> None:
         self.groups.use(ACTOR).call(Worker.export, folder)
@@ -220,19 +220,25 @@ class Workers:
         """Bytes on the fullest device."""
         return self.groups.peak_memory()
 
-    def save_pretrained(self, folder: Path) -> None:
-        self.groups.use(ACTOR).call(Worker.save_pretrained, folder)
+    @property
+    def address(self) -> str:
+        return self.groups.actor_places[0].address
 
-    def broadcast_weights(self, endpoints: Sequence[Endpoint]) -> dict[Endpoint, str]:
+    def server_sites(self) -> list[Site]:
         assert isinstance(self.config, Config)
-        address = self.groups.actor_places[0].address
-        return self.groups.use(ACTOR).call(
-            Worker.broadcast_weights, list(endpoints), address, self.config.rollout.servers.tp
-        )[0]
+        return server_sites(self.config.rollout, self.groups.actor_places, self.groups.places, self.cluster)
 
-    def server_hosts(self) -> list[Host | RemoteHost]:
-        assert isinstance(self.config, Config)
-        return server_hosts(self.config.rollout, self.groups.actor_places, self.groups.places, self.cluster)
+    def nccl_settings(self) -> dict[str, str]:
+        return self.groups.workers[ACTOR].call_first(Worker.nccl_settings)
+
+    def save_config(self, folder: Path) -> None:
+        self.groups.workers[ACTOR].call_first(Worker.save_config, folder)
+
+    def use_transport(self, transport: Transport) -> None:
+        self.groups.workers[ACTOR].call(Worker.use_transport, transport)
+
+    def send_weights(self, parcel: Parcel, receivers: Sequence[Receiver]) -> Failures:
+        return self.groups.use(ACTOR).call(Worker.send_weights, parcel, list(receivers))[0]
 
     @property
     def samplers(self) -> int:

@@ -1,6 +1,7 @@
 """Where each rollout server runs."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,8 @@ import torch
 from archspan.config.rollout import RolloutConfig
 from archspan.config.schema import ClusterConfig
 from archspan.errors import UserError
-from archspan.rollout.servers.host import Host
+from archspan.rollout.servers.host import Host, ServerHost
+from archspan.rollout.servers.replica import Site
 from archspan.workers.executor import Place, RankLost
 
 if TYPE_CHECKING:
@@ -20,30 +22,60 @@ if TYPE_CHECKING:
 HOST_TIMEOUT_S = 300
 
 
-def server_hosts(
+def server_sites(
     config: RolloutConfig, actor_places: Sequence[Place], taken: Sequence[Place], cluster: ClusterConfig
-) -> "list[Host | RemoteHost]":
+) -> list[Site]:
     """`taken` has the places of all ranks, including those of roles with devices of their own."""
     servers = config.servers
     replicas, has_gpus = servers.replicas or 1, bool(actor_places[0].gpus)
+    gpus_a_node = servers.tp // servers.nodes
+    if servers.nodes > 1 and not cluster.address:
+        raise UserError("rollout.servers.nodes needs a cluster. Set cluster.address.")
     if config.shares_gpus and has_gpus:
-        places = _gpu_sets(actor_places, servers.tp)[: servers.replicas]  # by default, all that fit
+        spans = _spans(_gpu_sets(actor_places, gpus_a_node), servers.nodes)[
+            : servers.replicas
+        ]  # by default, all
     elif cluster.address:
-        gpus = servers.tp if has_gpus else 0
-        return [RemoteHost(None, gpus, cluster.wait_s) for _ in range(replicas)]
+        return [
+            _reserve(servers.nodes, gpus_a_node if has_gpus else 0, cluster.wait_s) for _ in range(replicas)
+        ]
     elif has_gpus:
         free = Place("", actor_places[0].address, _free_gpus(taken))
-        places = _gpu_sets([free], servers.tp)[:replicas]
+        spans = _spans(_gpu_sets([free], gpus_a_node), 1)[:replicas]
     else:
-        places = [actor_places[0]] * replicas
-    if len(places) < replicas:
+        spans = [[actor_places[0]]] * replicas
+    if len(spans) < replicas:
         raise UserError(
-            f"rollout.servers needs {replicas} x {servers.tp} GPUs, each replica's on one node. "
-            f"With placement={servers.placement} there is room for {len(places)} replicas."
+            f"rollout.servers needs {replicas} x {servers.tp} GPUs, {gpus_a_node} on each of a replica's "
+            f"{servers.nodes} nodes. With placement={servers.placement} there is room for {len(spans)} replicas. "
+            "rollout.servers.nodes lets a replica span more."
         )
-    if cluster.address:
-        return [RemoteHost(place, 0, cluster.wait_s) for place in places]
-    return [Host(place.address, place.gpus) for place in places]
+
+    def host(place: Place) -> ServerHost:
+        return _beside(place) if cluster.address else Host(place.address, place.gpus)
+
+    return [Site([host(place) for place in span], _ranks_at(span, actor_places)) for span in spans]
+
+
+def _spans(sets: list[Place], nodes: int) -> list[list[Place]]:
+    """Replicas that each take one set of GPUs on each of `nodes` nodes."""
+    by_node: dict[str, list[Place]] = {}
+    for place in sets:
+        by_node.setdefault(place.node, []).append(place)
+    spans = []
+    for together in itertools.batched(by_node.values(), nodes):
+        if len(together) == nodes:
+            spans += map(list, zip(*together, strict=False))
+    return spans
+
+
+def _ranks_at(span: list[Place], actor_places: Sequence[Place]) -> tuple[int, ...]:
+    gpus = {(place.node, gpu) for place in span for gpu in place.gpus}
+    return tuple(
+        rank
+        for rank, place in enumerate(actor_places)
+        if any((place.node, gpu) in gpus for gpu in place.gpus)
+    )
 
 
 def _free_gpus(taken: Sequence[Place]) -> list[str]:
@@ -72,25 +104,35 @@ class _ActorHost(Host):
         super().__init__(ray.util.get_node_ip_address(), gpus)
 
 
-class RemoteHost:
-    """A Host on a node of the cluster: beside the ranks at `place`, or else on GPUs of its own."""
+def _beside(place: Place) -> "RemoteHost":
+    import ray
 
-    def __init__(self, place: Place | None, gpus: int, wait_s: float) -> None:
+    return RemoteHost(
+        ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(place.node, soft=False), 0, place.gpus
+    )
+
+
+def _reserve(nodes: int, gpus: int, wait_s: float) -> Site:
+    """`gpus` on each node, or else a core."""
+    import ray
+
+    resource, count = ("GPU", gpus) if gpus else ("CPU", 1)
+    group = ray.util.placement_group([{resource: count}] * nodes, strategy="STRICT_SPREAD")
+    if not group.wait(wait_s):
+        where = f"on each of {nodes} nodes" if nodes > 1 else "on one node"
+        raise UserError(f"The cluster lacks {count} free {resource}s {where} for a rollout server.")
+    strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+    return Site([RemoteHost(strategy(group, node), gpus, None) for node in range(nodes)])
+
+
+class RemoteHost:
+    """A Host on a node of the cluster. It reserves GPUs, or uses those that are named."""
+
+    def __init__(self, strategy: object, reserved: int, named: list[str] | None) -> None:
         import ray
 
-        strategies = ray.util.scheduling_strategies
-        if place:
-            strategy = strategies.NodeAffinitySchedulingStrategy(place.node, soft=False)
-        else:
-            resource, count = ("GPU", gpus) if gpus else ("CPU", 1)
-            group = ray.util.placement_group([{resource: count}])
-            if not group.wait(wait_s):
-                raise UserError(
-                    f"The cluster has no node with {count} free {resource}s for a rollout server."
-                )
-            strategy = strategies.PlacementGroupSchedulingStrategy(group)
-        remote_host = ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)(_ActorHost)
-        self.actor = remote_host.remote(place.gpus if place else None)
+        remote_host = ray.remote(num_cpus=0, num_gpus=reserved, scheduling_strategy=strategy)(_ActorHost)
+        self.actor = remote_host.remote(named)
 
     def _get(self, call: "ObjectRef") -> Any:
         """Ray does not type an actor's results."""
@@ -105,6 +147,9 @@ class RemoteHost:
 
     def start(self, python: str | None, arguments: list[str], variables: dict[str, str], log: Path) -> str:
         return self._get(self.actor.start.remote(python, arguments, variables, log))
+
+    def free_port(self) -> tuple[str, int]:
+        return self._get(self.actor.free_port.remote())
 
     def last_words(self) -> str | None:
         return self._get(self.actor.last_words.remote())

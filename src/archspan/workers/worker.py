@@ -17,12 +17,12 @@ from archspan.engine.protocol import Engine, Loss
 from archspan.errors import RunError
 from archspan.files import import_file
 from archspan.ops import forms
+from archspan.plugins.archspan_link import nccl_settings
 from archspan.rollout.request import Completion, Request, Sampling
 from archspan.rollout.sampler import Sampler, SamplerSettings, SamplingModel
 from archspan.rollout.sampler.parallel import tensor_parallel
-from archspan.rollout.servers.broadcast import Broadcaster
-from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.serving import Exchange, SamplingLoop, Served
+from archspan.weights.transport import Actor, Failures, Parcel, Receiver, Transport
 from archspan.workers import hardware
 from archspan.workers.engines import build_engine, init_process_groups
 from archspan.workers.executor import explaining_memory
@@ -78,7 +78,6 @@ class Worker:
             patience_s = min(PATIENCE_S, config.rollout.agent_timeout_s)
             self.sampling = SamplingLoop(self.sampler, self.count_flops[ACTOR].of_sampler, patience_s)
             self.warm_up_sampling = Sampling(top_p=min(config.rollout.top_p, config.rollout.val_top_p))
-        self.broadcaster: Broadcaster | None = None
 
     def _build_sampler(self, config: Config, actor: Role) -> Sampler:
         architecture, rollout = self.bridges[ACTOR].architecture, config.rollout
@@ -133,10 +132,13 @@ class Worker:
         torch.cuda.empty_cache()
         return torch.cuda.memory_allocated()
 
-    def yield_to_servers(self) -> None:
-        """Servers that share the GPU are about to wake."""
-        if self.shares_gpu:
-            self.release_device()
+    def yield_to_servers(self, keep_weights: bool) -> None:
+        """Servers that share the GPU are about to wake. The actor's weights may stay, to be sent."""
+        if not self.shares_gpu:
+            return
+        for role, engine in self.engines.items():
+            engine.offload(keep_weights and role == ACTOR)
+        torch.cuda.empty_cache()
 
     @explaining_memory("forward", "Lower engine.max_tokens_per_microbatch.")
     def forward(self, role: str, share: Ref[Share], request: Pass) -> PassResult:
@@ -171,12 +173,23 @@ class Worker:
         yield from weights
         self.sampler_version = self.actor_version
 
-    def broadcast_weights(self, endpoints: list[Endpoint], address: str, tp: int) -> dict[Endpoint, str]:
-        self.broadcaster = self.broadcaster or Broadcaster(address, tp)
-        return self.broadcaster.send(
-            self._switch_to(ACTOR).export_weights(),
-            endpoints if dist.get_rank() == 0 else [],
-            self.actor_version,
+    def nccl_settings(self) -> dict[str, str]:
+        return nccl_settings(current_device())
+
+    def save_config(self, folder: Path) -> None:
+        """With the tokenizer: all that a server needs to start."""
+        folder.mkdir(parents=True)
+        self.bridges[ACTOR].copy_tokenizer_files(folder, self.dtype)
+
+    def use_transport(self, transport: Transport) -> None:
+        self.transport = transport
+
+    @explaining_memory("a weight update", "Lower rollout.servers.memory_fraction, or set engine.offload.")
+    def send_weights(self, parcel: Parcel, receivers: list[Receiver]) -> Failures:
+        stage_ranks = self.layout.ranks // self.layout.pp
+        leaders = [rank - rank % stage_ranks for rank in range(self.layout.ranks)]
+        return self.transport.send(
+            Actor(self._switch_to(ACTOR), self.bridges[ACTOR], leaders), parcel, receivers
         )
 
     def connect_sampler(self, index: int, serial: int, exchange: Exchange) -> None:
@@ -216,13 +229,6 @@ class Worker:
         """The run's final model. Only float32 holds all of a merged adapter."""
         dtype = torch.float32 if self.bridges[ACTOR].architecture.lora else self.dtype
         self._switch_to(ACTOR).save_pretrained(folder, dtype)
-
-    def save_pretrained(self, folder: Path) -> None:
-        actor = self._switch_to(ACTOR)
-        if self.shares_gpu:
-            actor.start_offload()
-        actor.save_pretrained(folder, self.dtype)
-        self.yield_to_servers()  # they load this folder next
 
     def start_profile(self) -> None:
         self.profiler = torch.profiler.profile(activities=torch.profiler.supported_activities())

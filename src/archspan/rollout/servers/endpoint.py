@@ -7,13 +7,11 @@ import httpx
 from archspan.errors import RunError
 from archspan.rollout.servers.dialects import Call
 from archspan.types import JsonValue
+from archspan.weights.transport import ReplicaFailed
 
 CONNECT_TIMEOUT_S = 30
 HEALTH_TIMEOUT_S = 10
-
-
-class ReplicaFailed(RunError):
-    """It is dead, silent or broken. Another replica, or a restarted one, may do better."""
+TLS = httpx.create_ssl_context()  # which takes longer to build than a call does
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,22 @@ class Endpoint:
         return httpx.Timeout(self.timeout_s, connect=CONNECT_TIMEOUT_S)
 
     def post(self, call: Call) -> JsonValue:
-        url = self.url + call.path
+        return self._request("POST", call.path, call.body)
+
+    def get(self, path: str) -> JsonValue:
+        return self._request("GET", path, None)
+
+    def _request(self, method: str, path: str, body: JsonValue) -> JsonValue:
+        url = self.url + path
         try:
-            response = httpx.post(
-                url, json=call.body, headers=self.headers, timeout=self.timeout, trust_env=False
+            response = httpx.request(
+                method,
+                url,
+                json=body,
+                headers=self.headers,
+                timeout=self.timeout,
+                trust_env=False,
+                verify=TLS,
             )
         except httpx.HTTPError as error:
             raise ReplicaFailed(f"{url} gave no answer: {error!r}") from None
@@ -44,7 +54,11 @@ class Endpoint:
     def is_healthy(self) -> bool:
         try:
             response = httpx.get(
-                f"{self.url}/health", headers=self.headers, timeout=HEALTH_TIMEOUT_S, trust_env=False
+                f"{self.url}/health",
+                headers=self.headers,
+                timeout=HEALTH_TIMEOUT_S,
+                trust_env=False,
+                verify=TLS,
             )
         except httpx.HTTPError:
             return False

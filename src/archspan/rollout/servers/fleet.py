@@ -1,30 +1,34 @@
-"""Starts and supervises the replicas, keeps their weights current, and tells the clients where to send."""
+"""Keeps the replicas' weights current, and tells the clients where to send."""
 
-import itertools
 import os
 import secrets
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Protocol
 
+from archspan.bridge.architecture import Architecture
 from archspan.config.schema import Config
-from archspan.errors import RunError
 from archspan.files import PARTIAL
 from archspan.rollout.backend import pause_since
 from archspan.rollout.request import Completion, Request
-from archspan.rollout.servers import codec
-from archspan.rollout.servers.dialects import DIALECTS, KEY_VARIABLE, Call, Launch
-from archspan.rollout.servers.endpoint import Endpoint, ReplicaFailed, missed_update
-from archspan.rollout.servers.generation import GENERATIONS
-from archspan.rollout.servers.host import ServerHost
+from archspan.rollout.servers import client
+from archspan.rollout.servers.choice import choose_transport, why_merged
+from archspan.rollout.servers.commands import KEY_VARIABLE, Launch
+from archspan.rollout.servers.dialects import DIALECTS, Call
+from archspan.rollout.servers.endpoint import missed_update
+from archspan.rollout.servers.replica import Replica, Site
 from archspan.rollout.servers.routing import Clients, Routing
+from archspan.rollout.servers.supervision import Replicas
+from archspan.rollout.servers.watch import Watch
+from archspan.weights.transport import Failures, Parcel, Receiver, ReplicaFailed, Transport
 
 CHECK_S = 1.0
+MERGED = "The servers get the whole model with the adapter merged in"
 
 
 class Hardware(Protocol):
@@ -42,30 +46,25 @@ class Ranks(Protocol):
     def hardware(self) -> Sequence[Hardware]: ...
 
     @property
+    def architectures(self) -> Mapping[str, Architecture]: ...
+
+    @property
     def actor_version(self) -> int: ...
 
-    def save_pretrained(self, folder: Path) -> None: ...
+    @property
+    def address(self) -> str: ...
 
-    def broadcast_weights(self, endpoints: Sequence[Endpoint]) -> dict[Endpoint, str]: ...
+    def server_sites(self) -> Sequence[Site]: ...
 
-    def server_hosts(self) -> Sequence[ServerHost]: ...
+    def nccl_settings(self) -> dict[str, str]: ...
 
+    def save_config(self, folder: Path) -> None: ...
 
-@dataclass
-class Replica:
-    """One server process. A restart makes a new one under the same number."""
+    def use_transport(self, transport: Transport) -> None: ...
 
-    number: int
-    host: ServerHost | None  # None for a server that somebody else runs
-    endpoint: Endpoint
-    state: Literal["starting", "live", "dead"] = "starting"
-    version: int = 0  # of the weights that it has acknowledged, or starts from
-    failure: str = ""
-    started_at: float = field(default_factory=time.monotonic)
+    def send_weights(self, parcel: Parcel, receivers: Sequence[Receiver]) -> Failures: ...
 
-    def mark_dead(self, reason: str) -> None:
-        if self.state != "dead":
-            self.state, self.failure = "dead", reason
+    def yield_to_servers(self, keep_weights: bool = False) -> None: ...
 
 
 class Fleet:
@@ -79,63 +78,76 @@ class Fleet:
         version: int,
         note: Callable[[str], None],
     ) -> None:
-        self.settings = config.rollout.servers
+        self.ranks, self.clients, self.banned_ids, self.version, self.note = (
+            ranks,
+            clients,
+            banned,
+            version,
+            note,
+        )
+        settings, hardware = config.rollout.servers, ranks.hardware[0]
         self.dialect = DIALECTS[config.rollout.backend]
-        self.ranks = ranks
-        self.clients = clients
-        self.banned_ids = banned
-        self.note = note
-        self.run_folder = Path(config.trainer.output_dir)
-        self.weights_root = self.run_folder / f".weights.{uuid.uuid4().hex[:8]}{PARTIAL}"
-
-        on_cpu = ranks.hardware[0].device == "cpu"
+        self.watch = Watch(clients, settings.request_timeout_s)
+        self.id = uuid.uuid4().hex[:8]
+        self.scratch = Path(config.trainer.output_dir) / f".weights.{self.id}{PARTIAL}"
+        on_cpu = hardware.device == "cpu"
         self.sleeps = config.rollout.shares_gpus and not on_cpu
-        # NCCL takes a GPU only once, and vLLM's collective needs vLLM's own code in the trainer.
-        self.broadcasts = config.rollout.backend == "sglang" and not self.sleeps
-        if self.settings.urls and not config.cluster.address:  # a local run's ranks listen on loopback only
-            self.broadcasts = False
-
-        self.hosts: Sequence[ServerHost | None]
-        if self.settings.urls:
-            self.hosts = [None] * len(self.settings.urls)
-            key = os.environ.get(KEY_VARIABLE, "")
-        else:
-            self.hosts = ranks.server_hosts()
-            key = secrets.token_hex(24)
-        self.launch = Launch(
-            config=config,
-            model=self.weights_root / "0",
-            dtype=ranks.hardware[0].dtype,
-            on_cpu=on_cpu,
-            sleeps=self.sleeps,
-            max_tokens=max_tokens,
-            key=key,
+        self.lora_rank = self._adapter_rank(ranks.architectures["actor"], hardware)
+        key = os.environ.get(KEY_VARIABLE, "") if settings.urls else secrets.token_hex(24)
+        model = self.scratch / "model"
+        launch = Launch(config, model, hardware.dtype, on_cpu, self.sleeps, self.lora_rank, max_tokens, key)
+        nccl = ranks.nccl_settings()
+        sites = [Site()] * len(settings.urls) or ranks.server_sites()
+        self.replicas = Replicas(
+            launch, sites, {name: nccl[name] for name in nccl if name != "version"}, note
         )
 
-        self.restarts_left = config.trainer.max_restarts
-        self.serials = itertools.count()
-        self.syncs = 0  # how often `load_weights` was called
+        self.syncs = 0
+        self.updates_sent = ranks.actor_version  # the actor's, when the replicas last got its weights
         self.supervised_at = 0.0
-        self.asleep = False
         self.is_open = False
         self.routing: Routing | None = None  # the last that the clients were given
         try:
-            self.replicas = [self._start(number) for number in range(len(self.hosts))]
+            ranks.save_config(model)
+            ranks.yield_to_servers()
+            self.replicas.start()
             self._wait_for_starts()
-            self._open_routing()
+            self._choose_transport(launch, nccl)
+            self.load_weights(version)
         except BaseException:
             self.close()
             raise
 
+    def _adapter_rank(self, architecture: Architecture, hardware: Hardware) -> int | None:
+        if architecture.lora is None:
+            return None
+        if reason := why_merged(architecture, hardware.dtype, hardware.device == "cpu"):
+            self.note(f"{MERGED}, since {reason}.")
+            return None
+        return architecture.lora.rank
+
+    def _choose_transport(self, launch: Launch, nccl: dict[str, str]) -> None:
+        ready = self.replicas.that_are("ready")
+        if self.lora_rank and any(replica.facts.lora_rank < self.lora_rank for replica in ready):
+            self.note(f"{MERGED}, since they take no LoRA of rank {self.lora_rank}.")
+            self.lora_rank = None
+        receivers = [replica.receiver(self.dialect.name) for replica in ready]
+        transport, reason = choose_transport(launch, receivers, self.ranks.address, nccl, self.scratch)
+        self.ranks.use_transport(transport)
+        self.note(f"The servers get {'the adapter alone' if self.lora_rank else 'their weights'} {reason}.")
+
     def work(self, is_done: Callable[[], bool]) -> Iterator[bool]:
         started = time.monotonic()
         while True:
+            if self.updates_sent != self.ranks.actor_version:
+                raise missed_update(
+                    self.replicas.all[0].endpoint, self.updates_sent, self.ranks.actor_version
+                )
             if time.monotonic() > self.supervised_at + CHECK_S:
                 self._supervise()
+                if self.replicas.that_are("ready"):
+                    self.load_weights(self.version)
                 self.supervised_at = time.monotonic()
-            for replica in self._live():
-                if replica.version != self.ranks.actor_version:
-                    raise missed_update(replica.endpoint, replica.version, self.ranks.actor_version)
             yield self.clients.waiting > 0
             if is_done():
                 return
@@ -143,192 +155,128 @@ class Fleet:
 
     def probe(self, requests: Sequence[Request]) -> list[Completion]:
         """Every live replica answers every request, ahead of those that wait in the clients."""
-        self._take_failures()
-        with ThreadPoolExecutor(len(self.replicas) * len(requests)) as threads:
-            pairs = itertools.product(self._live(), requests)
-            futures = [threads.submit(self._probe, replica, request) for replica, request in pairs]
+
+        def ask(replica: Replica) -> list[Completion]:
+            routing = replace(self._routing([replica]), client_count=1)
+            try:
+                return client.probe(self.dialect.name, self.banned_ids, routing, requests)
+            except ReplicaFailed as error:
+                replica.mark_dead(str(error))
+                return []
+
+        self.replicas.mark_dead(self.watch.failures())
+        with ThreadPoolExecutor(len(self.replicas.all)) as threads:
+            answers = list(threads.map(ask, self.replicas.that_are("live")))
         self._publish_routing()
-        completions = [future.result() for future in futures]
-        return [completion for completion in completions if completion is not None]
+        return [completion for completions in answers for completion in completions]
 
     def make_room(self) -> None:
-        if self.sleeps:
-            self._wait_for_starts()  # a replica that is starting holds memory already
-            self._close_routing()
-            self._post(self._live(), [self.dialect.sleep])
-            self.asleep = True
+        if not self.sleeps:
+            return
+        self._close_routing()
+        self._wait_for_starts()  # a replica that is starting holds memory already
+        awake = [replica for replica in self.replicas.that_are("ready", "live") if not replica.is_asleep]
+        self._post(awake, self.dialect.pause, self.dialect.sleep(keep_weights=self.lora_rank is not None))
+        for replica in awake:
+            replica.is_asleep = True
+        for replica in self.replicas.that_are("dead"):  # it may be hung, with its memory
+            for host in replica.site.hosts:
+                host.stop()
 
     def resume(self) -> None:
-        if self.asleep:
-            self._post(self._live(), [self.dialect.wake])
-            self.asleep = False
-        self._open_routing()
-
-    def take_idle_share(self) -> float | None:
-        return None
+        if self.sleeps:  # sleep discards their weights
+            self.load_weights(self.version)
 
     def load_weights(self, version: int) -> None:
+        """A replica is out of the routing from before its weights change until it has all of the new ones."""
         self._close_routing()
-        self.syncs += 1
-        self._sync_weights(self._live())
-        self.asleep = False
-        self._open_routing()
-
-    def close(self) -> None:
-        for host in self.hosts:
-            if host is not None:
-                host.stop()
-        shutil.rmtree(self.weights_root, ignore_errors=True)
-
-    # Routing
-
-    def _live(self) -> list[Replica]:
-        return [replica for replica in self.replicas if replica.state == "live"]
-
-    def _open_routing(self) -> None:
+        self.version, self.syncs = version, self.syncs + 1
+        if self.sleeps:
+            self._wake_weights()
+        replicas = self.replicas.that_are("ready", "live")
+        self._post(replicas, self.dialect.pause)
+        if self.lora_rank:
+            self._send("base", [replica for replica in replicas if not replica.has_base])
+            self.replicas.post(replicas, self._unloading)
+            self._send("adapter", replicas)
+        else:
+            self._send("merged", replicas)
+        if self.sleeps:
+            self.ranks.yield_to_servers()
+            self._post(replicas, self.dialect.wake_cache)
+        self._post(replicas, self.dialect.label(version), *self.dialect.drop_caches, self.dialect.resume)
+        for replica in self.replicas.that_are("ready", "live"):
+            replica.state, replica.is_asleep, replica.has_base = "live", False, True
+            replica.adapter = self._parcel_name if self.lora_rank else None
+        self.updates_sent = self.ranks.actor_version
         self.is_open = True
         self._publish_routing()
+        self.watch.restart_clocks()
+
+    def take_idle_share(self) -> float | None:
+        share = self.watch.take_idle_share([replica.endpoint for replica in self.replicas.all])
+        return None if self.sleeps else share
+
+    def close(self) -> None:
+        self.replicas.stop()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _wake_weights(self) -> None:
+        """Without their cache, so that they fit beside the actor's weights."""
+        if not all(replica.is_asleep for replica in self.replicas.that_are("starting", "ready", "live")):
+            self.make_room()
+        self.ranks.yield_to_servers(keep_weights=True)
+        self._post(self.replicas.that_are("ready", "live"), self.dialect.wake_weights)
+
+    @property
+    def _parcel_name(self) -> str:
+        """New at each update, so that a replica that missed an adapter refuses the requests that name it."""
+        return f"archspan_{self.id}_{self.syncs}"
+
+    def _unloading(self, replica: Replica) -> list[Call]:
+        return [self.dialect.unload_adapter(replica.adapter)] if replica.adapter else []
+
+    def _send(self, contents: Literal["merged", "base", "adapter"], replicas: list[Replica]) -> None:
+        receivers: dict[Receiver, Replica] = {
+            replica.receiver(self.dialect.name): replica for replica in replicas if replica.state != "dead"
+        }
+        if receivers:
+            parcel = Parcel(contents, self._parcel_name, self.dialect.wants_tied_head)
+            for receiver, reason in self.ranks.send_weights(parcel, list(receivers)).items():
+                receivers[receiver].mark_dead(reason)
+
+    def _post(self, replicas: list[Replica], *calls: Call) -> None:
+        self.replicas.post(replicas, lambda _: calls)
+
+    def _wait_for_starts(self) -> None:
+        while self.replicas.that_are("starting"):
+            time.sleep(CHECK_S / 4)
+            self._supervise()
+
+    def _supervise(self) -> None:
+        self.replicas.mark_dead(self.watch.failures())
+        self.replicas.check()
+        self._publish_routing()
+        self.replicas.restart_dead()
 
     def _close_routing(self) -> None:
-        self._take_failures()
+        self.replicas.mark_dead(self.watch.failures())
         self.is_open = False
         self._publish_routing()
 
-    def _publish_routing(self) -> None:
-        routing = Routing(
-            versions=tuple((replica.endpoint, replica.version) for replica in self._live()),
+    def _routing(self, live: list[Replica]) -> Routing:
+        return Routing(
+            versions=tuple((replica.endpoint, self.version) for replica in live),
             is_open=self.is_open,
-            newest_version=self.ranks.actor_version,
+            # A request that slips in as the routing closes is answered after the update.
+            newest_version=self.version if self.is_open else self.version + 1,
             client_count=self.clients.count,
+            adapter=self._parcel_name if self.lora_rank else None,
+            max_tokens=min((replica.facts.max_tokens for replica in live), default=None),
         )
+
+    def _publish_routing(self) -> None:
+        routing = self._routing(self.replicas.that_are("live"))
         if routing != self.routing:
             self.clients.route(routing)
             self.routing = routing
-
-    def _take_failures(self) -> None:
-        self._mark_dead(dict(self.clients.take_failures()))
-
-    def _mark_dead(self, failures: dict[Endpoint, str]) -> None:
-        """A late failure of an earlier process matches no replica, since its endpoint has another serial."""
-        for replica in self.replicas:
-            if replica.endpoint in failures:
-                replica.mark_dead(failures[replica.endpoint])
-
-    # Supervision
-
-    def _start(self, number: int) -> Replica:
-        host = self.hosts[number]
-        if host is None:
-            url = self.settings.urls[number].rstrip("/")
-        else:
-            self._weights_folder(0)
-            arguments, variables = self.dialect.command(self.launch)
-            log = self.run_folder / "logs" / f"{self.dialect.name}_{number}.log"
-            url = host.start(self.settings.python, arguments + self.settings.args, variables, log)
-        endpoint = Endpoint(url, self.launch.key, self.settings.request_timeout_s, next(self.serials))
-        return Replica(number, host, endpoint)
-
-    def _wait_for_starts(self) -> None:
-        while any(replica.state == "starting" for replica in self.replicas):
-            self._supervise()
-            time.sleep(CHECK_S / 4)
-
-    def _supervise(self) -> None:
-        self._take_failures()
-        for replica in self.replicas:
-            self._check_process(replica)
-            if replica.state == "dead":
-                self._restart(replica)
-            elif replica.state == "starting":
-                self._admit_if_ready(replica)
-        self._publish_routing()
-
-    def _describe(self, replica: Replica) -> str:
-        return f"The {self.dialect.name} server at {replica.endpoint.url}"
-
-    def _check_process(self, replica: Replica) -> None:
-        if replica.host is None:
-            return
-        log = replica.host.last_words()
-        if log is None:
-            return
-        if replica.state == "starting":
-            raise RunError(
-                f"{self._describe(replica)} did not start. Is it installed for rollout.servers.python?\n"
-                + log.replace(self.launch.key, "<key>")
-            )
-        replica.mark_dead("Its process ended.")
-
-    def _restart(self, replica: Replica) -> None:
-        server = self._describe(replica)
-        if self.restarts_left == 0:
-            raise RunError(f"{server} failed, and trainer.max_restarts is used up. {replica.failure}")
-        self.restarts_left -= 1
-        self.note(f"{server} failed, and its requests go elsewhere until it is back. {replica.failure}")
-        self._publish_routing()  # no client may reach its successor, which has old weights, at the same URL
-        self.replicas[replica.number] = self._start(replica.number)
-
-    def _admit_if_ready(self, replica: Replica) -> None:
-        is_attached = replica.host is None
-        if replica.endpoint.is_healthy():
-            if self.syncs > 0 or is_attached:
-                self._sync_weights([replica])
-            if replica.state != "dead":
-                replica.state = "live"
-        elif time.monotonic() > replica.started_at + self.settings.start_timeout_s:
-            if not is_attached or not self._live():
-                raise RunError(
-                    f"{self._describe(replica)} was not ready within rollout.servers.start_timeout_s."
-                )
-
-    # Calls to the replicas
-
-    def _post(self, replicas: list[Replica], calls: Sequence[Call]) -> None:
-        """A replica that gives no answer is restarted later. One that refuses stops the run."""
-
-        def post_all(replica: Replica) -> None:
-            if replica.state == "dead":
-                return
-            try:
-                for call in calls:
-                    replica.endpoint.post(call)
-            except ReplicaFailed as error:
-                replica.mark_dead(str(error))
-
-        with ThreadPoolExecutor(max(1, len(replicas))) as threads:
-            list(threads.map(post_all, replicas))
-
-    def _probe(self, replica: Replica, request: Request) -> Completion | None:
-        """None if it gives no token."""
-        try:
-            reply = replica.endpoint.post(
-                codec.encode(GENERATIONS[self.dialect.name], request, [], self.banned_ids)
-            )
-        except ReplicaFailed as error:
-            replica.mark_dead(str(error))
-            return None
-        answer = codec.decode(GENERATIONS[self.dialect.name], request, [], replica.endpoint, reply)
-        return Completion(answer.ids, answer.logprobs, "length") if answer.ids else None
-
-    def _sync_weights(self, replicas: list[Replica]) -> None:
-        dialect, version = self.dialect, self.ranks.actor_version
-        pause = [dialect.wake, dialect.pause] if self.asleep else [dialect.pause]
-        if self.broadcasts:
-            self._post(replicas, pause)
-            listening = [replica.endpoint for replica in replicas if replica.state != "dead"]
-            self._mark_dead(self.ranks.broadcast_weights(listening))
-        else:
-            folder = self._weights_folder(self.syncs)
-            self._post(replicas, [*pause, dialect.load(folder, version)])
-        for replica in replicas:
-            replica.version = version
-        self._post(replicas, [*dialect.drop_caches, dialect.resume])
-
-    def _weights_folder(self, sync: int) -> Path:
-        """Written when it is first needed. Only the first, which replicas start from, and the newest are kept."""
-        folder = self.weights_root / str(sync)
-        if not folder.exists():
-            for old in self.weights_root.glob("[1-9]*"):
-                shutil.rmtree(old)
-            self.ranks.save_pretrained(folder)
-        return folder

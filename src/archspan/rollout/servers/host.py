@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 from typing import Protocol
 
+from archspan import plugins
 from archspan.children import Child
 from archspan.errors import UserError
-from archspan.rollout.servers.dialects import HOST, PORT, SCRATCH
+from archspan.rollout.servers.commands import HOST, PORT, SCRATCH, address_with_port
 from archspan.scratch import ScratchFolder
-from archspan.stores import interface_settings
+from archspan.stores import interface_settings, listen
 
 LOG_TAIL = 3000
 
@@ -23,6 +24,8 @@ class ServerHost(Protocol):
     def start(
         self, python: str | None, arguments: list[str], variables: dict[str, str], log: Path
     ) -> str: ...
+
+    def free_port(self) -> tuple[str, int]: ...
 
     def last_words(self) -> str | None: ...
 
@@ -45,8 +48,7 @@ class Host:
         python = python or sys.executable
         if not shutil.which(python):
             raise UserError(f"rollout.servers.python: {python} is not a program on {socket.gethostname()}.")
-        with socket.create_server((self.address, 0)) as probe:
-            port = probe.getsockname()[1]
+        _, port = self.free_port()
         self.scratch, self.log = ScratchFolder("archspan"), log
 
         def filled(text: str) -> str:
@@ -58,7 +60,8 @@ class Host:
 
         environment = interface_settings(self.address) | dict(os.environ)
         environment |= {name: filled(value) for name, value in variables.items()}
-        environment |= {"PYTHONPATH": str(Path(__file__).parent / "plugins"), "DO_NOT_TRACK": "1"}
+        paths = [*plugins.__path__, environment.get("PYTHONPATH")]
+        environment |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "DO_NOT_TRACK": "1"}
         environment["PATH"] = f"{Path(python).parent}{os.pathsep}{environment.get('PATH', '')}"
         if self.gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
@@ -66,7 +69,12 @@ class Host:
         with open(log, "ab", opener=_open_privately) as file:  # the log shows the key
             command = [python, "-P", *map(filled, arguments)]
             self.child = Child(command, env=environment, stdout=file, stderr=subprocess.STDOUT)
-        return f"http://{self.address}:{port}"
+        return f"http://{address_with_port(self.address, port)}"
+
+    def free_port(self) -> tuple[str, int]:
+        """With this node's address."""
+        with listen(self.address) as probe:
+            return self.address, probe.getsockname()[1]
 
     def last_words(self) -> str | None:
         """The end of its log, if it has exited."""
