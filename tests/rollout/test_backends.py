@@ -2,6 +2,8 @@
 
 import contextlib
 import ipaddress
+import re
+import shutil
 from pathlib import Path
 
 import httpx
@@ -15,12 +17,16 @@ from PIL import Image
 from support import SMOLLM, Run, outputs_of, wait_for
 
 import archspan
+from archspan import plugins
 from archspan.algorithms.objectives import likelihood_objective
 from archspan.batch.episode import Episode
 from archspan.batch.handles import Fetcher
 from archspan.config.load import load_config
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
+from archspan.rollout.request import Request, Sampling
+from archspan.rollout.servers.commands import COMMANDS, Launch, Node
+from archspan.rollout.servers.host import Host
 from archspan.trainer.collector import TRAINING, Collector
 from archspan.trainer.job import RlJob
 from archspan.trainer.timer import Timer
@@ -29,6 +35,7 @@ from archspan.workers.passes import Pass
 from rollout.test_agents import assert_multi_turn_step
 
 SERVERS = [pytest.param(name, marks=pytest.mark.engines) for name in ("vllm", "sglang")]
+COLOURS = ("black", "white")
 SHAPE = {
     "hidden_size": 256,
     "intermediate_size": 256,
@@ -107,7 +114,7 @@ def session(request, tmp_path_factory):
 
 
 def test_log_probs_equal_the_trainers_at_a_temperature(session):
-    assert torch.cat(session.gaps(session.submit())).max() < 2e-3
+    assert torch.cat(session.gaps(session.submit())).max() < 1e-4
 
 
 def test_the_models_generation_config_does_not_set_the_sampling(session):
@@ -126,7 +133,7 @@ def test_nothing_of_the_old_weights_outlives_an_update(session):
     session.gaps(session.submit())
     session.train()
     session.fleet.load_weights(session.workers.actor_version)
-    assert torch.cat(session.gaps(session.submit())).max() < 2e-3
+    assert torch.cat(session.gaps(session.submit())).max() < 1e-4
 
 
 def test_an_update_during_sampling_loses_no_response(session):
@@ -139,11 +146,11 @@ def test_an_update_during_sampling_loses_no_response(session):
 
 @pytest.mark.parametrize("session", SERVERS, indirect=True)
 def test_a_killed_replica_is_survived_and_comes_back_with_current_weights(session):
-    replicas = session.fleet.replicas
+    replicas = session.fleet.replicas.all
     pending = session.submit(4, 4)
-    wait_for(lambda: session.worker.client.connections[replicas[0].endpoint].outstanding)
-    psutil.Process(replicas[0].host.child.pid).kill()
-    assert torch.cat(session.gaps(pending)).max() < 2e-3
+    wait_for(lambda: session.worker.generator.waiting)
+    psutil.Process(replicas[0].site.hosts[0].child.pid).kill()
+    assert torch.cat(session.gaps(pending)).max() < 1e-4
     session.train()
     session.fleet.load_weights(session.workers.actor_version)
     wait_for(
@@ -152,15 +159,14 @@ def test_a_killed_replica_is_survived_and_comes_back_with_current_weights(sessio
         ),
         400,
     )
-    assert torch.cat(session.gaps(session.submit())).max() < 2e-3
-    assert {home.endpoint for home in session.worker.client.homes.values()} == {
-        replica.endpoint for replica in replicas
-    }
+    assert torch.cat(session.gaps(session.submit())).max() < 1e-4
+    assert session.fleet.routing.endpoints == [replica.endpoint for replica in replicas]
+    assert len(session.fleet.probe([Request(session.job.train.prompt(0), Sampling(0.7), 2)])) == 2
 
 
 @pytest.mark.parametrize("session", SERVERS, indirect=True)
 def test_servers_listen_on_loopback_and_want_the_key(session):
-    replicas = session.fleet.replicas
+    replicas = session.fleet.replicas.all
     assert len(replicas) == 2
     for replica in replicas:
         assert httpx.post(
@@ -179,20 +185,26 @@ def test_servers_listen_on_loopback_and_want_the_key(session):
 
 @pytest.mark.parametrize("backend", SERVERS)
 def test_grpo_on_smollm2(tmp_path, backend):
-    options = (
-        "trainer.steps=3",
-        "trainer.prompts_per_step=4",
-        "trainer.val_every=0",
+    """Its head is tied. With a stale one, the second step's gap is 0.014."""
+    options = ("trainer.steps=3", "trainer.prompts_per_step=2", "trainer.val_every=0", "model.dtype=float32")
+    archspan.train(
+        "quickstart",
+        f"model.path={SMOLLM}",
+        "optim.lr=1e-4",
         f"trainer.output_dir={tmp_path}",
+        *options,
+        *choose(backend),
     )
-    archspan.train("quickstart", f"model.path={SMOLLM}", *options, *choose(backend))
-    assert (
-        max(Run(tmp_path).column("rollout/logprob_gap")) < 0.1 < max(Run(tmp_path).column("actor/grad_norm"))
-    )
+    assert max(Run(tmp_path).column("rollout/logprob_gap")) < 1e-4
+    assert max(Run(tmp_path).column("actor/grad_norm")) > 0.1
 
 
-@pytest.mark.parametrize("backend", SERVERS)
-def test_images(job, tmp_path, backend):
+def write_model(kind, job):
+    folder = job.folder / "source"
+    if kind == "moe":
+        return tiny.write("qwen3-moe", folder, **SHAPE, moe_intermediate_size=64)
+    if kind != "vision":
+        return tiny.write("LlamaForCausalLM", folder, **SHAPE, tie_word_embeddings=kind == "tied")
     text = SHAPE | tiny.rope("default", mrope_section=[16, 8, 8])
     tower = tiny.GRID_TOWER | {
         "hidden_size": 128,
@@ -202,26 +214,78 @@ def test_images(job, tmp_path, backend):
         "window_size": 56,
         "fullatt_block_indexes": [1],
     }
-    source = tiny.write("qwen2.5-vl", tmp_path / "source", text_config=text, vision_config=tower)
-    for colour in ("black", "white"):
-        Image.new("RGB", (112, 84), colour).save(tmp_path / f"{colour}.png")
-    job.rows(
-        [{"prompt": "<image>", "images": [f"{colour}.png"], "answer": "x"} for colour in ("black", "white")]
+    for colour in COLOURS:
+        Image.new("RGB", (112, 84), colour).save(job.folder / f"{colour}.png")
+    job.rows([{"prompt": "<image>", "images": [f"{colour}.png"], "answer": "x"} for colour in COLOURS])
+    return tiny.write("qwen2.5-vl", folder, text_config=text, vision_config=tower)
+
+
+def assert_three_large_updates(job, kind, source, *overrides):
+    """At each step every token's log-prob is the trainer's, and after the first, far from the first model's."""
+    options = ["model.lora.rank=4", "optim.lr=0.02"] if kind == "lora" else ["optim.lr=0.002"]
+    # A response's first tokens must be drawn again under a ban, since so many ids stop it.
+    options += [
+        "rollout.min_new_tokens=3",
+        f"rollout.stop_tokens={list(range(100, 130))}",
+        "model.freeze_vision=false",
+    ]
+    run = job.train(f"model.path={source}", "trainer.steps=4", *options, *overrides)
+    first = oracle.load(source)
+    for step in range(1, 5):
+        gaps, moves = [], []
+        for episode in run.episodes(step):
+            images = {}
+            if kind == "vision":
+                picture = Image.open(job.folder / f"{COLOURS[episode['row']]}.png")
+                processor = transformers.AutoProcessor.from_pretrained(source).image_processor
+                images = processor([picture], return_tensors="pt")
+            sampled = torch.tensor(episode["rollout_logprobs"])
+            with torch.no_grad():
+                moves.append((sampled - oracle.logprobs(first, episode, **images)).abs())
+            if episode["logprobs"]:
+                gaps.append((sampled - torch.tensor(episode["logprobs"])).abs())
+        print(f"step {step}: gap {torch.cat(gaps).max():.1e}, moved {torch.cat(moves).mean():.1e}")
+        assert torch.cat(gaps).max() < 1e-4
+        assert torch.cat(moves).max() < 1e-4 if step == 1 else torch.cat(moves).mean() > 0.05
+
+
+@pytest.mark.parametrize("kind", ["tied", "untied", "moe", "lora", "vision"])
+@pytest.mark.parametrize("backend", SERVERS)
+def test_three_large_updates_with_no_file(job, monkeypatch, capfd, backend, kind):
+    remove, written = shutil.rmtree, []
+
+    def looking_first(folder, **options):
+        if ".weights." in str(folder):
+            written.extend(Path(folder).rglob("*.safetensors"))
+        remove(folder, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", looking_first)
+    assert_three_large_updates(
+        job, kind, write_model(kind, job), "rollout.servers.placement=separate", *choose(backend)
     )
-    run = job.train(f"model.path={source}", "trainer.steps=2", *choose(backend))
-    theirs, processor = oracle.load(source), transformers.AutoProcessor.from_pretrained(source)
-    for episode in run.episodes():
-        picture = Image.open(tmp_path / f"{('black', 'white')[episode['row']]}.png")
-        every = oracle.all_logprobs(
-            theirs, episode, **processor.image_processor([picture], return_tensors="pt")
+    contents = "the adapter alone" if kind == "lora" else "their weights"
+    output = "".join(capfd.readouterr())
+    print(output)
+    assert f"get {contents} by a collective" in " ".join(output.split()) and not written
+
+
+@pytest.mark.parametrize("backend", SERVERS)
+def test_a_server_as_it_comes_is_attached(job, monkeypatch, capfd, backend):
+    source, host = write_model("tied", job), Host("127.0.0.1", None)
+    config = load_config(Config, job.values, choose(backend))
+    launch = Launch(config, source, "float32", True, False, None, 512, "")
+    arguments, variables = COMMANDS[backend](launch, Node(0, "", 0))
+    arguments = [own for own in arguments if not re.search("=archspan_|dummy|incremental", own)]
+    arguments[1] = arguments[1].replace("archspan_sglang", "sglang.launch_server")
+    monkeypatch.setattr(plugins, "__path__", [])
+    url = host.start(config.rollout.servers.python, arguments, variables, job.folder / "server.log")
+    try:
+        assert_three_large_updates(
+            job, "tied", source, f"rollout.backend={backend}", f"rollout.servers.urls={url}"
         )
-        if backend == "sglang":  # it reports log-probs after the ban on placeholders
-            every = every.index_fill(1, torch.tensor([5, 6]), -torch.inf).log_softmax(1)
-        expected = every[range(len(every)), episode["response_ids"]]
-        assert episode["rollout_logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
-    for episode in run.episodes(2):  # the ban can only raise a log-prob, and stale weights would not
-        gaps = torch.tensor(episode["rollout_logprobs"]) - torch.tensor(episode["logprobs"])
-        assert -1e-3 < gaps.min() <= gaps.max() < (0.1 if backend == "sglang" else 1e-3)
+    finally:
+        host.stop()
+    assert "lacks Archspan's plug-in" in " ".join("".join(capfd.readouterr()).split())
 
 
 @pytest.mark.parametrize("backend", SERVERS)

@@ -159,6 +159,14 @@ class Client:
                 answer.is_finished = False
                 if answer.ids:
                     return
+            except ReplicaFailed:
+                raise
+            except RunError:
+                if (
+                    self.router.routing.adapter != routing.adapter
+                ):  # an update has unloaded the one that it named
+                    return
+                raise
             await asyncio.sleep(delay_s)
             delay_s = min(2 * delay_s, LONGEST_RETRY_S)
             if self.router.routing_if_usable(endpoint) is not routing:

@@ -137,16 +137,7 @@ def sglang_command(launch: Launch, node: Node) -> Command:
         arguments.append(f"--ep-size={servers.tp}")
     if launch.lora_rank:
         arguments += ["--enable-lora", f"--max-lora-rank={launch.lora_rank}", "--max-loras-per-batch=2"]
-        arguments += [
-            "--lora-target-modules",
-            "q_proj",
-            "k_proj",
-            "v_proj",
-            "o_proj",
-            "gate_proj",
-            "up_proj",
-            "down_proj",
-        ]
+        arguments += ["--lora-target-modules", *LORA_TARGETS]
         if launch.on_cpu:
             arguments.append("--lora-backend=torch_native")
     if launch.sleeps:

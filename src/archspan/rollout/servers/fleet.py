@@ -189,8 +189,9 @@ class Fleet:
 
     def load_weights(self, version: int) -> None:
         """A replica is out of the routing from before its weights change until it has all of the new ones."""
+        self.syncs += 1
         self._close_routing()
-        self.version, self.syncs = version, self.syncs + 1
+        self.version = version
         if self.sleeps:
             self._wake_weights()
         replicas = self.replicas.that_are("ready", "live")
