@@ -13,7 +13,7 @@ from archspan.bridge.buckets import runs_within
 from archspan.bridge.exchange import gather_objects, together
 from archspan.bridge.folder import INDEX, SINGLE, save_tensors
 from archspan.bridge.state_dict_adapter import Stored
-from archspan.files import new_folder
+from archspan.files import new_folder, wait_until_visible
 
 BUCKET_BYTES = 256 << 20
 
@@ -23,7 +23,8 @@ def shared_new_folder(folder: Path) -> Iterator[Path]:
     """`new_folder`, for all ranks together."""
     with ExitStack() as stack:
         draft = together(lambda: stack.enter_context(new_folder(folder)) if dist.get_rank() == 0 else folder)
-        yield gather_objects(draft)[0]
+        shared = gather_objects(draft)[0]
+        yield together(lambda: wait_until_visible(shared))
         together(lambda: None)  # every rank has finished writing
         together(stack.close)
 

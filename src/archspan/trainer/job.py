@@ -30,8 +30,6 @@ from archspan.workers.memory import MemoryPlanner
 from archspan.workers.roles import ACTOR, CRITIC, REFERENCE, REWARD_MODEL, roles_of
 from archspan.workers.rollout_setup import reward_model_inputs
 
-MAX_LOGIT_BIASES = 1024  # in one request to a server, which may refuse more
-
 
 class Job:
     def __init__(
@@ -85,7 +83,7 @@ class Job:
     def banned_ids(self) -> list[int]:
         """What a server must not draw: image placeholders, and ids that have no token."""
         vision = self.bridges[ACTOR].blueprint.vision
-        return [*(vision.reserved_ids if vision else ()), *self.roles[ACTOR].spare_ids][:MAX_LOGIT_BIASES]
+        return [*(vision.reserved_ids if vision else ()), *self.roles[ACTOR].spare_ids]
 
     def _check_role(self, name: str) -> None:
         bridge, role = self.bridges[name], self.roles[name]

@@ -148,6 +148,9 @@ class RemoteHost:
     def start(self, python: str | None, arguments: list[str], variables: dict[str, str], log: Path) -> str:
         return self._get(self.actor.start.remote(python, arguments, variables, log))
 
+    def wait_for(self, path: Path) -> None:
+        self._get(self.actor.wait_for.remote(path))
+
     def free_port(self) -> tuple[str, int]:
         return self._get(self.actor.free_port.remote())
 

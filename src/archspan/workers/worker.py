@@ -15,7 +15,7 @@ from archspan.config.schema import AlgorithmConfig, Config, RunConfig
 from archspan.device import current_device, dtype_name
 from archspan.engine.protocol import Engine, Loss
 from archspan.errors import RunError
-from archspan.files import import_file
+from archspan.files import import_file, make_shared_folder, wait_until_visible
 from archspan.ops import forms
 from archspan.plugins.archspan_link import nccl_settings
 from archspan.rollout.request import Completion, Request, Sampling
@@ -222,7 +222,7 @@ class Worker:
 
     def load(self, folder: Path) -> None:
         for role in self.trained:
-            self._switch_to(role).load(folder / role)
+            self._switch_to(role).load(wait_until_visible(folder / role))
         self.sampler_version = None
 
     def export(self, folder: Path) -> None:
@@ -236,6 +236,6 @@ class Worker:
 
     def stop_profile(self, stem: Path) -> None:
         self.profiler.stop()
-        stem.parent.mkdir(exist_ok=True)
+        make_shared_folder(stem.parent)
         self.profiler.export_chrome_trace(f"{stem}_rank_{dist.get_rank()}.json.gz")
         del self.profiler

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from archspan.config.rollout import RolloutConfig
 from archspan.config.schema import Config
 
 # The host fills these in, since they differ from node to node.
@@ -44,13 +45,16 @@ class Command(NamedTuple):
     variables: dict[str, str]
 
 
+def vllm_logprobs_mode(rollout: RolloutConfig) -> str:
+    """Only the processed ones include the temperature, but they also include top-k and top-p."""
+    return "raw_logprobs" if rollout.temperature == 1 else "processed_logprobs"
+
+
 def vllm_command(launch: Launch, node: Node) -> Command:
     config, servers = launch.config, launch.config.rollout.servers
     program = ["vllm.entrypoints.cli.main", "serve"]
     if launch.on_cpu:  # that build's `vllm serve` cannot find its own version
         program = ["vllm.entrypoints.openai.api_server", "--model"]
-    # Only the processed log-probs include the temperature, but they also include top-k and top-p.
-    mode = "raw_logprobs" if config.rollout.temperature == 1 else "processed_logprobs"
     arguments = [
         "-m",
         *program,
@@ -61,7 +65,7 @@ def vllm_command(launch: Launch, node: Node) -> Command:
         f"--port={PORT}",
         "--middleware=archspan_guard.RequireKey",
         "--enable-scale-out",
-        f"--logprobs-mode={mode}",
+        f"--logprobs-mode={vllm_logprobs_mode(config.rollout)}",
         "--generation-config=vllm",
         f"--tensor-parallel-size={servers.tp}",
         f"--max-model-len={launch.max_tokens}",

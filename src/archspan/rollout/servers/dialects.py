@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from archspan.config.rollout import RolloutConfig
 from archspan.errors import RunError, UserError
+from archspan.rollout.servers.commands import vllm_logprobs_mode
 from archspan.types import JsonObject, JsonValue
 
 SGLANG_MARGIN = 6  # tokens by which its limit on a prompt is under its context
@@ -25,7 +26,7 @@ class Facts(NamedTuple):
 
     processes: int  # that hold a part of the model
     max_tokens: int  # of a prompt and its response
-    lora_rank: int  # the largest that it takes; 0 without LoRA
+    lora_rank: int | None  # the largest that it takes, or 0; None if it does not say
 
 
 class Dialect(Protocol):
@@ -41,8 +42,10 @@ class Dialect(Protocol):
     def sleep(self, keep_weights: bool) -> Call:
         """Unless they are kept, on the host, the weights must be sent again."""
 
-    def facts(self, get: Get, rollout: RolloutConfig) -> Facts:
-        """Raises UserError for a setting that would give wrong log-probs."""
+    def facts(self, get: Get) -> Facts: ...
+
+    def check_logprobs(self, post: Post, rollout: RolloutConfig) -> None:
+        """Raises UserError if a server was started so that it reports other log-probs than the trainer's."""
 
     def order(self, post: Post, order: JsonObject) -> None:
         """To our plug-in."""
@@ -69,21 +72,35 @@ class Vllm:
     def sleep(self, keep_weights: bool) -> Call:
         return Call(f"/sleep?level={1 if keep_weights else 2}", {})
 
-    def facts(self, get: Get, rollout: RolloutConfig) -> Facts:
-        config = get("/server_info?config_format=json")["vllm_config"]
-        mode = config["model_config"]["logprobs_mode"]
-        is_cut = rollout.top_k or rollout.top_p < 1
-        needed = "raw_logprobs" if rollout.temperature == 1 else "processed_logprobs"
-        if mode != needed and (is_cut or mode != "processed_logprobs"):
-            raise UserError(
-                f"A vLLM server has --logprobs-mode {mode}, so its log-probs are not those that the trainer "
-                f"scores. With this rollout.temperature, top_k and top_p it needs {needed}."
-            )
+    def facts(self, get: Get) -> Facts:
+        """Not from /server_info, which fails in an environment without pip."""
         return Facts(
             processes=get("/get_world_size")["world_size"],
-            max_tokens=config["model_config"]["max_model_len"],
-            lora_rank=(config["lora_config"] or {}).get("max_lora_rank", 0),
+            max_tokens=get("/v1/models")["data"][0]["max_model_len"],
+            lora_rank=None,
         )
+
+    def check_logprobs(self, post: Post, rollout: RolloutConfig) -> None:
+        """Under top-k 1, a processed log-prob is 0."""
+        sampling = {
+            "max_tokens": 1,
+            "temperature": 1.0,
+            "top_k": 1,
+            "top_p": 1.0,
+            "logprobs": 0,
+            "stop_token_ids": [],
+        }
+        reply = post(Call("/inference/v1/generate", {"token_ids": [7, 3, 11], "sampling_params": sampling}))
+        logprob = reply["choices"][0]["logprobs"]["content"][0]["logprob"]
+        if logprob < 0:
+            is_right = rollout.temperature == 1
+        else:
+            is_right = logprob == 0 and not rollout.top_k and rollout.top_p == 1
+        if not is_right:
+            raise UserError(
+                "A vLLM server's log-probs are not those that the trainer scores. With this rollout.temperature, "
+                f"top_k and top_p it needs --logprobs-mode {vllm_logprobs_mode(rollout)}."
+            )
 
     def order(self, post: Post, order: JsonObject) -> None:
         reply = post(Call("/collective_rpc", {"method": "archspan_order", "args": [order]}))
@@ -117,7 +134,7 @@ class Sglang:
         """Whether it keeps them was set at its start."""
         return Call("/release_memory_occupation", {})
 
-    def facts(self, get: Get, rollout: RolloutConfig) -> Facts:
+    def facts(self, get: Get) -> Facts:
         info = get("/server_info")
         return Facts(
             processes=info["tp_size"],
@@ -125,13 +142,21 @@ class Sglang:
             lora_rank=(info["enable_lora"] and info["max_lora_rank"]) or 0,
         )
 
+    def check_logprobs(self, post: Post, rollout: RolloutConfig) -> None:
+        """It has no such option."""
+
     def order(self, post: Post, order: JsonObject) -> None:
         body = {"handler": "archspan", "payload": order, "selector": "target", "flush_cache": False}
-        post(Call("/begin_weight_update", {"selector": "target"}))
+        begin, end = Call("/begin_weight_update", {"selector": "target"}), Call("/end_weight_update", {})
+        try:
+            post(begin)
+        except RunError:  # a trainer that was killed has left its update open
+            post(end)
+            post(begin)
         try:
             post(Call("/plugin_weight_update", body))
-        finally:  # or it would refuse the next
-            post(Call("/end_weight_update", {}))
+        finally:
+            post(end)
 
     def label(self, version: int) -> Call:
         return Call("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})

@@ -114,6 +114,9 @@ class Fleet:
             self._wait_for_starts()
             self._choose_transport(launch, nccl)
             self.load_weights(version)
+            if settings.urls:
+                for replica in self.replicas.that_are("live"):
+                    self.dialect.check_logprobs(replica.endpoint.post, config.rollout)
         except BaseException:
             self.close()
             raise
@@ -128,8 +131,13 @@ class Fleet:
 
     def _choose_transport(self, launch: Launch, nccl: dict[str, str]) -> None:
         ready = self.replicas.that_are("ready")
-        if self.lora_rank and any(replica.facts.lora_rank < self.lora_rank for replica in ready):
-            self.note(f"{MERGED}, since they take no LoRA of rank {self.lora_rank}.")
+        is_attached = bool(launch.config.rollout.servers.urls)
+        if (
+            is_attached
+            and self.lora_rank
+            and any((own.facts.lora_rank or 0) < self.lora_rank for own in ready)
+        ):
+            self.note(f"{MERGED}, since they do not say that they take LoRA of rank {self.lora_rank}.")
             self.lora_rank = None
         receivers = [replica.receiver(self.dialect.name) for replica in ready]
         transport, reason = choose_transport(launch, receivers, self.ranks.address, nccl, self.scratch)

@@ -11,6 +11,7 @@ from typing import Protocol
 from archspan import plugins
 from archspan.children import Child
 from archspan.errors import UserError
+from archspan.files import make_shared_folder, wait_until_visible
 from archspan.rollout.servers.commands import HOST, PORT, SCRATCH, address_with_port
 from archspan.scratch import ScratchFolder
 from archspan.stores import interface_settings, listen
@@ -24,6 +25,8 @@ class ServerHost(Protocol):
     def start(
         self, python: str | None, arguments: list[str], variables: dict[str, str], log: Path
     ) -> str: ...
+
+    def wait_for(self, path: Path) -> None: ...
 
     def free_port(self) -> tuple[str, int]: ...
 
@@ -65,11 +68,15 @@ class Host:
         environment["PATH"] = f"{Path(python).parent}{os.pathsep}{environment.get('PATH', '')}"
         if self.gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
-        log.parent.mkdir(exist_ok=True)
+        make_shared_folder(log.parent)
         with open(log, "ab", opener=_open_privately) as file:  # the log shows the key
             command = [python, "-P", *map(filled, arguments)]
             self.child = Child(command, env=environment, stdout=file, stderr=subprocess.STDOUT)
         return f"http://{address_with_port(self.address, port)}"
+
+    def wait_for(self, path: Path) -> None:
+        """Until this node sees what another has made."""
+        wait_until_visible(path)
 
     def free_port(self) -> tuple[str, int]:
         """With this node's address."""

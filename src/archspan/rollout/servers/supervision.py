@@ -1,15 +1,17 @@
 """Starts the replicas, notices their deaths, and starts them again."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from archspan.errors import RunError, UserError
 from archspan.rollout.servers.commands import COMMANDS, Launch, Node
 from archspan.rollout.servers.dialects import DIALECTS, Call
-from archspan.rollout.servers.endpoint import Endpoint
+from archspan.rollout.servers.endpoint import HEALTH_TIMEOUT_S, Endpoint
 from archspan.rollout.servers.replica import Replica, Site
 from archspan.weights.transport import ReplicaFailed
 
@@ -84,6 +86,7 @@ class Replicas:
         hosts, urls = self.sites[number].hosts, []
         for host in hosts:  # what is left of an earlier start would join the new one
             host.stop()
+            host.wait_for(self.launch.model)
         address, port = hosts[0].free_port()
         for rank, host in enumerate(hosts):
             arguments, variables = COMMANDS[self.dialect.name](self.launch, Node(rank, address, port))
@@ -111,6 +114,11 @@ class Replicas:
                 replica.mark_dead("Its process ended.")
 
     def _check_start(self, replica: Replica) -> None:
+        if (
+            not replica.site.hosts
+        ):  # an earlier run may have left it paused, when SGLang fails its health check
+            with contextlib.suppress(ReplicaFailed):
+                replace(replica.endpoint, timeout_s=HEALTH_TIMEOUT_S).post(self.dialect.resume)
         if replica.endpoint.is_healthy():
             self._admit(replica)
         elif time.monotonic() > replica.started_at + self.settings.start_timeout_s:
@@ -121,7 +129,7 @@ class Replicas:
 
     def _admit(self, replica: Replica) -> None:
         try:
-            replica.facts = self.dialect.facts(replica.endpoint.get, self.rollout)
+            replica.facts = self.dialect.facts(replica.endpoint.get)
         except ReplicaFailed as error:
             replica.mark_dead(str(error))
             return
