@@ -25,6 +25,7 @@ from archspan.config.load import load_config
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
 from archspan.rollout.request import Request, Sampling
+from archspan.rollout.servers import fleet
 from archspan.rollout.servers.commands import COMMANDS, Launch, Node
 from archspan.rollout.servers.host import Host
 from archspan.trainer.collector import TRAINING, Collector
@@ -263,10 +264,32 @@ def test_three_large_updates_with_no_file(job, monkeypatch, capfd, backend, kind
     assert_three_large_updates(
         job, kind, write_model(kind, job), "rollout.servers.placement=separate", *choose(backend)
     )
-    contents = "the adapter alone" if kind == "lora" else "their weights"
+    contents = "the adapter alone" if (backend, kind) == ("vllm", "lora") else "their weights"
     output = "".join(capfd.readouterr())
     print(output)
     assert f"get {contents} by a collective" in " ".join(output.split()) and not written
+
+
+NO_PINNING = """
+import torch
+
+for name in ("tensor", "zeros", "empty"):
+    def unpinned(*arguments, pin_memory=False, make=getattr(torch, name), **options):
+        return make(*arguments, **options)
+    setattr(torch, name, unpinned)
+torch.Tensor.pin_memory = lambda tensor: tensor
+"""
+
+
+@pytest.mark.engines
+def test_sglang_takes_the_adapter_alone(job, monkeypatch):
+    """Its LoRA runs on a CPU but for pinning memory, which the test takes out."""
+    (job.folder / "shim").mkdir()
+    job.file("shim/sitecustomize.py", NO_PINNING)
+    monkeypatch.setenv("PYTHONPATH", str(job.folder / "shim"), prepend=":")
+    monkeypatch.setattr(fleet, "why_merged", lambda *_: None)
+    backend = "rollout.servers.args=[--lora-backend=torch_native]"
+    assert_three_large_updates(job, "lora", write_model("lora", job), backend, *choose("sglang"))
 
 
 @pytest.mark.parametrize("backend", SERVERS)
@@ -275,7 +298,7 @@ def test_a_server_as_it_comes_is_attached(job, monkeypatch, capfd, backend):
     config = load_config(Config, job.values, choose(backend))
     launch = Launch(config, source, "float32", True, False, None, 512, "")
     arguments, variables = COMMANDS[backend](launch, Node(0, "", 0))
-    arguments = [own for own in arguments if not re.search("=archspan_|dummy|incremental", own)]
+    arguments = [own for own in arguments if not re.search("=archspan|dummy|incremental", own)]
     arguments[1] = arguments[1].replace("archspan_sglang", "sglang.launch_server")
     monkeypatch.setattr(plugins, "__path__", [])
     url = host.start(config.rollout.servers.python, arguments, variables, job.folder / "server.log")

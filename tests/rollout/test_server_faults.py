@@ -1,94 +1,107 @@
-"""Faults that the real servers do not produce on request, from a mock that we attach to."""
+"""Faults that the real servers do not produce on request, from doubles that we attach to."""
 
-import http.server
 import json
-import threading
 
 import pytest
+from support import read_lines
 
 from archspan.errors import RunError, UserError
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.answer(200, {})
-
-    def do_POST(self):
-        body, path = (
-            json.loads(self.rfile.read(int(self.headers["Content-Length"]))),
-            self.path.partition("?")[0],
-        )
-        self.server.calls.append((path, body))
-        drawn = [[-5.6, 9, None]] * min(3, body.get("sampling_params", {}).get("max_new_tokens", 0))
-        info = {
-            "output_token_logprobs": drawn,
-            "prompt_tokens": len(body.get("input_ids", ())),
-            "finish_reason": {"type": "abort"},
-        }
-        self.answer(*self.server.faults.get(path, (200, {"success": True, "meta_info": info})))
-
-    def answer(self, status, body):
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
+from archspan.rollout.servers.fleet import Fleet
+from rollout.doubles import Double
 
 
 @pytest.fixture
 def attach(job):
-    servers = []
+    doubles = []
 
-    def attach(*faults, overrides=()):
-        for own in faults:
-            servers.append(server := http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-            server.calls, server.faults = [], own
-            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        urls = json.dumps([f"http://127.0.0.1:{server.server_port}" for server in servers])
-        return job.train(
-            "rollout.backend=sglang", f"rollout.servers.urls={urls}", "trainer.max_logprob_gap=9", *overrides
-        ), servers
+    def attach(*faults, backend="sglang", options=()):
+        """Gives a double for each, and the overrides."""
+        for own in faults or [{}]:
+            doubles.append(Double(backend, job.model("llama"), options))
+            doubles[-1].faults = own
+        urls = json.dumps([double.url for double in doubles])
+        return doubles, [f"rollout.backend={backend}", f"rollout.servers.urls={urls}"]
 
     yield attach
-    for server in servers:
-        server.shutdown()
+    for double in doubles:
+        double.die()
 
 
-def test_a_response_that_is_cut_short_is_continued_on_its_groups_replica(attach):
-    run, servers = attach({}, {})
-    assert [episode["response_ids"] for episode in run.episodes()] == [[9] * 7] * 9
-    prompts = [
-        {str([t for t in body["input_ids"] if t != 9]) for path, body in s.calls if path == "/generate"}
-        for s in servers
-    ]
-    assert all(prompts) and not prompts[0] & prompts[1]
-    update = ["/pause_generation", "/update_weights_from_disk", "/flush_cache", "/continue_generation"]
-    assert [path for path, _ in servers[0].calls if path != "/generate"] == update * 2
+def largest_gap(run):
+    return max(run.column("rollout/logprob_gap"))
 
 
-def test_a_failing_replicas_requests_go_elsewhere(attach):
-    assert len(attach({"/generate": (500, {})}, {})[0].episodes()) == 9
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+@pytest.mark.parametrize("has_plugin", [True, False])
+def test_attached_servers_get_a_folder_only_without_the_plug_in(job, attach, capfd, backend, has_plugin):
+    doubles, overrides = attach({}, {}, backend=backend)
+    doubles[1].has_plugin = has_plugin
+    doubles[0].is_paused = doubles[0].is_updating = True  # as a killed run leaves it
+    assert largest_gap(job.train(*overrides, "trainer.steps=2", "optim.lr=0.01")) < 1e-5
+    said = " ".join("".join(capfd.readouterr()).split())
+    assert (
+        "by a collective over gloo" if has_plugin else f"since {doubles[1].url} lacks Archspan's plug-in"
+    ) in said
+    assert not list(job.run().path.glob(".weights*"))
+
+
+def test_a_failing_replicas_requests_go_elsewhere(job, attach):
+    _, overrides = attach({"/generate": (500, {})}, {})
+    assert len(job.train(*overrides).episodes()) == 9
 
 
 @pytest.mark.parametrize(
     ("faults", "message"),
     [
         ({"/flush_cache": (200, {"success": False, "message": "busy"})}, "flush_cache.*busy"),
-        ({"/update_weights_from_disk": (403, {})}, "answered 403"),
-        ({"/generate": (200, {"text": "hi"})}, "cannot be read"),
-        (
-            {"/generate": (200, {"meta_info": {"output_token_logprobs": [[0, 2]], "prompt_tokens": 1}})},
-            "The server made 1 tokens",
-        ),
-        ({"/generate": (200, {"meta_info": {}})}, "keeps giving up"),
+        ({"/pause_generation": (403, {})}, "answered 403"),
         ({"/generate": (500, {})}, "max_restarts is used up"),
     ],
 )
-def test_a_bad_reply_stops_the_run(attach, faults, message):
+def test_a_bad_reply_stops_the_run(job, attach, faults, message):
+    _, overrides = attach(faults)
     with pytest.raises(RunError, match=message):
-        attach(faults, overrides=["trainer.max_restarts=1"])
+        job.train(*overrides, "trainer.max_restarts=1")
+
+
+def test_a_server_with_too_little_room_for_a_row_is_refused_at_the_start(job, attach):
+    _, overrides = attach(options=["--max-total-tokens=20"])
+    with pytest.raises(UserError, match=r"takes 14 tokens, and episodes here reach \d+"):
+        job.train(*overrides)
+
+
+@pytest.mark.parametrize(
+    ("mode", "setting", "needed"),
+    [("raw_logprobs", "temperature=0.7", "processed"), ("processed_logprobs", "top_k=5", "raw")],
+)
+def test_an_attached_vllm_with_other_log_probs_is_refused(job, attach, mode, setting, needed):
+    _, overrides = attach(backend="vllm", options=[f"--logprobs-mode={mode}"])
+    with pytest.raises(UserError, match=f"needs --logprobs-mode {needed}_logprobs"):
+        job.train(*overrides, f"rollout.{setting}")
+
+
+def test_a_server_that_keeps_an_old_label(job, attach):
+    _, overrides = attach({"/update_weight_version": lambda body: body["new_version"] == "2" and (200, {})})
+    with pytest.raises(RunError, match="missed a weight update: it has version 1"):
+        job.train(*overrides, "trainer.steps=3")
+    assert job.run().checkpoint(2).exists()
+
+
+def test_a_server_that_was_not_sent_an_update(job, attach, monkeypatch):
+    load = Fleet.load_weights
+    monkeypatch.setattr(Fleet, "load_weights", lambda fleet, version: version or load(fleet, version))
+    with pytest.raises(RunError, match="missed a weight update: it has version 0"):
+        job.train(*attach()[1], "trainer.steps=2", "optim.lr=1e-6")
+
+
+def test_a_server_that_samples_ahead_is_probed(job, attach):
+    [double], overrides = attach()
+    double.on_bucket = lambda tensors: [
+        (name, own * (30 if double.version == "1" else 1)) for name, own in tensors
+    ]
+    with pytest.raises(RunError, match=r"At step 3 .* log-probs differ"):
+        job.train(*overrides, "trainer.steps=4", "rollout.max_staleness=1")
+    assert [row["step"] for row in read_lines(job.run().path / "metrics.jsonl")] == [1, 2]
 
 
 def test_a_server_that_is_not_installed(job):

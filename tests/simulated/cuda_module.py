@@ -14,6 +14,7 @@ from simulated.memory import DEVICE, usage
 
 PROPERTIES = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3 (simulated)",
+    uuid="simulated",
     major=9,
     minor=0,
     total_memory=85_000_000_000,

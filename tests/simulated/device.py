@@ -13,6 +13,7 @@ from simulated import (
     graphs,
     hooks,
     inductor,
+    ipc,
 )
 
 _installed = False
@@ -34,6 +35,7 @@ def install(dry: bool = False) -> None:
     dispatch.install()
     collectives.install()
     inductor.install()
+    ipc.install()
     torch.nn.functional.scaled_dot_product_attention = attention.scaled_dot_product_attention
     torch.empty(1, pin_memory=True)  # until its first pinned tensor, torch says that none is pinned
     _adapt_the_product(dry)

@@ -1,23 +1,19 @@
 """Each guard fires on the fault that it is there for."""
 
 import dataclasses
-import http.server
 import json
 import math
 import subprocess
 import sys
-import threading
 
 import pytest
 import tiny
 import transformers
-from rollout.test_server_faults import Handler
 from support import steps_finished
 
 from archspan.engine import hugging_face
 from archspan.errors import RunError, UserError
 from archspan.rollout.sampler import Sampler
-from archspan.rollout.servers.fleet import Fleet
 from archspan.trainer.collector import Collector
 from archspan.workers.group import Workers
 
@@ -69,61 +65,6 @@ def test_a_sampler_that_missed_a_tiny_update(job, monkeypatch, owner, method, st
     ):
         job.train("trainer.steps=4", "optim.lr=1e-6", f"rollout.max_staleness={staleness}")
     assert job.run().column("step") == [1, 2] and job.run().checkpoint(2).exists()
-
-
-class VersionedHandler(Handler):
-    """Labels its answers with the version of its weights, as SGLang does."""
-
-    def answer(self, status, body):
-        server = self.server
-        if self.path == "/update_weights_from_disk":
-            version = next(sent for path, sent in reversed(server.calls) if path == self.path).get(
-                "weight_version"
-            )
-            if version not in server.ignored:
-                server.version = version
-        if self.path == "/generate":
-            body["meta_info"]["weight_version"] = server.version
-            if server.version in server.wrong:
-                body["meta_info"]["output_token_logprobs"] = [[-30.0, 9, None]]
-        super().answer(status, body)
-
-
-@pytest.fixture
-def server():
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), VersionedHandler)
-    server.calls, server.faults, server.version, server.ignored, server.wrong = [], {}, "default", [], []
-    urls = json.dumps([f"http://127.0.0.1:{server.server_port}"])
-    server.options = (
-        "rollout.backend=sglang",
-        f"rollout.servers.urls={urls}",
-        "rollout.max_new_tokens=3",
-        "trainer.max_logprob_gap=9",
-        "trainer.steps=3",
-        "optim.lr=1e-6",
-    )
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    yield server
-    server.shutdown()
-
-
-def test_a_server_that_acknowledges_an_update_and_keeps_its_weights(job, server):
-    server.ignored = ["2"]
-    with pytest.raises(RunError, match="missed a weight update: it has version 1"):
-        job.train(*server.options)
-    assert job.run().checkpoint(2).exists()
-
-
-def test_a_server_that_was_not_sent_an_update(job, server, monkeypatch):
-    monkeypatch.setattr(Fleet, "load_weights", lambda fleet, version: None)
-    with pytest.raises(RunError, match="missed a weight update: it has version 0"):
-        job.train(*server.options)
-
-
-def test_a_server_that_samples_ahead_is_probed(job, server):
-    server.wrong = ["2"]
-    with pytest.raises(RunError, match=r"At step 3 .* log-probs differ"):
-        job.train(*server.options, "rollout.max_staleness=1")
 
 
 def test_fsdp_refuses_a_small_difference_in_bfloat16(job, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -106,6 +107,16 @@ class Receiver:
         draft.replace(folder / "adapter_model.safetensors")
         draft.write_text(json.dumps(adapter["config"]))
         draft.replace(folder / "adapter_config.json")
+
+
+@contextmanager
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """A server's random start also fills the buffers that it works out itself, and that no update sets."""
+    saved = {name: buffer.clone() for name, buffer in model.named_buffers() if not buffer.is_meta}
+    yield
+    for name, buffer in model.named_buffers():
+        if name in saved:
+            buffer.data.copy_(saved[name])
 
 
 def _adapter_folder(name: str) -> Path:

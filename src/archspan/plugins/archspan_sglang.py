@@ -6,10 +6,11 @@ As a program, it starts SGLang with its key taken from a variable: any user can 
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from archspan_receiver import Order, Receiver, Tensors
+from archspan_receiver import Order, Receiver, Tensors, keeping_buffers
 
 
 class _Loader:
@@ -39,11 +40,20 @@ def _carry_out(context: Any, payload: Order) -> Tensors:
     return []  # nothing is left for SGLang to load
 
 
+def _random_start(initialize: Callable[..., None], model: torch.nn.Module, **options: object) -> None:
+    with keeping_buffers(model):
+        initialize(model, **options)
+
+
 def register() -> None:
     from sglang.srt.platforms.interface import SRTPlatform
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     others = SRTPlatform.get_weight_update_handlers
     SRTPlatform.get_weight_update_handlers = lambda platform: others(platform) | {"archspan": _carry_out}
+    HookRegistry.register(
+        "sglang.srt.model_loader.loader.initialize_dummy_weights", _random_start, HookType.AROUND
+    )
 
 
 if __name__ == "__main__":

@@ -3,11 +3,19 @@
 import traceback
 from typing import Any
 
-from archspan_receiver import Order, Receiver, Tensors
+from archspan_receiver import Order, Receiver, Tensors, keeping_buffers
 from torch import nn
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
 from vllm.model_executor.model_loader.reload import layerwise
+
+
+@register_model_loader("archspan")
+class _RandomStart(DummyModelLoader):
+    def load_weights(self, model: nn.Module, model_config: object) -> None:
+        with keeping_buffers(model):
+            super().load_weights(model, model_config)
 
 
 class _Loader:
@@ -25,7 +33,16 @@ class _Loader:
     def end(self) -> list[str]:
         incomplete = [name for name, layer in self.model.named_modules() if _is_incomplete(layer)]
         layerwise.finalize_layerwise_reload(self.model, self.model_config)
+        for layer in self.model.modules():
+            _pack_cpu_experts(layer)
         return incomplete
+
+
+def _pack_cpu_experts(layer: nn.Module) -> None:
+    """The CPU build packs them only at its start, and would read the new ones as if they were packed."""
+    kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+    if kernel and hasattr(layer, "w13_weight") and layer.get_parameter("w13_weight").is_cpu:
+        kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _is_incomplete(layer: nn.Module) -> bool:

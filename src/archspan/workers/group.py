@@ -231,8 +231,8 @@ class Workers:
     def nccl_settings(self) -> dict[str, str]:
         return self.groups.workers[ACTOR].call_first(Worker.nccl_settings)
 
-    def save_config(self, folder: Path) -> None:
-        self.groups.workers[ACTOR].call_first(Worker.save_config, folder)
+    def save_for_servers(self, folder: Path, with_weights: bool) -> None:
+        self.groups.use(ACTOR).call(Worker.save_for_servers, folder, with_weights)
 
     def use_transport(self, transport: Transport) -> None:
         self.groups.workers[ACTOR].call(Worker.use_transport, transport)

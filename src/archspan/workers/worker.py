@@ -176,10 +176,11 @@ class Worker:
     def nccl_settings(self) -> dict[str, str]:
         return nccl_settings(current_device())
 
-    def save_config(self, folder: Path) -> None:
-        """With the tokenizer: all that a server needs to start."""
-        folder.mkdir(parents=True)
-        self.bridges[ACTOR].copy_tokenizer_files(folder, self.dtype)
+    def save_for_servers(self, folder: Path, with_weights: bool) -> None:
+        """What they start from."""
+        bridge = self.bridges[ACTOR]
+        wanted = bridge.served(self.dtype) if with_weights else {}
+        bridge.save(self._switch_to(ACTOR).export(wanted, merge=True), folder, self.dtype)
 
     def use_transport(self, transport: Transport) -> None:
         self.transport = transport

@@ -28,13 +28,15 @@ class Choice(NamedTuple):
     reason: str
 
 
-def why_merged(architecture: Architecture, dtype: str, on_cpu: bool) -> str | None:
+def why_merged(architecture: Architecture, backend: str, dtype: str, on_cpu: bool) -> str | None:
     """None if the servers can be sent a LoRA run's adapter alone."""
     assert architecture.lora is not None
     if other := next((name for name in architecture.adapted if not SERVED_ADAPTER.fullmatch(name)), None):
         return f"servers take none on {other.removesuffix('.weight')}"
     if architecture.lora.rank > max(VLLM_LORA_RANKS):
         return f"its rank is above {max(VLLM_LORA_RANKS)}"
+    if backend == "sglang" and on_cpu:
+        return "SGLang's LoRA needs a GPU"
     if dtype == "float32" and not on_cpu:
         return "the servers' LoRA kernels take no float32"
     return None

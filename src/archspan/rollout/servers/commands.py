@@ -1,4 +1,4 @@
-"""How each server is started. It begins with random weights, and gets the real ones as any update."""
+"""How each server is started. With our plug-in it begins with random weights, and gets the real ones as an update."""
 
 import json
 from collections.abc import Callable
@@ -19,7 +19,7 @@ VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 @dataclass(frozen=True)
 class Launch:
     config: Config
-    model: Path  # its config and tokenizer
+    model: Path
     dtype: str
     on_cpu: bool
     sleeps: bool
@@ -60,7 +60,6 @@ def vllm_command(launch: Launch, node: Node) -> Command:
         *program,
         str(launch.model),
         f"--dtype={launch.dtype}",
-        "--load-format=dummy",
         f"--host={HOST}",
         f"--port={PORT}",
         "--middleware=archspan_guard.RequireKey",
@@ -78,7 +77,7 @@ def vllm_command(launch: Launch, node: Node) -> Command:
         "VLLM_HOST_IP": HOST if servers.nodes > 1 else "127.0.0.1",
     }
     if servers.weights != "folder":
-        arguments.append("--worker-extension-cls=archspan_vllm.Extension")
+        arguments += ["--worker-extension-cls=archspan_vllm.Extension", "--load-format=archspan"]
     if servers.nodes > 1:
         arguments += [
             f"--nnodes={servers.nodes}",
@@ -121,7 +120,6 @@ def sglang_command(launch: Launch, node: Node) -> Command:
         "archspan_sglang",
         f"--model-path={launch.model}",
         f"--dtype={launch.dtype}",
-        "--load-format=dummy",
         f"--host={HOST}",
         f"--port={PORT}",
         f"--tp-size={servers.tp}",
@@ -132,6 +130,8 @@ def sglang_command(launch: Launch, node: Node) -> Command:
         KEY_VARIABLE: launch.key,
         "SGLANG_HOST_IP": HOST if servers.nodes > 1 else "127.0.0.1",  # or it probes an outside address
     }
+    if servers.weights != "folder":
+        arguments.append("--load-format=dummy")
     if servers.nodes > 1:
         meeting = address_with_port(node.first_address, node.first_port)
         arguments += [f"--nnodes={servers.nodes}", f"--node-rank={node.rank}", f"--dist-init-addr={meeting}"]
@@ -142,8 +142,6 @@ def sglang_command(launch: Launch, node: Node) -> Command:
     if launch.lora_rank:
         arguments += ["--enable-lora", f"--max-lora-rank={launch.lora_rank}", "--max-loras-per-batch=2"]
         arguments += ["--lora-target-modules", *LORA_TARGETS]
-        if launch.on_cpu:
-            arguments.append("--lora-backend=torch_native")
     if launch.sleeps:
         arguments.append("--enable-memory-saver")
         if launch.lora_rank:

@@ -58,7 +58,7 @@ class Ranks(Protocol):
 
     def nccl_settings(self) -> dict[str, str]: ...
 
-    def save_config(self, folder: Path) -> None: ...
+    def save_for_servers(self, folder: Path, with_weights: bool) -> None: ...
 
     def use_transport(self, transport: Transport) -> None: ...
 
@@ -108,7 +108,8 @@ class Fleet:
         self.is_open = False
         self.routing: Routing | None = None  # the last that the clients were given
         try:
-            ranks.save_config(model)
+            if not settings.urls:
+                ranks.save_for_servers(model, with_weights=settings.weights == "folder")
             ranks.yield_to_servers()
             self.replicas.start()
             self._wait_for_starts()
@@ -124,7 +125,7 @@ class Fleet:
     def _adapter_rank(self, architecture: Architecture, hardware: Hardware) -> int | None:
         if architecture.lora is None:
             return None
-        if reason := why_merged(architecture, hardware.dtype, hardware.device == "cpu"):
+        if reason := why_merged(architecture, self.dialect.name, hardware.dtype, hardware.device == "cpu"):
             self.note(f"{MERGED}, since {reason}.")
             return None
         return architecture.lora.rank
