@@ -40,7 +40,9 @@ class Double:
     def __init__(self, backend, folder, options=(), address=("127.0.0.1", 0), key=""):
         self.backend, self.options, self.key = backend, list(options), key
         config = transformers.AutoConfig.from_pretrained(folder)
-        self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        self.model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, experts_implementation="eager"
+        ).eval()
         self.model.requires_grad_(False)
         device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         self.receivers = [

@@ -48,11 +48,11 @@ def assert_current(run):
 @pytest.mark.parametrize(
     ("backend", "name", "layout", "overrides"),
     [
-        ("vllm", "llama-tied", ONE, []),
+        ("vllm", "qwen2", ONE, []),
         ("sglang", "qwen3-moe", ONE, ["engine.backend=fsdp", "rollout.servers.weights=folder"]),
         ("sglang", "qwen3-moe", EP2, []),
         ("vllm", "qwen3", TP2, ["model.lora.rank=2"]),
-        ("sglang", "llama-tied", PP2, ["rollout.servers.tp=2"]),
+        ("sglang", "qwen2", PP2, ["rollout.servers.tp=2"]),
     ],
     ids=str,
 )
@@ -175,7 +175,10 @@ def test_a_replica_on_a_shared_gpu_is_sent_weights_after_every_sleep(tmp_path, m
     weights = 4 * AutoBridge.from_pretrained(model("llama")).architecture.parameters
     assert [for_weights for for_weights, _ in held] == [True, False] * sleeps
     for (_, at_weights), (_, at_cache) in zip(held[2::2], held[3::2], strict=True):
-        assert 0.9 * weights < at_weights - at_cache < 1.5 * weights  # only they stay, and then they go
+        assert 0.9 * weights < at_weights - at_cache < 1.5 * weights, (
+            weights,
+            held,
+        )  # they alone stay, and then go
 
 
 @on_device(eager=True)

@@ -44,7 +44,7 @@ class Receiver:
                     f"{link.INCOMPATIBLE}: the trainer has {order['nccl']}, and a server {own}"
                 )
         elif order["do"] == "remove":
-            shutil.rmtree(_adapter_folder(order["name"]), ignore_errors=True)
+            shutil.rmtree(_adapter_folder(order["folder"]), ignore_errors=True)
         else:
             self._receive(order, loader)
 
@@ -53,8 +53,8 @@ class Receiver:
         buffers = self._from_group(order, update) if "group" in order else self._from_neighbour(order, update)
         buckets = (_unpack(buffer, bucket) for buffer, bucket in zip(buffers, order["buckets"], strict=True))
         try:
-            if adapter := order.get("adapter"):
-                self._keep_adapter(buckets, adapter)
+            if "adapter" in order:
+                self._keep_adapter(buckets, order["adapter"], _adapter_folder(order["folder"]))
             else:
                 _load_and_prove(buckets, loader)
         except Exception:
@@ -97,15 +97,14 @@ class Receiver:
             store.set(f"taken/{index}", "")
             yield buffer
 
-    def _keep_adapter(self, buckets: Iterator[Tensors], adapter: Order) -> None:
+    def _keep_adapter(self, buckets: Iterator[Tensors], config: Order, folder: Path) -> None:
         """Both servers load adapters from a folder. All of a node's processes write the same one."""
         tensors = {name: tensor.to("cpu", copy=True) for bucket in buckets for name, tensor in bucket}
-        folder = _adapter_folder(adapter["name"])
         folder.mkdir(mode=0o700, exist_ok=True)
         draft = folder / f"draft_{self.rank}"
         save_file(tensors, draft)
         draft.replace(folder / "adapter_model.safetensors")
-        draft.write_text(json.dumps(adapter["config"]))
+        draft.write_text(json.dumps(config))
         draft.replace(folder / "adapter_config.json")
 
 

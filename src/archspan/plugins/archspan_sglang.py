@@ -3,6 +3,7 @@
 As a program, it starts SGLang with its key taken from a variable: any user can read a command line.
 """
 
+import dataclasses
 import os
 import runpy
 import sys
@@ -36,6 +37,8 @@ def _carry_out(context: Any, payload: Order) -> Tensors:
     if "archspan" not in context.state:
         device = torch.device("cpu") if runner.device == "cpu" else torch.device(runner.device, runner.gpu_id)
         context.state["archspan"] = Receiver(context.tp_rank, device)
+        if manager := getattr(runner, "lora_manager", None):  # which would read adapters as "dummy" too
+            manager.load_config = dataclasses.replace(manager.load_config, load_format="safetensors")
     context.state["archspan"].carry_out(payload, _Loader(runner))
     return []  # nothing is left for SGLang to load
 

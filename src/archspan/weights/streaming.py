@@ -124,21 +124,22 @@ def _order(meeting: Meeting, actor: Actor, parcel: Parcel, buckets: list[Bucket]
 
     order = {"protocol": PROTOCOL, "do": "receive", "meeting": meeting, "buckets": list(map(listed, buckets))}
     if parcel.contents == "adapter":
-        order["adapter"] = {"name": meeting.name, "config": actor.adapter_config()}
+        order["adapter"] = actor.adapter_config()
     return order
 
 
 def _deliver(receiver: Receiver, order: JsonObject, parcel: Parcel, update: Update) -> None:
+    folder = uuid.uuid4().hex  # an adapter's. Replicas may share a node.
     try:
-        receiver.order(order)
+        receiver.order(order | {"folder": folder})
     except RunError:
         update.abort()  # the others would wait for it
         raise
     if parcel.contents == "adapter":
         try:
-            receiver.load_adapter(Path(ADAPTER_FOLDER.format(update.meeting.name)), parcel.name)
+            receiver.load_adapter(Path(ADAPTER_FOLDER.format(folder)), parcel.name)
         finally:
-            receiver.order({"protocol": PROTOCOL, "do": "remove", "name": update.meeting.name})
+            receiver.order({"protocol": PROTOCOL, "do": "remove", "folder": folder})
 
 
 def _read_answers(answers: dict[Receiver, Future[None]], patience_s: float) -> tuple[Failures, str | None]:
