@@ -67,7 +67,6 @@ class Collector:
         """Servers that share the trainer's GPUs sleep meanwhile."""
         self.backend.make_room()
         yield
-        self.workers.yield_to_servers()
         self.backend.resume()
 
     def submit(
