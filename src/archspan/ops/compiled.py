@@ -35,9 +35,9 @@ class _Shortcut:
 
 
 class Compiled:
-    """Every layer makes the same call, and Dynamo's checks take longer than a decoding step's kernels do.
+    """Every layer makes the same call, and Dynamo's checks can take longer than its kernels do.
 
-    So on a CPU, which has no graphs to replay, a call like the last one goes straight to Inductor's code.
+    So a call like the last one goes straight to Inductor's code.
     """
 
     def __init__(
@@ -77,21 +77,17 @@ class Compiled:
             return self._through_dynamo(prepared)
 
     def _through_dynamo(self, arguments: list[object]) -> Outputs:
-        is_cpu = True
         for index, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
-                is_cpu = argument.is_cpu
                 # After the arguments come the outputs' gradients, whose rows vary.
                 axes = self.varying[index] if index < len(self.varying) else {0: "r"}
                 for axis, label in axes.items():
                     hint = GPU_LENGTH if label == "r" and argument.is_cuda else None
                     torch._dynamo.mark_dynamic(argument, axis, hint_override=hint)
-        if self.compiled is None and is_cpu:
+        if self.compiled is None:
             self.compiled = torch.compile(
                 self.region, fullgraph=True, dynamic=False, backend=self._watching_backend
             )
-        elif self.compiled is None:
-            self.compiled = torch.compile(self.region, fullgraph=True, dynamic=False, options=dict(OPTIONS))
         outputs = self.compiled(*arguments)
         if call := vars(self.last).pop("call", None):
             self.shortcut = _shortcut(arguments, outputs, *call)
