@@ -36,7 +36,7 @@ def _tilings(layer: PagedLayer) -> tuple[Tiling, Tiling]:
     token_bytes = layer.widths.total * layer.dtype.itemsize
     if token_bytes <= 512:
         keys = min(64, layer.block_size)
-        return Tiling(MIN_DOT, keys, 4, 3), Tiling(128, keys, 8, 3)
+        return Tiling(MIN_DOT, keys, 4, 3), Tiling(128, keys, 4, 2)
     keys = min(32 if token_bytes <= 1200 else MIN_DOT, layer.block_size)
     return Tiling(MIN_DOT, keys, 4, 2), Tiling(32, keys, 4, 2)
 
