@@ -296,10 +296,13 @@ def test_sglang_takes_the_adapter_alone(job, monkeypatch):
 def test_a_server_as_it_comes_is_attached(job, monkeypatch, capfd, backend):
     source, host = write_model("tied", job), Host("127.0.0.1", None)
     config = load_config(Config, job.values, choose(backend))
-    launch = Launch(config, source, "float32", True, False, None, 512, "")
+    launch = Launch(config, source, "float32", True, False, None, 512, "key")
     arguments, variables = COMMANDS[backend](launch, Node(0, "", 0))
     arguments = [own for own in arguments if not re.search("=archspan|dummy|incremental", own)]
-    arguments[1] = arguments[1].replace("archspan_sglang", "sglang.launch_server")
+    if backend == "sglang":
+        arguments[1] = "sglang.launch_server"
+        arguments += ["--api-key=key", "--admin-api-key=key"]
+    monkeypatch.setenv("ARCHSPAN_SERVER_KEY", "key")
     monkeypatch.setattr(plugins, "__path__", [])
     url = host.start(config.rollout.servers.python, arguments, variables, job.folder / "server.log")
     try:
