@@ -304,19 +304,25 @@ def main():
     """If the file that DOUBLE_DIES_AT names holds its version, the first to see that is killed in the next update."""
     options = dict(word[2:].split("=", 1) for word in sys.argv if re.match("--(host|port)=", word))
     double = from_command(sys.argv, (options["host"], int(options["port"])), os.environ)
-    print(f"Listening at {double.url}", flush=True)
+    print(f"Listening at {double.url} with {' '.join(sys.argv[1:])}", flush=True)
     fuse = Path(os.environ.get("DOUBLE_DIES_AT", "/nowhere"))
 
     def on_bucket(tensors):
         try:
             if fuse.read_text() == double.version:
                 fuse.unlink()
+                weights = list(double.model.parameters())
+                print(f"Killed with {len(list(tensors))} of {len(weights)} tensors", flush=True)
                 os.kill(os.getpid(), 9)
         except FileNotFoundError:
             pass
         return tensors
 
+    def on_request(body):
+        print(f"Sampling at version {double.version}", flush=True)
+
     double.on_bucket = on_bucket
+    double.faults = dict.fromkeys(["/inference/v1/generate", "/generate"], on_request)
     threading.Event().wait()
 
 
