@@ -305,6 +305,7 @@ def main():
     options = dict(word[2:].split("=", 1) for word in sys.argv if re.match("--(host|port)=", word))
     double = from_command(sys.argv, (options["host"], int(options["port"])), os.environ)
     print(f"Listening at {double.url} with {' '.join(sys.argv[1:])}", flush=True)
+    print(f"Gloo's interface is {os.environ.get('GLOO_SOCKET_IFNAME')}", flush=True)
     fuse = Path(os.environ.get("DOUBLE_DIES_AT", "/nowhere"))
 
     def on_bucket(tensors):

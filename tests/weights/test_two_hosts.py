@@ -140,6 +140,8 @@ def test_a_run_survives_a_replica_on_another_host_that_is_killed_in_a_sync(job, 
     assert_current(job.run())
     texts = [(logs / f"vllm_{number}.log").read_text() for number in range(2)]
     assert re.findall(r"Listening at http://(.+?):", "".join(texts)) == [SECOND] * 3
+    # With only two hosts, gloo can connect even if the replicas are left on loopback.
+    assert re.findall(r"interface is (\w+)", "".join(texts)) == ["wire"] * 3
     survivor, restarted = sorted(texts, key=lambda text: "Killed" in text)
     killed = re.search(r"Killed with (\d+) of (\d+) tensors", restarted)
     assert int(killed[1]) < int(killed[2])
