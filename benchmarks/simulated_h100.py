@@ -27,6 +27,7 @@ import torch
 import torch.distributed as dist
 from simulated import Entry, Kind, Ledger
 from simulated_sampling import count_decoding, count_grpo
+from simulated_sync import SYNC_ROWS, count_sync
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from archspan.cli.output import print_table
@@ -35,7 +36,7 @@ from archspan.gpu_check.benchmark import Benchmark
 from archspan.gpu_check.rows import DECODING_ROWS, GRPO_ROWS, MODELLED, ROWS
 from archspan.ops import forms
 
-NAMES = [*ROWS, *DECODING_ROWS, *GRPO_ROWS]
+NAMES = [*ROWS, *DECODING_ROWS, *GRPO_ROWS, *SYNC_ROWS]
 H100_BYTES = 85 * 10**9
 ONCE_AN_UPDATE = ("distributed/param_and_grad_buffer.py", "distributed/finalize_model_grads.py")
 
@@ -45,6 +46,8 @@ def is_once_an_update(entry: Entry) -> bool:
 
 
 def count(name: str, top: int) -> dict[str, Any]:
+    if name in SYNC_ROWS:
+        return count_sync(name)
     ranks = ROWS[name].layout.ranks if name in ROWS else 1
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     forms._run_apart = lambda check, device: None  # a check needs values, which a dry run lacks
@@ -116,6 +119,7 @@ def print_summary(results: dict[str, dict[str, Any]]) -> None:
         (ROWS, "The last two columns come once an update, and are not in the MFU."),
         (DECODING_ROWS, "For one decoding step, which takes the longer of host and device."),
         (GRPO_ROWS, "Each phase takes the longer of host and device."),
+        (SYNC_ROWS, "A weight update from 32 trainer GPUs to 8 replicas."),
     ]
     for rows, remark in tables:
         if names := [name for name in results if name in rows]:
@@ -153,7 +157,7 @@ def main() -> None:
             results[name] = process.submit(count, name, options.top).result()
         merge_into(options.out, results)
     if options.publish:
-        merge_into(MODELLED, results)
+        merge_into(MODELLED, {name: figures for name, figures in results.items() if name not in SYNC_ROWS})
     print_summary(results)
 
 

@@ -1,7 +1,7 @@
 """Some of a model's tensors on their way out of the ranks: as buckets, as a stream or as files."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,7 +29,7 @@ class Export:
     exchange: Exchange
     values: Values
     adapter: Adapter | None  # to be merged in
-    carried: dict[str, Callable[[], Tensor]]  # reads each tensor that no rank holds
+    carried: Mapping[str, Callable[[], Tensor]]  # reads each tensor that no rank holds
 
     @cached_property
     def _parts(self) -> dict[str, list[Part]]:

@@ -52,5 +52,9 @@ class Layout:
         """Megatron orders ranks as tp, cp, dp, pp, with the first changing fastest."""
         return rank // (self.tp * self.cp) % self.dp
 
+    def stage_leader(self, rank: int) -> int:
+        """The first rank of its pipeline stage."""
+        return rank - rank % (self.ranks // self.pp)
+
     def __str__(self) -> str:
         return " ".join(f"{name}={size}" for name, size in asdict(self).items() if size > 1) or "one rank"

@@ -135,7 +135,7 @@ def _backend(kind: str, meeting: Meeting, rank: int, size: int) -> dist.ProcessG
     earlier = os.environ.get(variable)
     os.environ[variable] = "0"
     try:
-        return dist.ProcessGroupNCCL(*arguments)  # type: ignore[arg-type, return-value]
+        return dist.ProcessGroupNCCL(*arguments)  # type: ignore[return-value]
     finally:
         if earlier is None:
             del os.environ[variable]

@@ -62,7 +62,7 @@ def _spans(sets: list[Place], nodes: int) -> list[list[Place]]:
     by_node: dict[str, list[Place]] = {}
     for place in sets:
         by_node.setdefault(place.node, []).append(place)
-    spans = []
+    spans: list[list[Place]] = []
     for together in itertools.batched(by_node.values(), nodes):
         if len(together) == nodes:
             spans += map(list, zip(*together, strict=False))

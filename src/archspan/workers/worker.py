@@ -187,8 +187,7 @@ class Worker:
 
     @explaining_memory("a weight update", "Lower rollout.servers.memory_fraction, or set engine.offload.")
     def send_weights(self, parcel: Parcel, receivers: list[Receiver]) -> Failures:
-        stage_ranks = self.layout.ranks // self.layout.pp
-        leaders = [rank - rank % stage_ranks for rank in range(self.layout.ranks)]
+        leaders = [self.layout.stage_leader(rank) for rank in range(self.layout.ranks)]
         return self.transport.send(
             Actor(self._switch_to(ACTOR), self.bridges[ACTOR], leaders), parcel, receivers
         )
