@@ -29,4 +29,5 @@ def _open(device: int, handle: bytes, nbytes: int, *fields: object) -> torch.Unt
 def install() -> None:
     torch.UntypedStorage._share_cuda_ = _share
     torch.UntypedStorage._new_shared_cuda = staticmethod(_open)
+    torch.cuda.ipc_collect = lambda: None
     torch.cuda.nccl.version = lambda: (2, 28, 9)

@@ -13,10 +13,12 @@ import torch
 from rollout import doubles
 from simulated import on_device
 from support import EP2, ONE, PP2, TP2, Job, flags
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from archspan.bridge import AutoBridge
 from archspan.bridge.buckets import Bucket
 from archspan.bridge.export import Export
+from archspan.bridge.lora import Lora
 from archspan.config.load import load_config
 from archspan.config.schema import Config
 from archspan.errors import RunError, UserError
@@ -121,6 +123,40 @@ def test_a_replica_that_fails_in_an_update_samples_nothing_until_it_has_the_weig
     assert not any("generate" in path for path in failed.calls)
     assert survivor.version == successor.version == "6"
     assert any("generate" in path for path in successor.calls)
+
+
+def test_a_replica_that_has_the_adapter_is_not_sent_it_again_when_another_dies(job):
+    def prepare(number, double):
+        def load(body):
+            if number == 0 and double.version == "1":
+                raise doubles.Died
+
+        double.faults["/v1/load_lora_adapter"] = load
+
+    with doubles.launching(prepare) as servers:
+        assert_current(job.train("rollout.backend=vllm", *SEPARATE, "model.lora.rank=2"))
+    assert [server.version for server in servers[:2]] == ["1", "3"]
+
+
+def test_a_receiver_holds_two_buckets_at_most(job, monkeypatch):
+    import archspan_receiver
+
+    unpack, buffers, alive = archspan_receiver._unpack, [], []
+
+    def watched(buffer, bucket):
+        buffers.append(StorageWeakRef(buffer.untyped_storage()))
+        alive.append(sum(not earlier.expired() for earlier in buffers))
+        return unpack(buffer, bucket)
+
+    monkeypatch.setattr(archspan_receiver, "_unpack", watched)
+    with doubles.launching():
+        job.train("rollout.backend=vllm", "rollout.servers.placement=separate")
+    assert len(alive) > 10 and max(alive) == 1  # and the one that is arriving
+
+
+def test_fp8_experts_that_vllm_would_pad_are_refused(job):
+    with pytest.raises(UserError, match=r"multiple of 128 .* rollout\.servers\.ep=true"):
+        job.train("rollout.backend=vllm", "rollout.servers.quantization=fp8", model="qwen3-moe")
 
 
 def test_pauses_while_sampling_ahead_restart_nothing(job):
@@ -252,7 +288,9 @@ def test_the_real_parsers_take_the_command_of_a_gpu_replica_on_two_nodes(job, ba
     options = ["rollout.servers.tp=16", "rollout.servers.nodes=2", "rollout.servers.ep=true"]
     options += ["rollout.servers.quantization=fp8"] if backend == "vllm" else []
     config = configured(job, f"rollout.backend={backend}", *options)
-    launch = Launch(config, job.model("llama"), "bfloat16", False, True, 24, 512, "key")
+    launch = Launch(
+        config, job.model("llama"), "bfloat16", False, True, Lora(24, targets=("q_proj",)), 512, "key"
+    )
     arguments = COMMANDS[backend](launch, Node(1, "10.0.0.1", 5000)).arguments
     python = Path(__file__).parents[2] / f".engines/{backend}/bin/python"
     command = [

@@ -51,7 +51,7 @@ class Receiver:
     def _receive(self, order: Order, loader: Loader) -> None:
         update = link.Update(link.Meeting(*order["meeting"]))
         buffers = self._from_group(order, update) if "group" in order else self._from_neighbour(order, update)
-        buckets = (_unpack(buffer, bucket) for buffer, bucket in zip(buffers, order["buckets"], strict=True))
+        buckets = map(_unpack, buffers, order["buckets"])  # which, unlike a loop, keeps no buffer
         try:
             if "adapter" in order:
                 self._keep_adapter(buckets, order["adapter"], _adapter_folder(order["folder"]))
@@ -80,7 +80,11 @@ class Receiver:
             work = self.group.broadcast(buffer, bucket["root"])
             if arrived is not None:
                 yield arrived
-            link.finish(update, work)
+            try:
+                link.finish(update, work)
+            except link.Interrupted:
+                self._leave_group()  # at once, since a stuck kernel could hold up the loader
+                raise
             arrived = buffer
         if arrived is not None:
             yield arrived
@@ -96,6 +100,7 @@ class Receiver:
             torch.cuda.synchronize(self.device)
             store.set(f"taken/{index}", "")
             yield buffer
+            del buffer
 
     def _keep_adapter(self, buckets: Iterator[Tensors], config: Order, folder: Path) -> None:
         """Both servers load adapters from a folder. All of a node's processes write the same one."""

@@ -57,6 +57,7 @@ class Collective(Streaming):
                 _broadcast(update, self.group, gathered, senders)
         except Interrupted:
             update.abort()
+            self.forget_replicas()  # at once, since a stuck kernel could hold up the gathers
             _exhaust(gathered)
             raise
         _exhaust(gathered)

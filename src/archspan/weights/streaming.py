@@ -61,16 +61,17 @@ class Streaming(ABC):
 
     def send(self, actor: Actor, parcel: Parcel, receivers: Sequence[Receiver]) -> Failures:
         failures: Failures = {}
-        interruptions = 0
-        while remaining := [receiver for receiver in receivers if receiver not in failures]:
-            lost, interruption = self._attempt(actor, parcel, remaining)
+        remaining, interruptions = list(receivers), 0
+        while remaining:
+            lost, interrupted = self._attempt(actor, parcel, remaining)
             failures |= lost
-            if not lost and not interruption:
-                break
-            self.forget_replicas()
-            interruptions += not lost
-            if interruptions == MAX_INTERRUPTIONS:
-                raise RunError(f"The weights cannot be sent to the servers. {interruption}")
+            remaining = [receiver for receiver in remaining if receiver in interrupted]
+            if lost or interrupted:
+                self.forget_replicas()
+            if interrupted and not lost:
+                interruptions += 1
+                if interruptions == MAX_INTERRUPTIONS:
+                    raise RunError(f"The weights cannot be sent to the servers. {interrupted[remaining[0]]}")
         return failures
 
     def _meeting(self) -> Meeting:
@@ -82,9 +83,8 @@ class Streaming(ABC):
         assert first is not None
         return first
 
-    def _attempt(
-        self, actor: Actor, parcel: Parcel, receivers: list[Receiver]
-    ) -> tuple[Failures, str | None]:
+    def _attempt(self, actor: Actor, parcel: Parcel, receivers: list[Receiver]) -> tuple[Failures, Failures]:
+        """Gives the replicas that are lost, and those that were interrupted. The others have the parcel."""
         export, update = actor.export(parcel), Update(self._meeting())
         if parcel.contents not in self.buckets:
             self.buckets[parcel.contents] = self.plan(actor, export)
@@ -99,16 +99,17 @@ class Streaming(ABC):
                         partial(_deliver, receiver, order | own, parcel, update)
                     )
 
-        interruption = None
+        is_interrupted = False
         try:
             self.stream(update, actor, export, buckets, receivers, post)
-        except Interrupted as error:
+        except Interrupted:
             update.abort()
-            interruption = str(error)
-        interruption = next(filter(None, gather_objects(interruption)), None)
-        patience_s = min(ANSWER_S, self.timeout_s) if interruption else self.timeout_s
-        lost, theirs = gather_objects(together(lambda: _read_answers(answers, patience_s)))[0]
-        return lost, interruption or theirs
+            is_interrupted = True
+        patience_s = self.timeout_s
+        if any(gather_objects(is_interrupted)):
+            self.forget_replicas()
+            patience_s = min(ANSWER_S, self.timeout_s)
+        return gather_objects(together(lambda: _read_answers(answers, patience_s)))[0]
 
 
 def _order(meeting: Meeting, actor: Actor, parcel: Parcel, buckets: list[Bucket]) -> JsonObject:
@@ -142,17 +143,17 @@ def _deliver(receiver: Receiver, order: JsonObject, parcel: Parcel, update: Upda
             receiver.order({"protocol": PROTOCOL, "do": "remove", "folder": folder})
 
 
-def _read_answers(answers: dict[Receiver, Future[None]], patience_s: float) -> tuple[Failures, str | None]:
-    """The replicas that are lost, and why any other was interrupted. A refusal is raised."""
+def _read_answers(answers: dict[Receiver, Future[None]], patience_s: float) -> tuple[Failures, Failures]:
+    """A refusal is raised."""
     wait(answers.values(), patience_s)
     lost: Failures = {}
-    interruption = None
+    interrupted: Failures = {}
     for receiver, answer in answers.items():
         error = answer.exception() if answer.done() else ReplicaFailed("It fell silent in a weight update.")
         if isinstance(error, ReplicaFailed):
             lost[receiver] = str(error)
         elif error and INTERRUPTED in str(error):
-            interruption = str(error)
+            interrupted[receiver] = str(error)
         elif error:
             raise RunError(f"A server refused the weights. {error}")
-    return lost, interruption
+    return lost, interrupted

@@ -83,7 +83,7 @@ class Actor:
             "peft_type": "LORA",
             "r": architecture.lora.rank,
             "lora_alpha": architecture.lora.alpha,
-            "target_modules": sorted({name.split(".")[-2] for name in architecture.adapted}),
+            "target_modules": architecture.adapted_projections,
         }
 
 

@@ -138,6 +138,7 @@ class Worker:
             return
         for role, engine in self.engines.items():
             engine.offload(keep_weights and role == ACTOR)
+        torch.cuda.ipc_collect()  # an update's buffers, which servers still had open when they were dropped
         torch.cuda.empty_cache()
 
     @explaining_memory("forward", "Lower engine.max_tokens_per_microbatch.")
