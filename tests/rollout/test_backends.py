@@ -282,14 +282,15 @@ torch.Tensor.pin_memory = lambda tensor: tensor
 
 
 @pytest.mark.engines
-def test_sglang_takes_the_adapter_alone(job, monkeypatch):
+@pytest.mark.parametrize("kind", ["untied", "moe"])
+def test_sglang_takes_the_adapter_alone(job, monkeypatch, kind):
     """Its LoRA runs on a CPU but for pinning memory, which the test takes out."""
     (job.folder / "shim").mkdir()
     job.file("shim/sitecustomize.py", NO_PINNING)
     monkeypatch.setenv("PYTHONPATH", str(job.folder / "shim"), prepend=":")
     monkeypatch.setattr(fleet, "why_merged", lambda *_: None)
     backend = "rollout.servers.args=[--lora-backend=torch_native]"
-    assert_three_large_updates(job, "lora", write_model("lora", job), backend, *choose("sglang"))
+    assert_three_large_updates(job, "lora", write_model(kind, job), backend, *choose("sglang"))
 
 
 @pytest.mark.parametrize("backend", SERVERS)

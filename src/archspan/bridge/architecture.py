@@ -129,6 +129,11 @@ class Architecture:
         return find_parts(shapes, renames, self.text_config.hidden_size)
 
     @property
+    def adapted_projections(self) -> tuple[str, ...]:
+        """Such as `q_proj`."""
+        return tuple(sorted({name.split(".")[-2] for name in self.adapted}))
+
+    @property
     def forward_kind(self) -> str:
         return "vision-language" if self.family.vision else "text"
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from archspan.bridge.architecture import Architecture
-from archspan.errors import RunError
+from archspan.config.rollout import ServersConfig
+from archspan.errors import RunError, UserError
 from archspan.plugins.archspan_link import INCOMPATIBLE, PROTOCOL
 from archspan.rollout.servers.commands import VLLM_LORA_RANKS, Launch
 from archspan.rollout.servers.replica import ServerReceiver
@@ -18,6 +19,7 @@ from archspan.weights.folder import Folder
 from archspan.weights.ipc import Ipc
 from archspan.weights.transport import Transport
 
+FP8_BLOCK = 128
 UPDATE_TIMEOUT_S = 300  # in which no bucket moves
 # Servers ignore an adapter on any layer that they have not prepared for one.
 SERVED_ADAPTER = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.weight")
@@ -35,11 +37,26 @@ def why_merged(architecture: Architecture, backend: str, dtype: str, on_cpu: boo
         return f"servers take none on {other.removesuffix('.weight')}"
     if architecture.lora.rank > max(VLLM_LORA_RANKS):
         return f"its rank is above {max(VLLM_LORA_RANKS)}"
+    has_experts = any(architecture.blueprint.sparse)
+    if backend == "sglang" and has_experts and any(".mlp." in name for name in architecture.adapted):
+        return "SGLang would then expect one on the experts too"
     if backend == "sglang" and on_cpu:
         return "SGLang's LoRA needs a GPU"
     if dtype == "float32" and not on_cpu:
         return "the servers' LoRA kernels take no float32"
     return None
+
+
+def require_quantizable(architecture: Architecture, servers: ServersConfig) -> None:
+    """vLLM pads experts to whole blocks, and then never counts them as loaded, so it keeps every bucket."""
+    if not (servers.quantization and any(architecture.blueprint.sparse)):
+        return
+    width = architecture.blueprint.settings["moe_ffn_hidden_size"] // (1 if servers.ep else servers.tp)
+    if width % FP8_BLOCK:
+        raise UserError(
+            f"In FP8, each of a replica's GPUs needs a multiple of {FP8_BLOCK} of an expert's width, and would have "
+            f"{width}. Set rollout.servers.ep=true, lower its tp, or drop its quantization."
+        )
 
 
 def choose_transport(

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from archspan.bridge.lora import Lora
 from archspan.config.rollout import RolloutConfig
 from archspan.config.schema import Config
 
 # The host fills these in, since they differ from node to node.
 HOST, PORT, SCRATCH = "{host}", "{port}", "{scratch}"
 KEY_VARIABLE = "ARCHSPAN_SERVER_KEY"
-LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -23,7 +23,7 @@ class Launch:
     dtype: str
     on_cpu: bool
     sleeps: bool
-    lora_rank: int | None  # if it is sent adapters
+    lora: Lora | None  # if it is sent adapters; with its targets named
     max_tokens: int
     key: str
 
@@ -92,8 +92,8 @@ def vllm_command(launch: Launch, node: Node) -> Command:
         arguments.append("--enable-expert-parallel")
     if servers.quantization:
         arguments.append("--quantization=fp8_per_block")
-    if launch.lora_rank:
-        rank = min(rank for rank in VLLM_LORA_RANKS if rank >= launch.lora_rank)
+    if launch.lora:
+        rank = min(rank for rank in VLLM_LORA_RANKS if rank >= launch.lora.rank)
         arguments += ["--enable-lora", f"--max-lora-rank={rank}"]
         variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if launch.sleeps:
@@ -139,12 +139,12 @@ def sglang_command(launch: Launch, node: Node) -> Command:
         variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{SCRATCH}/store"
     if servers.ep:
         arguments.append(f"--ep-size={servers.tp}")
-    if launch.lora_rank:
-        arguments += ["--enable-lora", f"--max-lora-rank={launch.lora_rank}", "--max-loras-per-batch=2"]
-        arguments += ["--lora-target-modules", *LORA_TARGETS]
+    if launch.lora:
+        arguments += ["--enable-lora", f"--max-lora-rank={launch.lora.rank}", "--max-loras-per-batch=2"]
+        arguments += ["--lora-target-modules", *(launch.lora.targets or ())]
     if launch.sleeps:
         arguments.append("--enable-memory-saver")
-        if launch.lora_rank:
+        if launch.lora:
             arguments.append("--enable-weights-cpu-backup")
     if config.data.processor_kwargs:
         arguments.append(f"--mm-process-config={json.dumps({'image': config.data.processor_kwargs})}")

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from archspan.bridge.architecture import Architecture
+from archspan.bridge.lora import Lora
 from archspan.config.schema import Config
 from archspan.files import PARTIAL
 from archspan.rollout.backend import pause_since
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers import client
-from archspan.rollout.servers.choice import choose_transport, why_merged
+from archspan.rollout.servers.choice import choose_transport, require_quantizable, why_merged
 from archspan.rollout.servers.commands import KEY_VARIABLE, Launch
 from archspan.rollout.servers.dialects import DIALECTS, Call
 from archspan.rollout.servers.endpoint import missed_update
@@ -92,10 +93,11 @@ class Fleet:
         self.scratch = Path(config.trainer.output_dir) / f".weights.{self.id}{PARTIAL}"
         on_cpu = hardware.device == "cpu"
         self.sleeps = config.rollout.shares_gpus and not on_cpu
-        self.lora_rank = self._adapter_rank(ranks.architectures["actor"], hardware)
+        require_quantizable(ranks.architectures["actor"], settings)
+        self.lora = self._served_lora(ranks.architectures["actor"], hardware)
         key = os.environ.get(KEY_VARIABLE, "") if settings.urls else secrets.token_hex(24)
         model = self.scratch / "model"
-        launch = Launch(config, model, hardware.dtype, on_cpu, self.sleeps, self.lora_rank, max_tokens, key)
+        launch = Launch(config, model, hardware.dtype, on_cpu, self.sleeps, self.lora, max_tokens, key)
         nccl = ranks.nccl_settings()
         sites = [Site()] * len(settings.urls) or ranks.server_sites()
         self.replicas = Replicas(
@@ -122,28 +124,24 @@ class Fleet:
             self.close()
             raise
 
-    def _adapter_rank(self, architecture: Architecture, hardware: Hardware) -> int | None:
+    def _served_lora(self, architecture: Architecture, hardware: Hardware) -> Lora | None:
         if architecture.lora is None:
             return None
         if reason := why_merged(architecture, self.dialect.name, hardware.dtype, hardware.device == "cpu"):
             self.note(f"{MERGED}, since {reason}.")
             return None
-        return architecture.lora.rank
+        return replace(architecture.lora, targets=architecture.adapted_projections)
 
     def _choose_transport(self, launch: Launch, nccl: dict[str, str]) -> None:
         ready = self.replicas.that_are("ready")
         is_attached = bool(launch.config.rollout.servers.urls)
-        if (
-            is_attached
-            and self.lora_rank
-            and any((own.facts.lora_rank or 0) < self.lora_rank for own in ready)
-        ):
-            self.note(f"{MERGED}, since they do not say that they take LoRA of rank {self.lora_rank}.")
-            self.lora_rank = None
+        if is_attached and self.lora and any((own.facts.lora_rank or 0) < self.lora.rank for own in ready):
+            self.note(f"{MERGED}, since they do not say that they take LoRA of rank {self.lora.rank}.")
+            self.lora = None
         receivers = [replica.receiver(self.dialect.name) for replica in ready]
         transport, reason = choose_transport(launch, receivers, self.ranks.address, nccl, self.scratch)
         self.ranks.use_transport(transport)
-        self.note(f"The servers get {'the adapter alone' if self.lora_rank else 'their weights'} {reason}.")
+        self.note(f"The servers get {'the adapter alone' if self.lora else 'their weights'} {reason}.")
 
     def work(self, is_done: Callable[[], bool]) -> Iterator[bool]:
         started = time.monotonic()
@@ -185,7 +183,7 @@ class Fleet:
         self._close_routing()
         self._wait_for_starts()  # a replica that is starting holds memory already
         awake = [replica for replica in self.replicas.that_are("ready", "live") if not replica.is_asleep]
-        self._post(awake, self.dialect.pause, self.dialect.sleep(keep_weights=self.lora_rank is not None))
+        self._post(awake, self.dialect.pause, self.dialect.sleep(keep_weights=self.lora is not None))
         for replica in awake:
             replica.is_asleep = True
         for replica in self.replicas.that_are("dead"):  # it may be hung, with its memory
@@ -205,7 +203,7 @@ class Fleet:
             self._wake_weights()
         replicas = self.replicas.that_are("ready", "live")
         self._post(replicas, self.dialect.pause)
-        if self.lora_rank:
+        if self.lora:
             self._send("base", [replica for replica in replicas if not replica.has_base])
             self.replicas.post(replicas, self._unloading)
             self._send("adapter", replicas)
@@ -217,7 +215,7 @@ class Fleet:
         self._post(replicas, self.dialect.label(version), *self.dialect.drop_caches, self.dialect.resume)
         for replica in self.replicas.that_are("ready", "live"):
             replica.state, replica.is_asleep, replica.has_base = "live", False, True
-            replica.adapter = self._parcel_name if self.lora_rank else None
+            replica.adapter = self._parcel_name if self.lora else None
         self.updates_sent = self.ranks.actor_version
         self.is_open = True
         self._publish_routing()
@@ -281,7 +279,7 @@ class Fleet:
             # A request that slips in as the routing closes is answered after the update.
             newest_version=self.version if self.is_open else self.version + 1,
             client_count=self.clients.count,
-            adapter=self._parcel_name if self.lora_rank else None,
+            adapter=self._parcel_name if self.lora else None,
             max_tokens=min((replica.facts.max_tokens for replica in live), default=None),
         )
 
