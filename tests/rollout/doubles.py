@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -114,6 +115,8 @@ class Double:
     def answer(self, path, query, body):
         match self.backend, path:
             case _, "/health":
+                while self.backend == "sglang" and self.is_paused and not self.is_dead:  # it samples a token
+                    time.sleep(0.01)
                 return {}
             case "vllm", "/v1/models":
                 return {"data": [{"max_model_len": int(self.option("max-model-len", 4096))}]}

@@ -33,8 +33,11 @@ def largest_gap(run):
 
 @pytest.mark.parametrize("backend", ["vllm", "sglang"])
 @pytest.mark.parametrize("has_plugin", [True, False])
-def test_attached_servers_get_a_folder_only_without_the_plug_in(job, attach, capfd, backend, has_plugin):
+def test_attached_servers_get_a_folder_only_without_the_plug_in(
+    job, attach, capfd, monkeypatch, backend, has_plugin
+):
     doubles, overrides = attach({}, {}, backend=backend)
+    monkeypatch.setattr("archspan.rollout.servers.endpoint.HEALTH_TIMEOUT_S", 1)
     doubles[1].has_plugin = has_plugin
     doubles[0].is_paused = doubles[0].is_updating = True  # as a killed run leaves it
     assert largest_gap(job.train(*overrides, "trainer.steps=2", "optim.lr=0.01")) < 1e-5

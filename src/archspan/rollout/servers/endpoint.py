@@ -1,6 +1,7 @@
 """One server process as its callers see it."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import httpx
 
@@ -51,7 +52,7 @@ class Endpoint:
             raise ReplicaFailed(f"{url} gave no answer: {error!r}") from None
         return checked_json(response)
 
-    def is_healthy(self) -> bool:
+    def health(self) -> Literal["up", "down", "silent"]:
         try:
             response = httpx.get(
                 f"{self.url}/health",
@@ -60,9 +61,11 @@ class Endpoint:
                 trust_env=False,
                 verify=TLS,
             )
+        except httpx.ReadTimeout:
+            return "silent"
         except httpx.HTTPError:
-            return False
-        return response.is_success
+            return "down"
+        return "up" if response.is_success else "down"
 
 
 def checked_json(response: httpx.Response) -> JsonValue:

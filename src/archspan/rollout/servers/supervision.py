@@ -114,12 +114,11 @@ class Replicas:
                 replica.mark_dead("Its process ended.")
 
     def _check_start(self, replica: Replica) -> None:
-        if (
-            not replica.site.hosts
-        ):  # an earlier run may have left it paused, when SGLang fails its health check
+        health = replica.endpoint.health()
+        if health == "silent" and not replica.site.hosts:  # as SGLang is, if an earlier run left it paused
             with contextlib.suppress(ReplicaFailed):
                 replace(replica.endpoint, timeout_s=HEALTH_TIMEOUT_S).post(self.dialect.resume)
-        if replica.endpoint.is_healthy():
+        if health == "up":
             self._admit(replica)
         elif time.monotonic() > replica.started_at + self.settings.start_timeout_s:
             if replica.site.hosts or not self.that_are("live"):
