@@ -129,13 +129,13 @@ class Group:
 def _backend(kind: str, meeting: Meeting, rank: int, size: int) -> dist.ProcessGroup:
     arguments = (meeting.connect(), rank, size, timedelta(seconds=meeting.timeout_s))
     if kind == "gloo":
-        return dist.ProcessGroupGloo(*arguments)  # type: ignore[arg-type, return-value]
+        return dist.ProcessGroupGloo(*arguments)  # type: ignore[return-value]
     # A group reads this when it is built. By default its watchdog ends the process when a peer dies.
     variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     earlier = os.environ.get(variable)
     os.environ[variable] = "0"
     try:
-        return dist.ProcessGroupNCCL(*arguments)  # type: ignore[return-value]
+        return dist.ProcessGroupNCCL(*arguments)  # type: ignore[arg-type, return-value]
     finally:
         if earlier is None:
             del os.environ[variable]
