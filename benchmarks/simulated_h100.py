@@ -119,7 +119,10 @@ def print_summary(results: dict[str, dict[str, Any]]) -> None:
         (ROWS, "The last two columns come once an update, and are not in the MFU."),
         (DECODING_ROWS, "For one decoding step, which takes the longer of host and device."),
         (GRPO_ROWS, "Each phase takes the longer of host and device."),
-        (SYNC_ROWS, "A weight update from 32 trainer GPUs to 8 replicas."),
+        (
+            SYNC_ROWS,
+            "A weight update from 32 trainer GPUs to 8 replicas: the transport alone, and with each loader.",
+        ),
     ]
     for rows, remark in tables:
         if names := [name for name in results if name in rows]:

@@ -36,7 +36,8 @@ NODE_GPUS = 8
 IN_NODE_RATE, NETWORK_RATE, MEMORY_RATE = 350e9, 45e9, 2.6e12  # the network is one 400 Gb/s port, at 90%
 HOP_S = 10e-6  # of a collective, for each member of its ring
 PIECE_S = 25e-6  # the host's, to slice and copy one piece
-LOAD_S = 50e-6  # a server's host, for one tensor
+# A server's Python, for one tensor: a whole update of 3,147 tiny tensors on a CPU, divided by their number.
+LOAD_S = {"transport": 0.0, "sglang": 100e-6, "vllm": 210e-6}
 CONTROL_S = 0.1  # the pause, the order's JSON, the label, the caches and the resume
 
 
@@ -68,6 +69,18 @@ def _gather_seconds(bucket: Bucket, route: Route) -> float:
     return PIECE_S * max(pieces.values()) + HOP_S + wire + 4 * bucket.nbytes / MEMORY_RATE
 
 
+def _sync_seconds(row: SyncRow, buckets: list[Bucket], routes: list[Route], load_s: float) -> float:
+    members = row.layout.pp + row.replicas * row.replica_gpus
+    gathered, sent, loaded = 0.0, [0.0, 0.0], [0.0, 0.0]  # when each bucket is; two are in memory at once
+    for bucket, route in zip(buckets, routes, strict=True):
+        gathered = max(gathered, sent[-2]) + _gather_seconds(bucket, route)
+        sent.append(max(gathered, sent[-1], loaded[-2]) + members * HOP_S + bucket.nbytes / NETWORK_RATE)
+        loading = load_s * len(bucket.entries) + 2 * bucket.nbytes / row.replica_gpus / MEMORY_RATE
+        loaded.append(max(sent[-1], loaded[-1]) + loading)
+    proof = 2 * sum(bucket.nbytes for bucket in buckets) / row.replica_gpus / MEMORY_RATE
+    return CONTROL_S + proof + loaded[-1]
+
+
 def count_sync(name: str) -> dict[str, Any]:
     row = SYNC_ROWS[name]
     layout, architecture = row.layout, configs.architecture_of(row.config)
@@ -82,15 +95,7 @@ def count_sync(name: str) -> dict[str, Any]:
     buckets = plan_buckets(wanted, parts.__getitem__, holders, BUCKET_BYTES, leaders)
     routes = [plan_route(bucket, parts.__getitem__, holders, layout.ranks) for bucket in buckets]
 
-    members = layout.pp + row.replicas * row.replica_gpus
-    gathered, sent, loaded = 0.0, [0.0, 0.0], [0.0, 0.0]  # when each bucket is; two are in memory at once
-    for bucket, route in zip(buckets, routes, strict=True):
-        gathered = max(gathered, sent[-2]) + _gather_seconds(bucket, route)
-        sent.append(max(gathered, sent[-1], loaded[-2]) + members * HOP_S + bucket.nbytes / NETWORK_RATE)
-        loading = LOAD_S * len(bucket.entries) + 2 * bucket.nbytes / row.replica_gpus / MEMORY_RATE
-        loaded.append(max(sent[-1], loaded[-1]) + loading)
     nbytes = sum(bucket.nbytes for bucket in buckets)
-    proof = 2 * nbytes / row.replica_gpus / MEMORY_RATE
 
     def staged(route: Route) -> int:
         regions = (message.region for message in route.messages if not message.region.is_contiguous)
@@ -102,7 +107,10 @@ def count_sync(name: str) -> dict[str, Any]:
     )
     messages = [message for route in routes for message in route.messages]
     return {
-        "sync_s": round(CONTROL_S + proof + loaded[-1], 2),
+        **{
+            f"{own}_s": round(_sync_seconds(row, buckets, routes, load_s), 2)
+            for own, load_s in LOAD_S.items()
+        },
         "tensors": len(wanted),
         "broadcasts": len(buckets),
         "broadcast_gb": round(nbytes / 1e9, 1),
