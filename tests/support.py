@@ -46,9 +46,22 @@ def flags(layout):
     return [f"parallel.{name}={size}" for name, size in vars(layout).items()]
 
 
+def slow(*values):
+    """A test's parameters that only `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def slow_unless(values, quick):
-    """Parameters of which `make test` runs only some."""
-    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
+    return [value if value in quick else slow(value) for value in values]
+
+
+def in_turn(rows, columns):
+    """Every pair. `make test` runs each row with one column, and takes the columns in turn."""
+    return [
+        (row, column) if j == i % len(columns) else slow(row, column)
+        for i, row in enumerate(rows)
+        for j, column in enumerate(columns)
+    ]
 
 
 class TinyModels:

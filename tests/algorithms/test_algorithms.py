@@ -5,7 +5,7 @@ import math
 import oracle
 import pytest
 import torch
-from support import CP2, DP2, ONE, assert_same_tensors, flags
+from support import CP2, DP2, ONE, assert_same_tensors, flags, in_turn
 
 from archspan.algorithms import kl
 from archspan.algorithms.advantages import ESTIMATORS, Rollouts
@@ -151,8 +151,7 @@ def test_cosine_schedule():
     assert [learning_rate(config, step, 6) for step in (1, 2, 3, 5)] == pytest.approx([0.5, 1, 1, 0.6])
 
 
-@pytest.mark.parametrize("layout", [DP2, CP2], ids=str)
-@pytest.mark.parametrize("number", range(len(ESTIMATORS)), ids=list(ESTIMATORS))
+@pytest.mark.parametrize(("number", "layout"), in_turn(range(len(ESTIMATORS)), [DP2, CP2]), ids=str)
 def test_no_budget_or_layout_changes_an_update(job, shared_ranks, number, layout):
     """Every estimator, loss and aggregation. The second pass has ratios far from 1, so the clips act."""
     choices = {"advantage": ESTIMATORS, "loss": LOSSES, "aggregation": AGGREGATIONS}

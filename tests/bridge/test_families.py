@@ -2,7 +2,7 @@
 
 import pytest
 import tiny
-from support import CP2, DP2, EP2, ONE, PP2, TP2
+from support import CP2, DP2, EP2, ONE, PP2, TP2, in_turn, slow
 
 from archspan.bridge.family import FAMILIES
 from archspan.config.layout import Layout
@@ -10,19 +10,21 @@ from archspan.verify import verify_model
 
 WITH_EXPERTS = [*tiny.SPARSE, "qwen3-vl-moe"]
 AWKWARD = ["llama-tied", "llama-odd-heads", "deepseek-v3", "qwen3-vl-moe"]
+OTHERS = [name for name in tiny.MODELS if name not in AWKWARD]
+RARER = (DP2, Layout(pp=2, vpp=2), Layout(tp=2, pp=2), Layout(tp=4), Layout(cp=2, pp=2))
 CASES = [
-    *((name, layout) for name in tiny.MODELS for layout in (ONE, TP2, PP2, CP2)),
-    *((name, layout) for name in WITH_EXPERTS for layout in (EP2, Layout(tp=2, etp=2))),
+    *((name, ONE) for name in tiny.MODELS),
+    *((name, layout) for name in AWKWARD for layout in (TP2, PP2, CP2, DP2)),
+    *in_turn(OTHERS, (TP2, PP2, CP2)),
+    *in_turn(WITH_EXPERTS, (EP2, Layout(tp=2, etp=2))),
+    *in_turn(WITH_EXPERTS[-2:], (Layout(tp=2, cp=2, ep=2, etp=2), Layout(dp=2, pp=2, vpp=2, ep=2))),
     *(
-        pytest.param(name, layout, marks=[] if name in AWKWARD else pytest.mark.slow)
-        for name in WITH_EXPERTS
+        slow(name, layout)
+        for name in WITH_EXPERTS[:-2]
         for layout in (Layout(tp=2, cp=2, ep=2, etp=2), Layout(dp=2, pp=2, vpp=2, ep=2))
     ),
-    *(
-        pytest.param(name, layout, marks=[] if name in AWKWARD else pytest.mark.slow)
-        for name in tiny.MODELS
-        for layout in (DP2, Layout(pp=2, vpp=2), Layout(tp=2, pp=2), Layout(tp=4), Layout(cp=2, pp=2))
-    ),
+    *in_turn(AWKWARD, RARER[1:]),
+    *(slow(name, layout) for name in OTHERS for layout in RARER),
 ]
 
 

@@ -13,7 +13,20 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 from simulated import on_device
-from support import CP2, DP2, EP2, ONE, PP2, SMOLLM, TP2, Job, assert_same_tensors, flags, tensors
+from support import (
+    CP2,
+    DP2,
+    EP2,
+    ONE,
+    PP2,
+    SMOLLM,
+    TP2,
+    Job,
+    assert_same_tensors,
+    flags,
+    slow,
+    tensors,
+)
 from trainer.test_sft import ROWS as CHATS
 from trainer.test_sft import loss as chat_loss
 from watch import on_the_tuned_path, watching
@@ -104,7 +117,7 @@ def assert_bfloat16_step(run, source, inputs=lambda episode: {}):
     assert_gradient(run, source, oracle.policy_loss(run.episodes(), inputs))
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3-moe"])
+@pytest.mark.parametrize("name", [slow("qwen3"), "qwen3-moe"])
 @on_device
 def test_grpo_with_compiled_kernels(tmp_path, name):
     job = job_in(tmp_path)
@@ -120,21 +133,27 @@ def test_grpo_with_compiled_kernels(tmp_path, name):
     assert len(simulated.compile_kernels(80, 90, 100, matching="triton_")) == 3 * len(kernels) > 30
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+JOBS = [
+    ("qwen3", ONE, ["engine.recompute=1", OFFLOAD, "algorithm.kl_coef=0.1", "algorithm.kl_in=reward"]),
+    ("deepseek-v3", ONE, ["engine.recompute=[norm, rope, activation]"]),
+    ("qwen3", ONE, ["engine.backend=fsdp"]),
+    ("qwen3", TP2, ["engine.recompute=[norm, rope, activation]"]),
+    ("qwen3", CP2, []),
+    ("qwen3", PP2, ["engine.optimizer_on=host", "engine.max_tokens_per_microbatch=60"]),
+    ("llama", Layout(pp=2, vpp=2), []),
+    ("qwen3-moe", EP2, []),
+    ("qwen3-moe", Layout(tp=2, etp=2), []),
+    ("qwen3-moe", ONE, ["engine.backend=fsdp"]),
+    ("qwen3", DP2, ["engine.backend=fsdp", "engine.recompute=true"]),
+]
+
+
 @pytest.mark.parametrize(
-    ("name", "layout", "overrides"),
+    ("name", "layout", "overrides", "dtype"),
     [
-        ("qwen3", ONE, ["engine.recompute=1", OFFLOAD, "algorithm.kl_coef=0.1", "algorithm.kl_in=reward"]),
-        ("deepseek-v3", ONE, ["engine.recompute=[norm, rope, activation]"]),
-        ("qwen3", ONE, ["engine.backend=fsdp"]),
-        ("qwen3", TP2, ["engine.recompute=[norm, rope, activation]"]),
-        ("qwen3", CP2, []),
-        ("qwen3", PP2, ["engine.optimizer_on=host", "engine.max_tokens_per_microbatch=60"]),
-        ("llama", Layout(pp=2, vpp=2), []),
-        ("qwen3-moe", EP2, []),
-        ("qwen3-moe", Layout(tp=2, etp=2), []),
-        ("qwen3-moe", ONE, ["engine.backend=fsdp"]),
-        ("qwen3", DP2, ["engine.backend=fsdp", "engine.recompute=true"]),
+        (*job, dtype) if (index + turn) % 2 == 0 else slow(*job, dtype)
+        for index, job in enumerate(JOBS)
+        for turn, dtype in enumerate(["bfloat16", "float32"])
     ],
     ids=str,
 )

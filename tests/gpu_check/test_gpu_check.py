@@ -29,6 +29,7 @@ def checks(small):
 """
 
 
+@pytest.mark.slow
 def test_every_part_passes_without_ray_or_datasets(tmp_path):
     command = "-X importtime -m simulated --eager archspan gpu-check --small --in-process"
     done = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, capture_output=True, text=True)

@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from rollout.sampler.test_sampler import PROMPTS, assert_logprobs, complete, load, start
-from support import DP2, ONE, flags
+from support import DP2, ONE, flags, slow
 
 from archspan.batch.episode import Prompt
 from archspan.bridge import AutoBridge
@@ -212,7 +212,7 @@ Sampler.step = step
 """
 
 
-@pytest.mark.parametrize("layout", [ONE, DP2], ids=str)
+@pytest.mark.parametrize("layout", [ONE, slow(DP2)], ids=str)
 def test_a_response_that_an_update_cuts_has_each_versions_log_probs(job, model, monkeypatch, layout):
     monkeypatch.setattr(Sampler, "step", Sampler.step)  # so that it is put back
     run = job.train(

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import tiny
 import torch
-from support import CP2, DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags, tensors
+from support import CP2, DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags, in_turn, slow, tensors
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
@@ -36,8 +36,9 @@ def uneven(job, model, tmp_path):
     return train
 
 
-@pytest.mark.parametrize("layout", [ONE, TP2, PP2, DP2], ids=str)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "layout"), [*((name, ONE) for name in FAMILIES), *in_turn(FAMILIES, [TP2, PP2, DP2])], ids=str
+)
 def test_log_probs_and_raw_gradient(uneven, shared_ranks, name, layout):
     run, source = uneven(name, *flags(layout), "engine.max_tokens_per_microbatch=60")
     oracle.assert_grpo_step(run, source, 0.5)
@@ -97,8 +98,8 @@ def set_bucket_size(parameters):
     [
         ("qwen2", DP2),
         ("qwen3-moe", CP2),
-        ("qwen2", Layout(dp=2, pp=2)),
-        ("deepseek-v3", Layout(dp=2, pp=2, vpp=2, ep=2)),
+        slow("qwen2", Layout(dp=2, pp=2)),
+        slow("deepseek-v3", Layout(dp=2, pp=2, vpp=2, ep=2)),
     ],
     ids=str,
 )
@@ -183,7 +184,7 @@ def test_adamw_clipping_and_schedule_equal_torchs(job, model):
 
 
 @pytest.mark.parametrize("layout", [Layout(tp=4)], ids=str)
-@pytest.mark.parametrize("lora", [0, 2])
+@pytest.mark.parametrize("lora", [slow(0), 2])
 def test_a_rank_whose_heads_are_all_padding(job, shared_ranks, lora, layout):
     options = ("trainer.steps=2", f"model.lora.rank={lora}", "optim.eps=1e-3")
     runs = [job.train(*options, *flags(own), name=str(own), model="llama-odd-heads") for own in (layout, ONE)]

@@ -4,7 +4,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import yaml
-from support import Command, Run
+from support import Command, Run, slow
 
 from archspan.config.load import validate
 from archspan.config.schema import Config
@@ -36,7 +36,7 @@ def native(line):
 @pytest.mark.parametrize(
     ("line", "more"),
     [
-        (
+        slow(
             "--config-path=config --config-name='ppo_megatron_trainer.yaml' algorithm.adv_estimator=grpo ~.rollout.n=3 "
             "~.actor.use_kl_loss=True ~.actor.megatron.tensor_model_parallel_size=2 trainer.n_gpus_per_node=2 "
             "~.actor.megatron.use_mbridge=True custom_reward_function.path=REWARD +custom_reward_function.reward_kwargs.scale=2",
