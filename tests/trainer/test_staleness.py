@@ -213,8 +213,12 @@ Sampler.step = step
 
 
 @pytest.mark.parametrize("layout", [ONE, slow(DP2)], ids=str)
-def test_a_response_that_an_update_cuts_has_each_versions_log_probs(job, model, monkeypatch, layout):
+def test_a_response_that_an_update_cuts_has_each_versions_log_probs(
+    job, model, monkeypatch, request, shared_ranks, layout
+):
     monkeypatch.setattr(Sampler, "step", Sampler.step)  # so that it is put back
+    if layout != ONE:
+        request.addfinalizer(shared_ranks.close)  # their samplers stay patched
     run = job.train(
         *flags(layout),
         f"rollout.tp={layout.ranks}",
