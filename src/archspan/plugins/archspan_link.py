@@ -82,10 +82,8 @@ def nccl_settings(device: torch.device) -> dict[str, str]:
     if device.type != "cuda":
         return {}
     version = ".".join(map(str, torch.cuda.nccl.version()))
-    return {
-        "version": version,
-        "NCCL_CUMEM_ENABLE": os.environ.get("NCCL_CUMEM_ENABLE", "-2"),
-    }  # NCCL's default
+    cumem = os.environ.get("NCCL_CUMEM_ENABLE", "-2")  # NCCL's own default
+    return {"version": version, "NCCL_CUMEM_ENABLE": cumem}
 
 
 class Group:

@@ -15,9 +15,8 @@ class Lookahead:
         self.deadlines: dict[int, int] = {}  # of the groups in flight, oldest first
         self.taken_at = 0  # the step of the last batch
         self.pool_size = self.full_size = (max_staleness + 1) * batch_size
-        self.spare: list[
-            int
-        ] = []  # finished groups beyond a batch, at each of the last steps that did not wait
+        # Finished groups beyond a batch, at each of the last steps that did not wait.
+        self.spare: list[int] = []
 
     def wanted(self, step: int, finished: Collection[int]) -> int:
         """How many groups to start before the next batch is chosen. Ask once for each batch."""

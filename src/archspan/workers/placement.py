@@ -32,9 +32,8 @@ def server_sites(
     if servers.nodes > 1 and not cluster.address:
         raise UserError("rollout.servers.nodes needs a cluster. Set cluster.address.")
     if config.shares_gpus and has_gpus:
-        spans = _spans(_gpu_sets(actor_places, gpus_a_node), servers.nodes)[
-            : servers.replicas
-        ]  # by default, all
+        spans = _spans(_gpu_sets(actor_places, gpus_a_node), servers.nodes)
+        spans = spans[: servers.replicas]  # by default, all that fit
     elif cluster.address:
         return [
             _reserve(servers.nodes, gpus_a_node if has_gpus else 0, cluster.wait_s) for _ in range(replicas)

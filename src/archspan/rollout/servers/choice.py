@@ -64,9 +64,8 @@ def choose_transport(
 ) -> Choice:
     """`address` and `nccl` are the first rank's."""
     servers = launch.config.rollout.servers
-    timeout_s = min(
-        UPDATE_TIMEOUT_S, servers.request_timeout_s / 2
-    )  # so that a waiting replica answers in time
+    # Under the calls' own limit, so that a replica which waits for a stuck one answers in time.
+    timeout_s = min(UPDATE_TIMEOUT_S, servers.request_timeout_s / 2)
     if servers.weights == "folder":
         return Choice(Folder(folder), "through the run folder, as rollout.servers.weights asks")
     if launch.sleeps:

@@ -162,9 +162,8 @@ class Client:
             except ReplicaFailed:
                 raise
             except RunError:
-                if (
-                    self.router.routing.adapter != routing.adapter
-                ):  # an update has unloaded the one that it named
+                # An update may have unloaded the adapter that it named.
+                if self.router.routing.adapter != routing.adapter:
                     return
                 raise
             await asyncio.sleep(delay_s)
