@@ -399,7 +399,9 @@ def test_servers_that_share_the_gpu_find_it_empty(tmp_path, wide):
     with Training(config) as loaded, Workers(config, loaded.roles, loaded.bridges) as workers:
         workers.update("actor", workers.store([episode]), Pass(Head()), likelihood_objective, 1e-3)
         assert torch.cuda.memory_allocated() - before == pytest.approx(4 * weights, rel=0.05)
-        workers.save_pretrained(tmp_path / "weights")
+        workers.yield_to_servers(keep_weights=True)
+        assert torch.cuda.memory_allocated() - before == pytest.approx(weights, rel=0.05)
+        workers.yield_to_servers()
         assert torch.cuda.memory_allocated() - before < 0.05 * weights
         workers.start_save(tmp_path)
         workers.yield_to_servers()

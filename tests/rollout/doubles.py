@@ -51,6 +51,7 @@ class Double:
         ]
         self.has_plugin, self.version, self.adapters, self.cache = True, "default", {}, {}
         self.is_paused = self.is_updating = self.is_dead = False
+        self.adapter_folders = []
         self.pauses, self.asleep = 0, set()
         self.calls, self.received = [], []  # paths; tensors' names
         self.faults = {}  # by path: a reply, or a function of the body that may give one
@@ -173,6 +174,7 @@ class Double:
                     self.load(load_file(file).items())
             case ("vllm", "/v1/load_lora_adapter") | ("sglang", "/load_lora_adapter"):
                 folder = Path(body["lora_path"])
+                self.adapter_folders.append(folder)
                 config = json.loads((folder / "adapter_config.json").read_text())
                 if self.adapters or config["r"] > int(self.option("max-lora-rank", 0)):
                     raise Refusal("There is no room for this adapter.")

@@ -1,6 +1,7 @@
 """Whole jobs on doubles of the servers, whose log-probs come from transformers and the weights that they were sent."""
 
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -66,7 +67,8 @@ def test_separate_replicas_have_each_steps_weights(job, shared_ranks, backend, n
     assert len(servers) == 2
     if "model.lora.rank=2" in overrides:
         assert len(servers[0].received) == len(set(servers[0].received))  # the base, once
-        assert not list(Path("/dev/shm").glob("archspan_*"))
+        folders = [folder for server in servers for folder in server.adapter_folders]
+        assert len(set(folders)) == 8 and not any(folder.exists() for folder in folders)
     if backend == "vllm":
         assert "lm_head.weight" in servers[0].received
 
@@ -129,6 +131,7 @@ def test_a_replica_that_has_the_adapter_is_not_sent_it_again_when_another_dies(j
     def prepare(number, double):
         def load(body):
             if number == 0 and double.version == "1":
+                shutil.rmtree(body["lora_path"])  # which a dead replica leaves
                 raise doubles.Died
 
         double.faults["/v1/load_lora_adapter"] = load
