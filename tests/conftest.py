@@ -29,6 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if (ranks := key(item)[0]) > 1:
             item.add_marker(pytest.mark.xdist_group("pair" if ranks == 2 else "more"))
+            if ranks > 2:  # a second set of ranks takes minutes to start on 2 cores, and 5 GiB
+                item.add_marker(pytest.mark.slow)
         elif "session" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("back end"))
 

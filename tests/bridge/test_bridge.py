@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from published import DEEPSEEK_V3, QWEN3_30B_A3B, write_config
 from safetensors.torch import save_file
-from support import EP2, ONE, PP2, SMOLLM, TP2, Command, assert_same_tensors, flags, slow, tensors
+from support import EP2, ONE, PP2, SMOLLM, TP2, Command, assert_same_tensors, flags, tensors
 
 from archspan.bridge import AutoBridge, Episode, GateUp, Layout, Prompt, checkpoint, families
 from archspan.bridge.architecture import Architecture
@@ -307,6 +307,7 @@ def test_the_example_family_of_the_docs(job, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_the_library_under_torchrun(model, tmp_path):
     text = (Path(__file__).parents[2] / "docs/bridge.md").read_text()
     script = text.split("```python\n# example.py\n")[1].split("```")[0].replace(SMOLLM, str(model("llama")))
@@ -319,8 +320,9 @@ def test_the_library_under_torchrun(model, tmp_path):
 
 @pytest.mark.parametrize("layout", [Layout(tp=2, ep=2)], ids=str)
 @pytest.mark.parametrize(
-    ("config", "billions"), [(QWEN3_30B_A3B, 30.5), slow(DEEPSEEK_V3, 671.0)], ids=["qwen3", "deepseek"]
+    ("config", "billions"), [(QWEN3_30B_A3B, 30.5), (DEEPSEEK_V3, 671.0)], ids=["qwen3", "deepseek"]
 )
+@pytest.mark.slow
 def test_published_configs(tmp_path, shared_ranks, config, billions, layout):
     folder = write_config(config, tmp_path)
     summary = json.loads(Command("inspect", folder, "--json").finish())

@@ -11,20 +11,18 @@ from archspan.verify import verify_model
 WITH_EXPERTS = [*tiny.SPARSE, "qwen3-vl-moe"]
 AWKWARD = ["llama-tied", "llama-odd-heads", "deepseek-v3", "qwen3-vl-moe"]
 OTHERS = [name for name in tiny.MODELS if name not in AWKWARD]
-RARER = (DP2, Layout(pp=2, vpp=2), Layout(tp=2, pp=2), Layout(tp=4), Layout(cp=2, pp=2))
+FOUR = (Layout(tp=2, pp=2), Layout(tp=4), Layout(cp=2, pp=2))
+FOUR_WITH_EXPERTS = (Layout(tp=2, cp=2, ep=2, etp=2), Layout(dp=2, pp=2, vpp=2, ep=2))
 CASES = [
     *((name, ONE) for name in tiny.MODELS),
     *((name, layout) for name in AWKWARD for layout in (TP2, PP2, CP2, DP2)),
     *in_turn(OTHERS, (TP2, PP2, CP2)),
     *in_turn(WITH_EXPERTS, (EP2, Layout(tp=2, etp=2))),
-    *in_turn(WITH_EXPERTS[-2:], (Layout(tp=2, cp=2, ep=2, etp=2), Layout(dp=2, pp=2, vpp=2, ep=2))),
-    *(
-        slow(name, layout)
-        for name in WITH_EXPERTS[:-2]
-        for layout in (Layout(tp=2, cp=2, ep=2, etp=2), Layout(dp=2, pp=2, vpp=2, ep=2))
-    ),
-    *in_turn(AWKWARD, RARER[1:]),
-    *(slow(name, layout) for name in OTHERS for layout in RARER),
+    *(slow(name, DP2) for name in OTHERS),
+    *(slow(name, layout) for name in WITH_EXPERTS for layout in FOUR_WITH_EXPERTS),
+    *((name, Layout(pp=2, vpp=2)) for name in AWKWARD),
+    *(slow(name, Layout(pp=2, vpp=2)) for name in OTHERS),
+    *(slow(name, layout) for name in tiny.MODELS for layout in FOUR),
 ]
 
 

@@ -166,6 +166,7 @@ Sampler.add = failing
 """
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_while_sampling_loses_no_step_and_leaves_no_file(job, tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     patch = job.file("failing.py", FAILING_SAMPLER)

@@ -188,9 +188,10 @@ def test_a_second_ctrl_c_exits_at_once_and_a_second_run_is_refused(job):
 @pytest.mark.parametrize("layout", [TP2], ids=str)
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
+    [signal.SIGKILL, signal.SIGSTOP],
     ids=["killed", "stopped"],
 )
+@pytest.mark.slow
 def test_a_lost_rank_is_replaced(job, shared_ranks, number, layout):
     command = job.start(*LONG, *flags(layout), "trainer.worker_timeout_s=20")
     wait_for(lambda: job.run().steps_logged >= 3)

@@ -184,7 +184,7 @@ def test_adamw_clipping_and_schedule_equal_torchs(job, model):
 
 
 @pytest.mark.parametrize("layout", [Layout(tp=4)], ids=str)
-@pytest.mark.parametrize("lora", [slow(0), 2])
+@pytest.mark.parametrize("lora", [0, 2])
 def test_a_rank_whose_heads_are_all_padding(job, shared_ranks, lora, layout):
     options = ("trainer.steps=2", f"model.lora.rank={lora}", "optim.eps=1e-3")
     runs = [job.train(*options, *flags(own), name=str(own), model="llama-odd-heads") for own in (layout, ONE)]

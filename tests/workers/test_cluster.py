@@ -71,6 +71,7 @@ def test_two_nodes_equal_one_and_a_lost_node_is_replaced(job, cluster):
     assert_same_run(job.run(), job.train(*LONG, name="unbroken"), ROUNDING)
 
 
+@pytest.mark.slow
 def test_too_little_room_is_found_within_seconds(job, cluster):
     cluster.add(1)
     cluster.add(1)

@@ -35,6 +35,7 @@ def sampled(run, step=1):
     return [(episode["group"], episode["sample"], episode["response_ids"]) for episode in run.episodes(step)]
 
 
+@pytest.mark.slow
 def test_a_step_equals_transformers_and_no_token_reaches_the_controller(
     job, model, shared_ranks, monkeypatch
 ):
