@@ -6,6 +6,7 @@ import numpy
 
 from archspan.megatron.model import PackedModel
 from archspan.ops.attention.paged.gathered import GatheredAttention
+from archspan.rollout.sampler.model import SamplingModel
 from archspan.rollout.sampler.runner import ModelRunner
 from archspan.rollout.sampler.settings import LIMITS
 
@@ -45,4 +46,5 @@ def forward(model, pack, output="logits", temperature=1.0):
 ModelRunner.run = run
 LIMITS["cpu"] = LIMITS["cuda"]
 GatheredAttention.is_static = True  # so that it takes several tokens a step
+SamplingModel.waits_for_device = True  # and records no graph
 PackedModel.forward = forward
