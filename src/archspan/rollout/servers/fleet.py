@@ -79,13 +79,8 @@ class Fleet:
         version: int,
         note: Callable[[str], None],
     ) -> None:
-        self.ranks, self.clients, self.banned_ids, self.version, self.note = (
-            ranks,
-            clients,
-            banned,
-            version,
-            note,
-        )
+        self.ranks, self.clients, self.note = ranks, clients, note
+        self.banned_ids, self.version = banned, version
         settings, hardware = config.rollout.servers, ranks.hardware[0]
         self.dialect = DIALECTS[config.rollout.backend]
         self.watch = Watch(clients, settings.request_timeout_s)
@@ -99,7 +94,7 @@ class Fleet:
         model = self.scratch / "model"
         launch = Launch(config, model, hardware.dtype, on_cpu, self.sleeps, self.lora, max_tokens, key)
         nccl = ranks.nccl_settings()
-        sites = [Site()] * len(settings.urls) or ranks.server_sites()
+        sites = [Site() for _ in settings.urls] if settings.urls else ranks.server_sites()
         self.replicas = Replicas(
             launch, sites, {name: nccl[name] for name in nccl if name != "version"}, note
         )
@@ -164,9 +159,8 @@ class Fleet:
         """Every live replica answers every request, ahead of those that wait in the clients."""
 
         def ask(replica: Replica) -> list[Completion]:
-            routing = replace(self._routing([replica]), client_count=1)
             try:
-                return client.probe(self.dialect.name, self.banned_ids, routing, requests)
+                return client.probe(self.dialect.name, self.banned_ids, self._routing([replica]), requests)
             except ReplicaFailed as error:
                 replica.mark_dead(str(error))
                 return []
