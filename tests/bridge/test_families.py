@@ -8,7 +8,7 @@ from archspan.bridge.family import FAMILIES
 from archspan.config.layout import Layout
 from archspan.verify import verify_model
 
-WITH_EXPERTS = [*tiny.SPARSE, "qwen3-vl-moe"]
+WITH_EXPERTS = [*tiny.SPARSE, *(name for name in tiny.VISION if name.endswith("-moe"))]
 AWKWARD = ["llama-tied", "llama-odd-heads", "deepseek-v3", "qwen3-vl-moe"]
 OTHERS = [name for name in tiny.MODELS if name not in AWKWARD]
 FOUR = (Layout(tp=2, pp=2), Layout(tp=4), Layout(cp=2, pp=2))

@@ -133,7 +133,7 @@ def test_deep_trees_give_transformers_gradient(model, shared_ranks, name, layout
 
 def test_flops_are_those_of_the_distinct_contexts(model):
     counter, episodes = FlopCounter(AutoBridge.from_pretrained(model("llama")).architecture), deep_episodes()
-    counter.per_token, counter.per_pair, counter.per_output = 1, 0, 0
+    counter.per_token, counter.mixers, counter.per_output = 1, {}, 0
     computed = set()
     for episode in episodes:
         for context in contexts(episode):

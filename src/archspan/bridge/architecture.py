@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from archspan.bridge.config_fields import reading_every_field
 from archspan.bridge.family import CLASSIFIER, find_family
 from archspan.bridge.folder import architecture_of, read_config
 from archspan.bridge.lora import Adapter, Lora
@@ -164,6 +166,7 @@ class Architecture:
             "tied_embeddings": blueprint.tied,
             "rope": self.text_config.rope_parameters,
             "sliding_windows": sorted(set(filter(None, blueprint.windows))),
+            "mixers": dict(Counter(type(layer.mixer).__name__ for layer in blueprint.layers)),
             "expert_layers": sum(blueprint.sparse),
             "biases": sorted(blueprint.biases),
             "megatron_config": settings,
@@ -172,34 +175,24 @@ class Architecture:
     def _blueprint(self) -> Blueprint:
         family, config = self.family, self.text_config
         keys = {weight.key for weight in self.weights}
-        layers = range(config.num_hidden_layers)
-        sparse = [f"decoder.layers.{index}.mlp.router.weight" in keys for index in layers]
         biases = [key for key in keys if key.endswith(".bias") and not key.startswith("vision.")]
         labels = self.shapes["score.weight"][0] if "score.weight" in self.shapes else None
         language_model = family.prefix.split(".")[1]
+        with reading_every_field(family):
+            settings, ends = family.configured, family.ends()
+            layers = [family.describe(index) for index in range(family.layer_count)]
         return Blueprint(
-            settings=family.configure(),
+            settings=settings,
             vocab_size=config.vocab_size,
             tied=self.head_is_embedding and not labels,
             pad_id=self.skeleton.get_input_embeddings().padding_idx,
             rope=family.rope,
-            attention_scale=_attention_scale(family.language_model),
-            windows=[family.window(index) for index in layers],
-            sparse=sparse,
+            layers=layers,
             biases={key.split(".")[-2] for key in biases},
             labels=labels,
             vision=family.vision(self.skeleton.model, language_model) if family.vision else None,
-            attention_options=family.attention_options(),
-            router_options=family.router_options(),
+            **ends,
         )
-
-
-def _attention_scale(language_model: transformers.PreTrainedModel) -> float:
-    """transformers' attention layers work it out, with any correction that a RoPE scaling asks for."""
-    for module in language_model.modules():
-        if hasattr(module, "scaling"):
-            return module.scaling
-    return 1.0
 
 
 def _skeleton(architecture: str, config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel:

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from archspan.bridge.mappings import OUTPUT_LAYER, Mapping, Same, Shape, Weight
 from archspan.errors import UserError, suggest
+from archspan.modeling.kinds.attention import Attention
+from archspan.modeling.kinds.layer import Layer, Mixer, Sublayer
+from archspan.modeling.kinds.mlp import MixtureOfExperts, Mlp, Router
 from archspan.modeling.rope import Rope
 from archspan.modeling.vision import Vision
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+    from archspan.types import HfModule
 
 FAMILIES: dict[str, type[Family]] = {}
 CLASSIFIER = re.compile(r"For(Sequence|Token)Classification$")
@@ -35,13 +41,16 @@ class Family:
     settings: dict[str, Any] = {}  # Megatron settings with fixed values
     fields: dict[str, str] = {}  # Megatron settings, and the config fields that give their values
     fixed: dict[str, Any] = {}  # config fields that would change the maths, and the one value we implement
+    # Config fields that need no reading: they act through transformers' own modules, or not in training.
+    covered: set[str] = set()
     renames: dict[str, str] = {}  # patterns in older tensor names, and what they are called here
-    served: dict[
-        str, str
-    ] = {}  # patterns in our names, and what vLLM and SGLang call them; `renames` undoes it
+    # Patterns in our names, and what vLLM and SGLang call them. `renames` undoes it.
+    served: dict[str, str] = {}
+    reads_config = True  # false where transformers itself runs the model
     prefix = "model."  # where the language model is in transformers' model
     outer: tuple[Mapping, ...] = ()  # the tensors around the layers, by their names after `prefix`
     layer: tuple[Mapping, ...] = ()  # the tensors of a layer
+    router = Router()  # how a token chooses its experts
     vision: type[Vision] | None = None  # how images enter; with the tables above, one registration
 
     def __init__(self, skeleton: PreTrainedModel) -> None:
@@ -61,18 +70,65 @@ class Family:
             setting: getattr(self.config, field) for setting, field in self.fields.items()
         }
 
+    @property
+    def layer_count(self) -> int:
+        return self.config.num_hidden_layers
+
+    def describe(self, layer: int) -> Layer:
+        """What a layer is made of."""
+        return Layer(mixer=self.mixer(layer), mlp=self.mlp(layer))
+
+    def mixer(self, layer: int) -> Mixer:
+        return Attention(**self.attention_fields(layer))
+
+    def attention_fields(self, layer: int) -> dict[str, Any]:
+        """Those that every kind of attention has."""
+        settings = self.configured
+        return {
+            "heads": settings["num_attention_heads"],
+            "key_heads": settings["num_query_groups"],
+            "head_dim": settings["kv_channels"],
+            "scale": self.attention_module(layer).scaling,  # with any correction that a RoPE scaling asks for
+            "window": self.window(layer),
+        }
+
+    def attention_module(self, layer: int) -> HfModule:
+        return self.language_model.layers[layer].self_attn
+
     def window(self, layer: int) -> int | None:
         """How many tokens a layer's query sees, itself included."""
         return None
 
+    def mlp(self, layer: int) -> Sublayer:
+        if any(name.endswith("experts") for name, _ in self.language_model.layers[layer].named_modules()):
+            return MixtureOfExperts(**self.expert_fields())
+        return Mlp(width=self.configured["ffn_hidden_size"])
+
+    def expert_fields(self) -> dict[str, Any]:
+        """Those that every kind of mixture has."""
+        settings = self.configured
+        shared = settings.get("moe_shared_expert_intermediate_size")
+        return {
+            "experts": settings["num_moe_experts"],
+            "chosen": settings["moe_router_topk"],
+            "width": settings.get("moe_ffn_hidden_size") or settings["ffn_hidden_size"],
+            "shared": Mlp(width=shared) if shared else None,
+            "router": self.router,
+        }
+
+    @cached_property
+    def configured(self) -> dict[str, Any]:
+        return self.configure()
+
+    def ends(self) -> dict[str, Any]:
+        """The blueprint's fields for what happens before and after the layers, such as `logit_cap`."""
+        return {}
+
     def rope(self) -> Rope:
         return Rope(type(self.language_model.rotary_emb)(self.config))
 
-    def attention_options(self) -> dict[str, Any]:
-        return {}
-
-    def router_options(self) -> dict[str, Any]:
-        return {}
+    def shrink(self, config: dict[str, Any], text: dict[str, Any]) -> None:
+        """For `verify --shrink`: make the sizes that only this family has small, after the usual ones."""
 
     def served_name(self, name: str) -> str:
         for pattern, replacement in self.served.items():
@@ -91,7 +147,7 @@ class Family:
         """Every Megatron tensor of a model that has these Hugging Face tensors."""
         for mapping in self.outer:
             yield from mapping.weights("", self.prefix, shapes, self.config)
-        for index in range(self.config.num_hidden_layers):
+        for index in range(self.layer_count):
             for mapping in self.layer:
                 yield from mapping.weights(
                     f"decoder.layers.{index}.", f"{self.prefix}layers.{index}.", shapes, self.config

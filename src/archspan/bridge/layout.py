@@ -13,6 +13,9 @@ import torch
 from archspan.config.layout import Layout
 from archspan.errors import UserError, some
 from archspan.modeling.blueprint import Blueprint
+from archspan.modeling.kinds.attention import Attention
+from archspan.modeling.kinds.layer import round_up
+from archspan.modeling.kinds.mlp import MixtureOfExperts
 
 ENGINE_SETTINGS = {
     "transformer_impl": "local",
@@ -34,8 +37,9 @@ def megatron_settings(
     blueprint: Blueprint, layout: Layout, dtype: torch.dtype, overrides: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     overrides = overrides or {}
-    _check_divisible(blueprint.settings, layout)
-    derived = blueprint.settings | _padded_sizes(blueprint.settings, layout)
+    if not any(blueprint.sparse) and layout.ep * layout.etp > 1:
+        raise UserError("This model has no experts. Set ep and etp to 1, and use dp or tp for more ranks.")
+    derived = blueprint.settings | _padded_sizes(blueprint, layout)
     derived |= {
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
@@ -63,49 +67,18 @@ def megatron_settings(
     return ENGINE_SETTINGS | derived | overrides
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return math.ceil(size / multiple) * multiple
-
-
-def _divisors(*sizes: int) -> str:
-    common = math.gcd(*sizes)
-    return some((divisor for divisor in range(1, common + 1) if common % divisor == 0), 12)
-
-
-def _padded_sizes(settings: dict[str, Any], layout: Layout) -> dict[str, int]:
-    tp, heads, groups = layout.tp, settings["num_attention_heads"], settings["num_query_groups"]
-    split_across = {
-        "ffn_hidden_size": tp,
-        "moe_shared_expert_intermediate_size": tp,
-        "moe_ffn_hidden_size": layout.etp,
-    }
-    padded = {
-        name: _round_up(settings[name], ranks) for name, ranks in split_across.items() if settings.get(name)
-    }
-    # Megatron itself lets several ranks share a key head, when everything divides.
-    qkv_rows = (heads + 2 * groups) * settings["kv_channels"]
-    if not (tp % groups == 0 and heads % tp == 0 and qkv_rows % tp == 0):
-        padded["num_query_groups"] = _round_up(groups, tp)
-        padded["num_attention_heads"] = padded["num_query_groups"] * heads // groups
-    return padded
-
-
-def _check_divisible(settings: dict[str, Any], layout: Layout) -> None:
-    """The sizes that cannot be padded."""
-    if settings.get("multi_latent_attention"):
-        latents = [settings["kv_lora_rank"] + settings["qk_pos_emb_head_dim"]]
-        if settings["q_lora_rank"]:
-            latents.append(settings["q_lora_rank"])
-        if any(size % layout.tp for size in latents):
-            raise UserError(
-                f"tp={layout.tp} does not divide this model's attention latents. "
-                f"tp can be {_divisors(*latents)}."
-            )
-    experts = settings.get("num_moe_experts")
-    if not experts and layout.ep * layout.etp > 1:
-        raise UserError("This model has no experts. Set ep and etp to 1, and use dp or tp for more ranks.")
-    if experts and experts % layout.ep:
-        raise UserError(f"ep={layout.ep} does not divide {experts} experts. ep can be {_divisors(experts)}.")
+def _padded_sizes(blueprint: Blueprint, layout: Layout) -> dict[str, int]:
+    """For Megatron's own checks. Each layer is built with the sizes of its own kinds."""
+    sizes = {"ffn_hidden_size": round_up(blueprint.settings["ffn_hidden_size"], layout.tp)}
+    for layer in blueprint.layers:
+        mixer, mlp = layer.mixer.fitted(layout), layer.mlp.fitted(layout)
+        if isinstance(mixer, Attention):
+            sizes |= {"num_attention_heads": mixer.heads, "num_query_groups": mixer.key_heads}
+        if isinstance(mlp, MixtureOfExperts):
+            sizes["moe_ffn_hidden_size"] = mlp.width
+            if mlp.shared:
+                sizes["moe_shared_expert_intermediate_size"] = mlp.shared.width
+    return sizes
 
 
 def chunk_layers(blueprint: Blueprint, layout: Layout) -> list[range]:
@@ -118,19 +91,35 @@ def chunk_layers(blueprint: Blueprint, layout: Layout) -> list[range]:
 
 def _stages(blueprint: Blueprint, layout: Layout) -> list[list[str]]:
     """Megatron's `pipeline_model_parallel_layout`: what each stage or virtual stage holds."""
-    layers, stages = blueprint.settings["num_layers"], layout.pp * layout.vpp
-    # Image features are added to the first layers, and exist only on the first stage.
-    pinned = blueprint.vision.injected_layers if blueprint.vision else 0
-    most = min(layers, layers - pinned + 2)  # the last stage has the head, so it can do without a layer
+    layers, stages = len(blueprint.layers), layout.pp * layout.vpp
+    starts = _possible_starts(blueprint)
+    # The last stage has the head, so it can do without a layer.
+    most = min(layers, len(starts) + 2)
     if stages > most:
         raise UserError(
             f"pp*vpp is {stages}, but this model's {layers} layers fill at most {most} stages. "
             f"Lower pp*vpp to {most} or less, and use tp, cp or dp for more ranks."
         )
-    on_first = max(pinned, math.ceil(layers / stages))
-    on_each, remainder = divmod(layers - on_first, stages - 1)
-    counts = [on_first] + [on_each + 1] * remainder + [on_each] * (stages - 1 - remainder)
+    starts.append(layers)
+    bounds = [0]
+    for stages_left in range(stages, 1, -1):
+        even = bounds[-1] + math.ceil((layers - bounds[-1]) / stages_left)
+        later = [start for start in starts if start > bounds[-1]]
+        with_room = later[: len(later) - stages_left + 2]
+        bounds.append(min(with_room, key=lambda start: abs(start - even)))
+    counts = [end - first for first, end in pairwise([*bounds, layers])]
     contents = [["decoder"] * count for count in counts]
     contents[0].insert(0, "embedding")
     contents[-1].append("loss")
     return contents
+
+
+def _possible_starts(blueprint: Blueprint) -> list[int]:
+    """The layers, after the first, with which a stage can begin."""
+    # Image features are added to the first layers, and exist only on the first stage.
+    first = max(1, blueprint.vision.injected_layers if blueprint.vision else 0)
+    starts = set(range(first, len(blueprint.layers)))
+    for index, layer in enumerate(blueprint.layers):
+        if layer.needs_layer is not None:
+            starts -= set(range(layer.needs_layer + 1, index + 1))
+    return sorted(starts)

@@ -13,6 +13,9 @@ from transformers.core_model_loading import WeightRenaming
 from archspan.bridge.family import Family
 from archspan.bridge.mappings import Rows, Shape, Weight
 from archspan.errors import UserError
+from archspan.modeling.kinds.attention import Attention
+from archspan.modeling.kinds.layer import Layer
+from archspan.modeling.kinds.mlp import Mlp
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -25,6 +28,8 @@ EXPERT_RENAMES = {
 
 
 class Unbridged(Family):
+    reads_config = False
+
     def __init__(self, skeleton: PreTrainedModel) -> None:
         decoder = skeleton.base_model
         self.prefix = f"{skeleton.base_model_prefix}."
@@ -38,11 +43,31 @@ class Unbridged(Family):
             if type(module) is nn.Linear and not name.endswith(("gate", "router"))
         }
 
+    def describe(self, layer: int) -> Layer:
+        """For estimates alone, from the names that most configs use. Experts count as one MLP of their joint width."""
+        config, hidden = self.config, self.config.hidden_size
+        heads = _size(config, "num_attention_heads") or 1
+        attention = Attention(
+            heads=heads,
+            key_heads=_size(config, "num_key_value_heads") or heads,
+            head_dim=_size(config, "head_dim") or hidden // heads,
+            scale=1.0,
+        )
+        width = _size(config, "intermediate_size") or 4 * hidden
+        if chosen := _size(config, "num_experts_per_tok"):
+            width = chosen * (_size(config, "moe_intermediate_size") or width)
+        return Layer(mixer=attention, mlp=Mlp(width=width))
+
     def takes_adapter(self, weight: Weight) -> bool:
         return weight.key in self.projections
 
     def weights(self, shapes: dict[str, Shape]) -> Iterator[Weight]:
         return (Weight(name, shape, (Rows(name, 0, shape[0]),)) for name, shape in shapes.items() if shape)
+
+
+def _size(config: PreTrainedConfig, name: str) -> int | None:
+    size = getattr(config, name, None)
+    return size if isinstance(size, int) else None
 
 
 def _older_names(skeleton: PreTrainedModel) -> dict[str, str]:

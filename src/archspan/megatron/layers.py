@@ -13,15 +13,19 @@ from archspan.ops.norm import rms_norm
 class RMSNorm(nn.Module):
     def __init__(self, config: compat.TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps, self.is_zero_centered = eps, config.layernorm_zero_centered_gamma
         self.weight = nn.Parameter(
             torch.ones(hidden_size, dtype=config.params_dtype, device=current_device())
         )
         # Each tensor-parallel rank sees only its tokens or heads, so Megatron must sum the gradient.
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
+    @property
+    def scale(self) -> Tensor:
+        return 1 + self.weight.float() if self.is_zero_centered else self.weight
+
     def forward(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.weight, self.eps)
+        return rms_norm(hidden, self.scale, self.eps)
 
 
 class MLP(compat.MLP):

@@ -13,9 +13,9 @@ from archspan.batch.pack import Pack, pack
 from archspan.device import current_device, to_device
 from archspan.errors import UserError
 from archspan.megatron import adapters, compat
-from archspan.megatron.attention import PackView
 from archspan.megatron.compat.overrides import ignore_placeholder_gradients
 from archspan.megatron.spec import block_spec
+from archspan.megatron.view import PackView
 from archspan.modeling.blueprint import Blueprint
 from archspan.ops.attention.trees import CHUNKS_A_RANK
 from archspan.ops.head import logprobs_and_entropy

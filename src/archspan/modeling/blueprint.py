@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from archspan.modeling.kinds.attention import Attention
+from archspan.modeling.kinds.layer import Layer
+from archspan.modeling.kinds.mlp import MixtureOfExperts
 from archspan.modeling.rope import Rope
 from archspan.modeling.vision import Vision
 
@@ -23,12 +26,20 @@ class Blueprint:
     tied: bool
     pad_id: int | None
     rope: Callable[[], Rope]
-    attention_scale: float
-    windows: list[int | None]  # for each layer
-    sparse: list[bool]  # for each layer: whether it is a mixture of experts
+    layers: list[Layer]
     biases: set[str]  # among linear_qkv, linear_proj, linear_fc1, linear_fc2 and score
     labels: int | None = None  # outputs of a classification head, which replaces the language head
     vision: Vision | None = None
-    attention_options: dict[str, Any] = field(default_factory=dict)
-    router_options: dict[str, Any] = field(default_factory=dict)
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None  # a logit becomes cap * tanh(logit / cap)
     adapters: dict[str, AdapterPlan] = field(default_factory=dict)  # by the key of the weight
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Of each layer that has attention."""
+        return [layer.mixer.window for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def sparse(self) -> list[bool]:
+        """For each layer: whether it is a mixture of experts."""
+        return [isinstance(layer.mlp, MixtureOfExperts) for layer in self.layers]

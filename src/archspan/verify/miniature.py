@@ -28,6 +28,7 @@ def write_miniature(architecture: Architecture, layout: Layout, folder: Path) ->
     _shrink_text(text, architecture.blueprint.settings["kv_channels"], stages)
     if vision:
         _shrink_vision(values["vision_config"], text["hidden_size"], values.get("scale_factor", 1))
+    architecture.family.shrink(values, text)
     for section in (values, text):
         for number, name in enumerate(sorted(name for name in section if name.endswith("token_id"))):
             if section[name] is not None:

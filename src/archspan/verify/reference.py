@@ -17,6 +17,10 @@ class Sublayer(NamedTuple):
     kind: str  # attention or MLP
 
 
+def _mixer(layer: nn.Module) -> nn.Module:
+    return next(module for name, module in layer.named_children() if name.endswith("_attn"))
+
+
 class Reference:
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
@@ -60,7 +64,7 @@ class Reference:
 
         hooks = []
         for index, layer in enumerate(self.layers):
-            for kind, module in (("attention", layer.self_attn), ("MLP", layer.mlp)):
+            for kind, module in (("attention", _mixer(layer)), ("MLP", layer.mlp)):
                 hooks.append(module.register_forward_hook(partial(record, Sublayer(index, kind))))
         with torch.no_grad():
             self.outputs(episode)

@@ -3,6 +3,8 @@ from typing import Any
 from archspan.bridge.families.glm4_moe import SigmoidMoe
 from archspan.bridge.family import register
 from archspan.bridge.mappings import Same
+from archspan.modeling.kinds.attention import LatentAttention
+from archspan.modeling.kinds.layer import Mixer
 
 
 @register("DeepseekV3ForCausalLM")
@@ -21,6 +23,7 @@ class DeepseekV3(SigmoidMoe):
         "v_head_dim": "v_head_dim",
     }
     fixed = SigmoidMoe.fixed | {"attention_bias": False}
+    covered = SigmoidMoe.covered | {"num_key_value_heads"}
     layer = (
         *SigmoidMoe.layer,
         Same("self_attention.linear_q_proj.weight", "self_attn.q_proj.weight"),
@@ -32,5 +35,16 @@ class DeepseekV3(SigmoidMoe):
         Same("self_attention.linear_kv_up_proj.weight", "self_attn.kv_b_proj.weight"),
     )
 
-    def attention_options(self) -> dict[str, Any]:
-        return {"interleaved": self.config.rope_interleave}
+    def mixer(self, layer: int) -> Mixer:
+        return LatentAttention(**self.attention_fields(layer))
+
+    def attention_fields(self, layer: int) -> dict[str, Any]:
+        config = self.config
+        return super().attention_fields(layer) | {
+            "head_dim": config.qk_nope_head_dim + config.qk_rope_head_dim,
+            "query_latent": config.q_lora_rank,
+            "latent": config.kv_lora_rank,
+            "rotary_dim": config.qk_rope_head_dim,
+            "value_head_dim": config.v_head_dim,
+            "interleaved": config.rope_interleave,
+        }

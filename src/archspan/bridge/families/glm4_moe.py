@@ -5,6 +5,7 @@ from archspan.bridge.families.mixtral import EXPERTS
 from archspan.bridge.families.qwen3 import QK_NORMS
 from archspan.bridge.family import register
 from archspan.bridge.mappings import GateUp, Same
+from archspan.modeling.kinds.mlp import SigmoidRouter
 
 
 class SigmoidMoe(Llama):
@@ -23,6 +24,7 @@ class SigmoidMoe(Llama):
         "moe_router_topk_scaling_factor": "routed_scaling_factor",
     }
     fixed = Llama.fixed | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    covered = {"first_k_dense_replace"}
     layer = (
         *Llama.layer,
         *EXPERTS,
@@ -39,8 +41,8 @@ class SigmoidMoe(Llama):
         shared = self.config.moe_intermediate_size * self.config.n_shared_experts
         return super().configure() | {"moe_shared_expert_intermediate_size": shared or None}
 
-    def router_options(self) -> dict[str, Any]:
-        return {"normalize": self.config.norm_topk_prob}
+    def expert_fields(self) -> dict[str, Any]:
+        return super().expert_fields() | {"router": SigmoidRouter(normalize=self.config.norm_topk_prob)}
 
 
 @register("Glm4MoeForCausalLM")

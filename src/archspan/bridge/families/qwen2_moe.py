@@ -11,6 +11,8 @@ EXPERT_FIELDS = {
     "moe_ffn_hidden_size": "moe_intermediate_size",
 }
 
+SPARSE_LAYER_FIELDS = {"decoder_sparse_step", "mlp_only_layers"}  # they show in which layers have experts
+
 
 @register("Qwen2MoeForCausalLM")
 class Qwen2Moe(Qwen2):
@@ -20,6 +22,7 @@ class Qwen2Moe(Qwen2):
         | EXPERT_FIELDS
         | {"moe_shared_expert_intermediate_size": "shared_expert_intermediate_size"}
     )
+    covered = Qwen2.covered | SPARSE_LAYER_FIELDS
     layer = (
         *Qwen2.layer,
         *EXPERTS,

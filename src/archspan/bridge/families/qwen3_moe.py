@@ -1,7 +1,7 @@
 from typing import Any
 
 from archspan.bridge.families.mixtral import EXPERTS
-from archspan.bridge.families.qwen2_moe import EXPERT_FIELDS
+from archspan.bridge.families.qwen2_moe import EXPERT_FIELDS, SPARSE_LAYER_FIELDS
 from archspan.bridge.families.qwen3 import Qwen3
 from archspan.bridge.family import register
 
@@ -9,6 +9,7 @@ from archspan.bridge.family import register
 @register("Qwen3MoeForCausalLM")
 class Qwen3Moe(Qwen3):
     fields = Qwen3.fields | EXPERT_FIELDS
+    covered = Qwen3.covered | SPARSE_LAYER_FIELDS
     layer = (*Qwen3.layer, *EXPERTS)
 
     def configure(self) -> dict[str, Any]:

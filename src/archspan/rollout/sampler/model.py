@@ -20,7 +20,8 @@ from archspan.ops.attention.transformers_layers import settings_of
 from archspan.ops.experts import has_grouped_mm
 from archspan.ops.transformers_layers import fuse_layers
 from archspan.rollout.sampler.cache import LayerState
-from archspan.rollout.sampler.layers import KNOWN_LAYERS, Experts, replace_layer, replace_rotary
+from archspan.rollout.sampler.layers.known import KNOWN_LAYERS
+from archspan.rollout.sampler.layers.mlp import Experts
 from archspan.rollout.sampler.parallel import TensorParallel, require_divisible
 from archspan.rollout.sampler.projection import Builder, Head, Part, Projection
 from archspan.rollout.sampler.weights import Weights
@@ -98,9 +99,7 @@ class SamplingModel:
     def _replace_layers(self, builder: Builder) -> None:
         decoder = self.model.get_decoder()
         if has_known_layers(self.model):
-            for layer in decoder.layers:
-                replace_layer(builder, layer, lambda: self.state)
-            replace_rotary(decoder.rotary_emb)
+            KNOWN_LAYERS[type(decoder.layers[0]).__name__](builder, decoder, lambda: self.state)
         else:
             choose_experts(self.model, self.model.dtype.itemsize)
         in_decoder = set(decoder.modules())

@@ -1,5 +1,6 @@
-"""Megatron's MoE layer: its routers, the experts, and how tokens reach them."""
+"""Megatron's MoE layer: the experts, and how tokens reach them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,46 +9,15 @@ from torch import Tensor, nn
 
 from archspan.device import current_device
 from archspan.megatron import compat
+from archspan.megatron.builders import Builder, Site, builder
 from archspan.megatron.compat.overrides import SharedExpertMLP
+from archspan.megatron.kinds.mlp import projections
 from archspan.megatron.layers import MLP
+from archspan.modeling.kinds.mlp import MixtureOfExperts
 from archspan.ops.activation import gated
 from archspan.ops.experts import Groups, Sorting, grouped_linear
 
 mappings = compat.tensor_parallel.mappings
-
-
-class SigmoidRouter(compat.TopKRouter):
-    """DeepSeek-V3's choice of experts.
-
-    Megatron ranks a group by its best `top_k / groups` experts and always normalises the weights. The
-    published models rank it by its best two, and may not normalise. The bias stays as it was loaded.
-    """
-
-    def __init__(self, *args: Any, normalize: bool, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.normalize = normalize
-        self.frozen_expert_bias = True
-
-    def routing(self, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self.is_aux_loss_enabled():  # attaches the loss that was asked for to the logits' gradient
-            attached, _ = super().routing(logits, *args, **kwargs)
-            logits = logits + 0 * attached.view_as(logits)
-        scores = logits.flatten(0, -2).float().sigmoid()
-        routed = self._choose(scores.detach() + self.expert_bias)
-        weights = scores * routed
-        if self.normalize:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return weights * self.config.moe_router_topk_scaling_factor, routed
-
-    def _choose(self, scores: Tensor) -> Tensor:
-        """[tokens, experts]: whether an expert is among the token's best, within its best groups."""
-        by_group = scores.unflatten(1, (self.config.moe_router_num_groups, -1))
-        group_scores = by_group.topk(2).values.sum(-1)
-        best_groups = group_scores.topk(self.config.moe_router_group_topk).indices
-        is_excluded = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, best_groups, False)
-        candidates = by_group.masked_fill(is_excluded.unsqueeze(-1), -torch.inf).flatten(1)
-        chosen = candidates.topk(self.topk).indices
-        return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, chosen, True)
 
 
 class StackedLinear(nn.Module):
@@ -102,19 +72,26 @@ class MoELayer(compat.MoELayer):
         self.expert_ranks = pg_collection.tp_ep  # in which the expert-tensor rank changes fastest
 
     def forward(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, None]:
+        out = self.through_experts(hidden, *self.choose(hidden))
+        if self.shared_experts is not None:
+            out = out + self.shared_experts(hidden)
+        return out, None
+
+    def choose(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights, as [tokens, chosen]."""
         probs, routed = self.router(hidden)
         choices = routed.float().topk(self.router.topk).indices
-        choices, weights = self._with_every_shard(choices, probs.gather(1, choices))
+        return choices, probs.gather(1, choices)
+
+    def through_experts(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        choices, weights = self._with_every_shard(choices, weights)
         sorting = Sorting(choices, self.expert_ranks.size() * self.num_local_experts)
         tokens, weights = sorting.spread(hidden.squeeze(1)), sorting.arrange(weights)
         if self.expert_ranks.size() == 1:
             results = self.experts(tokens, weights, Groups(sorting.counts))
         else:
             results = self._across_ranks(tokens, weights, sorting.counts)
-        out = sorting.combine(results).unsqueeze(1)
-        if self.shared_experts is not None:
-            out = out + self.shared_experts(hidden)
-        return out, None
+        return sorting.combine(results).unsqueeze(1)
 
     def _with_every_shard(self, choices: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """An expert that is split over ranks counts as one expert on each, since their outputs are summed too."""
@@ -143,3 +120,17 @@ class MoELayer(compat.MoELayer):
         groups = Groups(by_expert.counts, received.sum(0).tolist())
         results = self.experts(by_expert.spread(tokens), by_expert.arrange(weights), groups)
         return mappings.all_to_all(group, by_expert.combine(results), send_splits, receive_splits)
+
+
+def mixture_builder(
+    kind: MixtureOfExperts, site: Site, module: type[MoELayer] = MoELayer, experts: Builder = GroupedExperts
+) -> Builder:
+    submodules = compat.MoESubmodules(
+        experts=experts,
+        shared_experts=partial(SharedExperts, submodules=projections(site)),
+        router=builder(kind.router, site),
+    )
+    return partial(module, submodules=submodules)
+
+
+builder.register(MixtureOfExperts, mixture_builder)

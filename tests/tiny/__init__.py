@@ -1,6 +1,8 @@
 """Tiny random models of every family, with a non-default value wherever a config has room for one."""
 
 import copy
+import importlib
+import pkgutil
 
 import torch
 import transformers
@@ -214,6 +216,12 @@ UNBRIDGED = {
     "phimoe": ("PhimoeForCausalLM", {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6}),
     "olmoe": ("OlmoeForCausalLM", {"num_experts": 3, "num_experts_per_tok": 2}),
 }
+PROCESSORS = {}  # by architecture: a function of the folder and the config's values, which writes its processor
+# A file beside this one can add to these tables.
+for module in pkgutil.iter_modules(__path__):
+    tables = vars(importlib.import_module(f"{__name__}.{module.name}"))
+    for table in ("DENSE", "SPARSE", "VISION", "PROCESSORS"):
+        globals()[table].update(tables.get(table, {}))
 MODELS = DENSE | SPARSE | CLASSIFIERS | VISION
 
 
@@ -245,6 +253,8 @@ def write(name, folder, seed=0, dtype=torch.float32, **changes):
     architecture, values = (MODELS | UNBRIDGED).get(name, (name, {}))
     build(architecture, values | changes, seed).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    if architecture in PROCESSORS:
+        PROCESSORS[architecture](folder, values | changes)
     if architecture.startswith("Qwen") and "VL" in architecture:
         patch = (values | changes)["vision_config"]["patch_size"]
         sizes = {"patch_size": patch, "merge_size": 2, "temporal_patch_size": 2}

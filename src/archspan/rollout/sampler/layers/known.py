@@ -1,0 +1,19 @@
+"""Which of transformers' decoder layers the sampler has a form of."""
+
+from collections.abc import Callable
+
+from archspan.rollout.sampler.cache import LayerState
+from archspan.rollout.sampler.projection import Builder
+from archspan.types import HfModule
+
+# Changes a decoder in place, since transformers' loop may read its layers' attributes.
+Replace = Callable[[Builder, HfModule, Callable[[], LayerState]], None]
+KNOWN_LAYERS: dict[str, Replace] = {}
+
+
+def replaces(*layer_classes: str) -> Callable[[Replace], Replace]:
+    def add(replace: Replace) -> Replace:
+        KNOWN_LAYERS.update(dict.fromkeys(layer_classes, replace))
+        return replace
+
+    return add
