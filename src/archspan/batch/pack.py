@@ -14,6 +14,7 @@ from archspan.batch.episode import Episode, Prompt
 from archspan.batch.prefix_tree import ABSENT, PrefixTrees
 from archspan.errors import UserError
 from archspan.ops.attention import Tree
+from archspan.ops.attention.trees import runs_of
 
 MASKED = ABSENT  # the source of a token that is outside the loss; its outputs are 0
 
@@ -35,6 +36,7 @@ class Pack:
     positions: Tensor  # [tokens], or [3, tokens] for three-axis positions
     is_image: Tensor  # [tokens]; only a prompt's placeholders stand for images
     images: list[Prompt]  # those whose images fill the placeholders, in that order
+    image_runs: list[range]  # the placeholders of each image
     # One entry for each response token, in the order of the episodes:
     sources: Tensor  # the index of the token whose output predicts it
     targets: Tensor  # its id
@@ -72,6 +74,7 @@ def pack(
     row_keys = [merged.keys[episode][span] for episode, span in merged.pieces]
     tokens = _joined([*row_keys, numpy.zeros(filler, numpy.int32)])
     is_image, images = tokens < 0, []
+    image_runs = runs_of(tokens.clamp(max=0))
     if vision and merged.image_prompts:
         images = [merged.image_prompts[~key] for key in tokens[is_image].unique_consecutive().tolist()]
         tokens[is_image] = vision.placeholder
@@ -88,6 +91,7 @@ def pack(
         positions=torch.from_numpy(numpy.concatenate(row_positions, axis=-1)),
         is_image=is_image,
         images=images,
+        image_runs=image_runs,
         sources=sources,
         targets=targets,
     )

@@ -96,7 +96,8 @@ class PackedModel(compat.GPTModel):
             )
 
     def view(self, pack: Pack) -> PackView:
-        return PackView(pack, self.rope, self.blueprint.windows, self.cp_group, current_device())
+        blueprint = self.blueprint
+        return PackView(pack, self.rope, blueprint.windows, self.cp_group, current_device(), blueprint.vision)
 
     def own_tokens(self, view: PackView) -> Tensor:
         """The pack indices of the hidden states that this rank holds between layers; on the host."""

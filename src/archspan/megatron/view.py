@@ -11,6 +11,7 @@ from archspan.batch.pack import Pack
 from archspan.device import to_device
 from archspan.megatron import compat
 from archspan.modeling.rope import Rope
+from archspan.modeling.vision import Vision
 from archspan.ops.attention import Plan
 from archspan.ops.attention.trees import balanced_spans, indices
 
@@ -19,10 +20,17 @@ class PackView(compat.PackedSeqParams):
     """Megatron hands it to every layer."""
 
     def __init__(
-        self, pack: Pack, rope: Rope, windows: Sequence[int | None], cp: ProcessGroup, device: torch.device
+        self,
+        pack: Pack,
+        rope: Rope,
+        windows: Sequence[int | None],
+        cp: ProcessGroup,
+        device: torch.device,
+        vision: Vision | None = None,
     ) -> None:
         super().__init__()
         self.pack, self.rope, self.cp, self.device = pack, rope, cp, device
+        self.vision = vision
         spans = balanced_spans(pack.trees, cp.size(), windows)
         held = [indices(runs) for runs in spans]
         self.spans = spans[cp.rank()]
@@ -38,7 +46,11 @@ class PackView(compat.PackedSeqParams):
         return self._shared[key]
 
     def plan(self, window: int | None) -> Plan:
-        return self.shared(("plan", window), lambda: Plan(self.pack.trees, window, self.device, self.spans))
+        return self.shared(("plan", window), lambda: self._plan(window))
+
+    def _plan(self, window: int | None) -> Plan:
+        images = self.pack.image_runs if self.vision and self.vision.sees_whole_images(window) else []
+        return Plan(self.pack.trees, window, self.device, self.spans, images)
 
     def angles(self, rope: str | None = None) -> tuple[Tensor, Tensor]:
         """The cosines and sines of this rank's tokens, as [tokens, 1, pairs]."""
@@ -46,7 +58,7 @@ class PackView(compat.PackedSeqParams):
 
     def _angles(self, rope: str | None) -> tuple[Tensor, Tensor]:
         sequences = [tree.size for tree in self.pack.trees]
-        cos, sin = self.rope.angles(self.pack.positions, sequences, self.device)
+        cos, sin = self.rope.angles(self.pack.positions, sequences, self.device, rope)
         if self.cp.size() > 1:
             held = to_device(self.held, self.device)
             cos, sin = cos[held], sin[held]

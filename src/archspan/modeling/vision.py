@@ -28,13 +28,32 @@ class Vision:
     def reserved_ids(self) -> list[int]:
         """The placeholders, which a response must not hold."""
         config = self.skeleton.config
-        ids = (self.placeholder, getattr(config, "video_token_id", None))
+        ids = (
+            self.placeholder,
+            getattr(config, "video_token_id", None),
+            getattr(config, "audio_token_id", None),
+        )
         return [token for token in ids if token is not None and token < config.get_text_config().vocab_size]
 
     @property
     def injected_layers(self) -> int:
         """How many of the first layers have further image features added to their output."""
         return 0
+
+    @property
+    def patches_per_token(self) -> int:
+        config = self.skeleton.config
+        return (
+            getattr(config.vision_config, "spatial_merge_size", None) or getattr(config, "scale_factor", 1)
+        ) ** 2
+
+    def sees_whole_images(self, window: int | None) -> bool:
+        """Whether, in a layer with this window, an image's token also sees the later tokens of its image."""
+        return False
+
+    def embedded_ids(self, tokens: Tensor) -> Tensor:
+        """The ids that are looked up in the embedding, before image features take their places."""
+        return tokens
 
     def build_tower(self, dtype: torch.dtype) -> nn.Module:
         """transformers' base model, less its language model."""

@@ -1,7 +1,8 @@
 """Cuts a pack's attention into blocks, and gathers the blocks into a few kernel calls.
 
 Each query is in exactly one causal block, which holds its own run of tokens. What it sees of a shared prefix is in
-full blocks, one for all the prefix's branches, whose results are merged in by their log-sum-exp.
+full blocks, one for all the prefix's branches, whose results are merged in by their log-sum-exp. So are
+the later tokens of its own image, where it sees them: read backwards, they are a causal block.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,11 +24,12 @@ Rows = slice | Tensor
 
 @dataclass(frozen=True)
 class Block:
-    """In a causal block, the last query and the last key are the same token."""
+    """In a causal block, the last query sees all keys, and each query before it one fewer."""
 
     queries: range
     keys: tuple[range, ...]
     causal: bool
+    backwards: bool = False  # queries and keys are both taken from the last to the first
 
     @property
     def key_count(self) -> int:
@@ -41,14 +43,18 @@ class Call:
         self, blocks: Sequence[Block], window: int | None, device: torch.device, dense: bool = False
     ) -> None:
         self.causal, self.dense = blocks[0].causal, dense
+        in_order, backwards = blocks, blocks[0].backwards
+        self.merges = backwards or not self.causal  # into what an earlier call gave for its queries
+        if backwards:
+            blocks = blocks[::-1]
         self.query_lengths = [len(block.queries) for block in blocks]
         self.key_lengths = [block.key_count for block in blocks]
         self.window = None
         if self.causal and window and max(self.key_lengths) > window:
             self.window = window
-        key_runs = join([run for block in blocks for run in block.keys])
-        self.queries = _rows(join([block.queries for block in blocks]), device)
-        self.keys = _rows(key_runs, device)
+        key_runs = join([run for block in in_order for run in block.keys])
+        self.queries = _rows(join([block.queries for block in in_order]), device, backwards)
+        self.keys = _rows(key_runs, device, backwards)
         self.repeats_keys = any(earlier.stop > later.start for earlier, later in pairwise(key_runs))
         self.query_starts, self.key_starts = (
             to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
@@ -56,8 +62,10 @@ class Call:
         )
 
 
-def _rows(runs: list[range], device: torch.device) -> Rows:
+def _rows(runs: list[range], device: torch.device, backwards: bool) -> Rows:
     """A slice where that will do, since it copies nothing."""
+    if backwards:
+        return to_device(indices(runs).flip(0), device)
     if len(runs) == 1:
         return slice(runs[0].start, runs[0].stop)
     return to_device(indices(runs), device)
@@ -67,14 +75,20 @@ class Plan:
     """For the queries in `spans`, laid end to end, against the keys of the whole pack. Layers share it."""
 
     def __init__(
-        self, trees: Sequence[Tree], window: int | None, device: torch.device, spans: Sequence[range] = ()
+        self,
+        trees: Sequence[Tree],
+        window: int | None,
+        device: torch.device,
+        spans: Sequence[range] = (),
+        images: Sequence[range] = (),
     ) -> None:
-        self.trees, self.window, self.device = trees, window, device
+        """A token in one of `images`, each a run of one sequence, also sees the later tokens of that run."""
+        self.trees, self.window, self.device, self.images = trees, window, device, images
         self.spans = spans or [range(sum(tree.size for tree in trees))]
         self._calls: dict[bool, list[Call]] = {}
 
     def calls(self, with_dense: bool) -> list[Call]:
-        """The causal ones come first. `with_dense` gives each large block a call of its own."""
+        """Those that merge come last. `with_dense` gives each large block a call of its own."""
         if with_dense not in self._calls:
             blocks = list(_held(list(_blocks(self.trees, self.window)), self.spans))
             large: list[Block] = []
@@ -82,7 +96,9 @@ class Plan:
                 large, blocks = _take_dense(blocks, self.window)
             calls = [Call(batch, self.window, self.device) for batch in _batches(blocks)]
             calls += [Call([block], None, self.device, dense=True) for block in large]
-            self._calls[with_dense] = sorted(calls, key=lambda call: not call.causal)
+            if ahead := list(_image_blocks(self.images, self.spans)):
+                calls.append(Call(ahead, None, self.device))
+            self._calls[with_dense] = sorted(calls, key=lambda call: call.merges)
         return self._calls[with_dense]
 
 
@@ -178,6 +194,18 @@ def _held(blocks: Sequence[Block], spans: Sequence[range]) -> Iterator[Block]:
                 later = block.queries.stop - stop if block.causal else 0
                 queries = range(row + start - span.start, row + stop - span.start)
                 yield Block(queries, _first(block.keys, block.key_count - later), block.causal)
+        row += len(span)
+
+
+def _image_blocks(images: Sequence[range], spans: Sequence[range]) -> Iterator[Block]:
+    """What the queries in `spans` see after themselves. An image's last token has nothing there."""
+    row = 0
+    for span in spans:
+        for image in images:
+            start, stop = max(image.start, span.start), min(image.stop - 1, span.stop)
+            if start < stop:
+                queries = range(row + start - span.start, row + stop - span.start)
+                yield Block(queries, (range(start + 1, image.stop),), causal=True, backwards=True)
         row += len(span)
 
 

@@ -58,7 +58,7 @@ def positions(trees: Sequence[Tree]) -> Tensor:
     return torch.cat([node.position + torch.arange(node.tree.length) for node in nodes(trees)])
 
 
-def visibility(trees: Sequence[Tree], window: int | None) -> Tensor:
+def visibility(trees: Sequence[Tree], window: int | None, images: Sequence[range] = ()) -> Tensor:
     """Whether each query sees each key. It is quadratic, and serves only the definition."""
     size = sum(tree.size for tree in trees)
     seen = torch.zeros(size, size, dtype=torch.bool)
@@ -67,7 +67,10 @@ def visibility(trees: Sequence[Tree], window: int | None) -> Tensor:
             seen[node.start : node.tokens.stop, keys.start : keys.stop] = True
     places = positions(trees)
     distance = places[:, None] - places
-    return seen & (distance >= 0) & (distance < (window or size))
+    seen &= distance >= 0
+    for image in images:
+        seen[image.start : image.stop, image.start : image.stop] = True
+    return seen & (distance < (window or size))
 
 
 def balanced_spans(trees: Sequence[Tree], ranks: int, windows: Sequence[int | None]) -> list[list[range]]:
@@ -134,3 +137,10 @@ def join(runs: Sequence[range]) -> list[range]:
 
 def indices(runs: Sequence[range]) -> Tensor:
     return torch.cat([torch.arange(run.start, run.stop) for run in runs])
+
+
+def runs_of(labels: Tensor) -> list[range]:
+    """The runs of equal labels, except those of 0. `labels` is on the host."""
+    values, counts = labels.unique_consecutive(return_counts=True)
+    stops = counts.cumsum(0)
+    return list(map(range, (stops - counts)[values != 0].tolist(), stops[values != 0].tolist()))
