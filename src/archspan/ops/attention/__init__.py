@@ -1,6 +1,7 @@
 """Attention over a pack of prefix trees, on the fastest kernel that passes its check.
 
 Tensors are [tokens, heads, head_dim]. Keys and values may have fewer heads, and values another head_dim.
+Sinks are [heads]: a further score in each of a head's softmaxes, which brings no value. No kernel sees them.
 """
 
 import importlib.util
@@ -14,7 +15,7 @@ from archspan.ops.attention import plan as planning
 from archspan.ops.attention.calls import PlannedAttention
 from archspan.ops.attention.gpu_kernels import Cudnn, Flash
 from archspan.ops.attention.kernel import Kernel, Scoring
-from archspan.ops.attention.matmul_kernel import Matmuls, capped
+from archspan.ops.attention.matmul_kernel import Matmuls, capped, shares
 from archspan.ops.attention.plan import Plan
 from archspan.ops.attention.trees import Tree, indices, visibility
 
@@ -24,14 +25,18 @@ __all__ = ["Plan", "Scoring", "Tree", "attention", "definition"]
 LATER_FLASH = {9: ("FA3", "flash_attn_interface"), 10: ("FA4", "flash_attn.cute")}
 
 
-def definition(query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
+def definition(
+    query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Scoring, sinks: Tensor | None = None
+) -> Tensor:
     seen = visibility(plan.trees, plan.window)[indices(plan.spans)].to(query.device)
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     scores = capped(torch.einsum("qhd,khd->hqk", query, key), scoring).masked_fill(~seen, -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1).to(value.dtype), value)
+    return torch.einsum("hqk,khd->qhd", shares(scores, sinks).to(value.dtype), value)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Scoring) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Scoring, sinks: Tensor | None = None
+) -> Tensor:
     """`query` holds the tokens of the plan's spans, and `key` and `value` those of the whole pack."""
     query, key, value = (tensor.contiguous() for tensor in (query, key, value))
     fallback: Kernel = Matmuls()
@@ -44,7 +49,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Sc
         fallback,
         "matmuls",
     )
-    return PlannedAttention.apply(query, key, value, plan, scoring, kernel)
+    return PlannedAttention.apply(query, key, value, plan, scoring, kernel, sinks)
 
 
 def _kernels(query: Tensor, value: Tensor, scoring: Scoring) -> dict[str, Kernel]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from archspan.ops.attention.kernel import Kernel, Scoring
 from archspan.ops.attention.plan import Plan, Rows
+from archspan.ops.fusion import fused
 
 
 def merge_(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
@@ -14,6 +15,19 @@ def merge_(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> None:
     share = torch.sigmoid(other_lse - lse).unsqueeze(-1)
     out.lerp_(other, share.to(out.dtype))
     lse.copy_(torch.logaddexp(lse, other_lse))
+
+
+@fused({"out": 1, "lse": 1})
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """A head's sink is one more key, which every query sees with the same score, and whose value is zero."""
+    share = torch.sigmoid(lse - sinks.float()).unsqueeze(-1)
+    return (out * share).to(out.dtype), torch.logaddexp(lse, sinks.float())
+
+
+@fused({"grad": 1, "out": 1, "lse": 1})
+def sink_gradients(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """From each query. `out` and `lse` include the sinks."""
+    return -(sinks.float() - lse).exp() * (grad.float() * out.float()).sum(-1)
 
 
 def _take(tensor: Tensor, rows: Rows) -> Tensor:
@@ -57,7 +71,14 @@ class _Rows:
 class PlannedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Scoring, kernel: Kernel
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        plan: Plan,
+        scoring: Scoring,
+        kernel: Kernel,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         calls = plan.calls(kernel.takes_dense)
         out = _Rows(len(query), query.dtype)
@@ -73,13 +94,15 @@ class PlannedAttention(torch.autograd.Function):
                 part, part_lse = merged
             out.set(call.queries, part)
             lse.set(call.queries, part_lse)
-        ctx.save_for_backward(query, key, value, out.tensor, lse.tensor)
+        if sinks is not None:
+            out.tensor, lse.tensor = with_sinks(out.tensor, lse.tensor, sinks)
+        ctx.save_for_backward(query, key, value, out.tensor, lse.tensor, sinks)
         ctx.calls, ctx.scoring, ctx.kernel = calls, scoring, kernel
         return out.tensor
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, lse = ctx.saved_tensors
+        query, key, value, out, lse, sinks = ctx.saved_tensors
         grad = grads[0].contiguous()
         # A key that many blocks read gets a long sum, which bfloat16 would round at every term.
         has_long_sums = any(call.repeats_keys for call in ctx.calls)
@@ -104,11 +127,8 @@ class PlannedAttention(torch.autograd.Function):
                 grad_query.add(call.queries, query_part)
             grad_key.add(call.keys, key_part)
             grad_value.add(call.keys, value_part)
-        return (
-            grad_query.tensor,
-            grad_key.tensor.to(key.dtype),
-            grad_value.tensor.to(key.dtype),
-            None,
-            None,
-            None,
-        )
+        found = grad_query.tensor, grad_key.tensor.to(key.dtype), grad_value.tensor.to(key.dtype)
+        grad_sinks = None
+        if sinks is not None and ctx.needs_input_grad[6]:
+            grad_sinks = sink_gradients(grad, out, lse, sinks).sum(0).to(sinks.dtype)
+        return *found, None, None, None, grad_sinks

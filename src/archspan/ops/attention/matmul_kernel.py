@@ -26,6 +26,14 @@ def capped(scores: Tensor, scoring: Scoring) -> Tensor:
     return scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores
 
 
+def shares(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """The definitions' softmax of [heads, queries, keys]."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.float()[:, None, None].expand(-1, scores.shape[1], 1)
+    return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
+
+
 def _masked(scores: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
     columns = torch.arange(scores.shape[-1], device=scores.device, dtype=visible.dtype)
     is_visible = (columns >= visible[..., :1]) & (columns < visible[..., 1:])

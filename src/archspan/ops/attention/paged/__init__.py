@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from archspan.ops import forms
-from archspan.ops.attention.matmul_kernel import capped
+from archspan.ops.attention.matmul_kernel import capped, shares
 from archspan.ops.attention.paged.batch import PagedBatch, Widths
 from archspan.ops.attention.paged.gathered import GatheredAttention
 from archspan.ops.attention.paged.layer import PagedLayer
@@ -31,11 +31,13 @@ class PagedAttention(Protocol):
     def plan(self, batch: PagedBatch, tokens: int) -> None:
         """`tokens` is the number of queries, which past the batch's own are padding."""
 
-    def __call__(self, query: Tensor, cache: Tensor, indices: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, cache: Tensor, indices: Tensor, sinks: Tensor | None = None) -> Tensor:
         """`indices` holds each query's index in its sequence."""
 
 
-def definition(query: Tensor, cache: Tensor, batch: PagedBatch, layer: PagedLayer) -> Tensor:
+def definition(
+    query: Tensor, cache: Tensor, batch: PagedBatch, layer: PagedLayer, sinks: Tensor | None = None
+) -> Tensor:
     widths, outputs = layer.widths, []
     for sequence, queries in enumerate(query.split(batch.query_counts.tolist())):
         length = int(batch.lengths[sequence])
@@ -46,7 +48,7 @@ def definition(query: Tensor, cache: Tensor, batch: PagedBatch, layer: PagedLaye
         scores = capped(torch.einsum("qhd,khd->hqk", queries, keys), layer.scoring).masked_fill(
             ~seen, -torch.inf
         )
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1).to(values.dtype), values))
+        outputs.append(torch.einsum("hqk,khd->qhd", shares(scores, sinks).to(values.dtype), values))
     return torch.cat(outputs)
 
 
@@ -95,5 +97,10 @@ def _check(layer: PagedLayer, device: torch.device, form: Form) -> None:
     query /= layer.scoring.scale * layer.widths.key**0.5  # so that scores are near 1, whatever the scale
     attend = form(layer, device)
     attend.plan(batch, len(query))
-    found = attend(query, cache, torch.from_numpy(indices).to(device))
-    forms.require_close([found], [definition(query.float(), cache.float(), batch, layer)], layer.dtype)
+    sinks = None
+    if layer.has_sinks:  # large enough to take a share from hundreds of keys
+        sinks = torch.linspace(-1, 6, query.shape[1], device=device).to(layer.dtype)
+    inputs = query, cache, torch.from_numpy(indices).to(device)
+    found = attend(*inputs) if sinks is None else attend(*inputs, sinks)
+    expected = definition(query.float(), cache.float(), batch, layer, sinks)
+    forms.require_close([found], [expected], layer.dtype)

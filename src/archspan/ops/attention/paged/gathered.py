@@ -54,6 +54,7 @@ def attend_to_blocks(
     prefix_places: Tensor | None,
     widths: Widths,
     scoring: Scoring,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Each block and each shared prefix is attended to apart, and a query's results are then merged.
 
@@ -74,6 +75,7 @@ def attend_to_blocks(
     peak = lse.amax(1)
     shares = (lse - peak.unsqueeze(1)).exp()
     total = shares.sum(1)
+    all_lse = peak + total.log()
     merged = (shares.unsqueeze(-1) * out[parts]).sum(1) / total.unsqueeze(-1)
     if prefix_keys is not None and prefix_visible is not None and prefix_places is not None:
         members = query.flatten(0, 1)[prefix_queries]  # [runs * key heads, members, sharing, key width]
@@ -84,8 +86,11 @@ def attend_to_blocks(
         prefix_out, prefix_lse = (
             result.unflatten(1, members.shape[1:3])[run, member] for result in (prefix_out, prefix_lse)
         )
-        share = torch.where(run.unsqueeze(-1) >= 0, torch.sigmoid(prefix_lse - peak - total.log()), 0)
-        merged = merged.lerp(prefix_out.float(), share.unsqueeze(-1))
+        prefix_lse = torch.where(run.unsqueeze(-1) >= 0, prefix_lse, UNSEEN)
+        merged = merged.lerp(prefix_out.float(), torch.sigmoid(prefix_lse - all_lse).unsqueeze(-1))
+        all_lse = torch.logaddexp(all_lse, prefix_lse)
+    if sinks is not None:
+        merged = merged * torch.sigmoid(all_lse - sinks.float().view(query.shape[1:3])).unsqueeze(-1)
     return merged.flatten(1, 2).to(query.dtype)
 
 
@@ -175,21 +180,21 @@ class GatheredAttention:
         visible = numpy.stack([0 * stops, stops], axis=1).astype(numpy.int32)
         return _Prefixes(by_head(slots), by_head(queries), self._upload(visible), self._upload(places))
 
-    def __call__(self, query: Tensor, cache: Tensor, indices: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, cache: Tensor, indices: Tensor, sinks: Tensor | None = None) -> Tensor:
         if self.chunks is None:
-            return self._decode(query, cache)
+            return self._decode(query, cache, sinks)
         slots, plan = self.chunks
         cached, widths = cache.flatten(0, 1).index_select(0, slots), self.layer.widths
         keys, values = cached[..., : widths.key], cached.narrow(-1, widths.value_start, widths.value)
-        out = attention(query[self.decoding :], keys, values, plan, self.layer.scoring)
-        return torch.cat([self._decode(query[: self.decoding], cache), out]) if self.decoding else out
+        out = attention(query[self.decoding :], keys, values, plan, self.layer.scoring, sinks)
+        return torch.cat([self._decode(query[: self.decoding], cache, sinks), out]) if self.decoding else out
 
-    def _decode(self, query: Tensor, cache: Tensor) -> Tensor:
+    def _decode(self, query: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
         layer = self.layer
         query = query.reshape(len(query), layer.key_heads, layer.sharing, -1)
         if self.decoding == 1:
             query = query.repeat(2, 1, 1, 1)
-        out = attend_to_blocks(query, cache, *self.blocks, *self.prefixes, layer.widths, layer.scoring)
+        out = attend_to_blocks(query, cache, *self.blocks, *self.prefixes, layer.widths, layer.scoring, sinks)
         return out[:1] if self.decoding == 1 else out
 
 

@@ -18,6 +18,7 @@ class PagedLayer:
     window: int | None
     dtype: torch.dtype
     block_size: int
+    has_sinks: bool = False
 
     def with_window(self, window: int | None) -> Self:
         return replace(self, window=window)

@@ -43,6 +43,7 @@ def attend(  # type: ignore[no-untyped-def]
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     PARTS: tl.constexpr,  # 0 if the task sees all of its rows' keys, and writes the result itself
+    sinks=None,
 ):
     key_head = tl.program_id(0) % KEY_HEADS
     task = tasks + tl.program_id(0) // KEY_HEADS * TASK_FIELDS
@@ -98,6 +99,16 @@ def attend(  # type: ignore[no-untyped-def]
             weighted = tl.dot(
                 weights.to(values.dtype), values, weighted * rescale[:, None], input_precision="ieee"
             )
+
+        if sinks is not None:
+            # Of a row's parts, the first counts the sink.
+            sink = tl.load(sinks + heads).to(tl.float32) * LOG2_E
+            sink = tl.where(tl.load(task + 5) == 0, sink, float("-inf"))
+            with_sink = tl.maximum(peak, sink)
+            kept = tl.exp2(peak - with_sink)
+            total = total * kept + tl.exp2(sink - with_sink)
+            weighted *= kept[:, None]
+            peak = with_sink
 
         total = tl.maximum(total, 1e-30)
         places = tokens * KEY_HEADS * SHARING + heads
