@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import shutil
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from archspan.bridge import hub
-from archspan.bridge.state_dict_adapter import Stored
+from archspan.bridge import hub, mxfp4
+from archspan.bridge.state_dict_adapter import Part, Stored
 from archspan.device import dtype_name
 from archspan.errors import UserError, some
 
@@ -43,6 +43,7 @@ DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "U8": torch.uint8,  # MXFP4's blocks and scales
 }
 
 
@@ -97,14 +98,17 @@ def read_config(folder: Path) -> transformers.PreTrainedConfig:
     except Exception as error:  # transformers raises many kinds for a bad value
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
     quantization = getattr(config, "quantization_config", None)
-    if quantization and not (
-        quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")
-    ):
+    if quantization and not _is_readable(quantization):
         raise UserError(
             f"The model is quantised with {quantization.get('quant_method')}. "
-            "Use its full-precision release; block-scaled FP8 is the only quantised form that loads."
+            "Use its full-precision release; block-scaled FP8 and MXFP4 are the only quantised forms that load."
         )
     return config
+
+
+def _is_readable(quantization: dict[str, Any]) -> bool:
+    method = quantization.get("quant_method")
+    return method == "mxfp4" or (method == "fp8" and bool(quantization.get("weight_block_size")))
 
 
 def copy_tokenizer_files(source: Path, target: Path, but: Container[str] = ()) -> None:
@@ -141,7 +145,7 @@ class Safetensors:
     def __init__(self, folder: Path, fp8_block: list[int] | None = None) -> None:
         self.fp8_block = fp8_block
         self.paths: dict[str, Path] = {}
-        self.stored: dict[str, Stored] = {}  # as they read: FP8 as bfloat16, and without its scales
+        self.stored: dict[str, Stored] = {}  # as they read: quantised ones as bfloat16, without their scales
         self._open: dict[Path, safe_open] = {}
         self._mapped_bytes = 0
         for path in _weight_files(folder):
@@ -158,6 +162,24 @@ class Safetensors:
         for name in quantised:
             self.stored[name] = Stored(self.stored[name].shape, torch.bfloat16)
             del self.stored[name + SCALE]
+        self.mxfp4 = self._find_mxfp4()
+
+    def _find_mxfp4(self) -> set[str]:
+        """Lists each such stack in place of its blocks and scales."""
+        names = [
+            name.removesuffix(mxfp4.BLOCKS)
+            for name, stored in self.stored.items()
+            if stored.dtype == torch.uint8 and name.endswith(mxfp4.BLOCKS)
+        ]
+        for name in names:
+            if name in self.stored:
+                raise UserError(f"{self.paths[name].parent} has {name} both in MXFP4 and in full precision.")
+            blocks, scales = self.stored.pop(name + mxfp4.BLOCKS), self.stored.pop(name + mxfp4.SCALES, None)
+            self.stored[name] = mxfp4.as_read(name, blocks, scales)
+        for name, stored in self.stored.items():
+            if stored.dtype == torch.uint8:
+                raise UserError(f"{name} in {self.paths[name]} is U8, which is not a weight format we read.")
+        return set(names)
 
     def _add(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
@@ -172,7 +194,23 @@ class Safetensors:
                 self.paths[name] = path
                 self.stored[name] = Stored(tuple(view.get_shape()), DTYPES[view.get_dtype()])
 
+    def reader(self, name: str) -> Callable[[Part], Tensor]:
+        """Of the parts of a tensor. Of a stack in MXFP4, only the part that is asked for is dequantised."""
+        if name not in self.mxfp4:
+            stored = self.read(name)
+            return lambda part: part.of(stored)
+        blocks, scales = self.map(name + mxfp4.BLOCKS), self.map(name + mxfp4.SCALES)
+
+        def read_part(part: Part) -> Tensor:
+            if not part.transposed:
+                return part.of(self.read(name))
+            return mxfp4.dequantize_rows(blocks[part.index], scales[part.index])
+
+        return read_part
+
     def read(self, name: str) -> Tensor:
+        if name in self.mxfp4:
+            return mxfp4.dequantize(self.map(name + mxfp4.BLOCKS), self.map(name + mxfp4.SCALES))
         tensor = self.map(name)
         if tensor.dtype != torch.float8_e4m3fn or self.fp8_block is None:
             return tensor

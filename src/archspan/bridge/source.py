@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from archspan.bridge import hub
+from archspan.bridge import hub, mxfp4
 from archspan.bridge.chat_defaults import has_template, remove_templates
 from archspan.bridge.folder import (
     ADAPTER_CONFIG,
@@ -161,7 +161,7 @@ class Source:
             return f"{zlib.crc32(json.dumps(manifest.read_manifest(self.root)['files']).encode()):08x}"
         value = 0
         for name in sorted(self.tensors.stored):
-            flat = self.tensors.map(name).flatten()
+            flat = self.tensors.map(name + mxfp4.BLOCKS if name in self.tensors.mxfp4 else name).flatten()
             middle = flat[len(flat) // 2 :][:1024]
             value = zlib.crc32(name.encode() + middle.view(torch.uint8).numpy().tobytes(), value)
         self.tensors.close()

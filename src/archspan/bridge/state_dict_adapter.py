@@ -1,7 +1,7 @@
 """Adapts any state dict of a model to the families' names, by finding their tensors inside it.
 
 Families name experts one by one, under today's prefixes. A file, or a model in memory, may stack the
-experts, transpose the stack, use older names, or hold a tied head twice.
+experts, transpose or interleave the stack, use older names, or hold a tied head twice.
 """
 
 import re
@@ -13,7 +13,9 @@ from torch import Tensor
 
 from archspan.bridge.mappings import Shape
 
-STACK = re.compile(r"(?P<prefix>.*\.experts)\.(?P<projection>gate_up_proj|down_proj)(?:\.weight)?$")
+STACK = re.compile(
+    r"(?P<prefix>.*\.experts)\.(?P<projection>gate_up_proj|down_proj)(?:\.weight|(?P<bias>_bias))?$"
+)
 
 
 @dataclass(frozen=True)
@@ -41,42 +43,51 @@ class Part:
         return stored[self.index]
 
 
-def find_parts(shapes: dict[str, Shape], renames: dict[str, str], hidden_size: int) -> dict[str, list[Part]]:
-    """The parts of each stored tensor."""
-    transposed = _stacks_are_transposed(shapes, hidden_size)
+def find_parts(
+    shapes: dict[str, Shape], renames: dict[str, str], hidden_size: int, interleaved: bool = False
+) -> dict[str, list[Part]]:
+    """The parts of each stored tensor.
+
+    `interleaved` stacks are [experts, inputs, outputs], and gate and up take turns among the outputs.
+    """
+    transposed = interleaved or _stacks_are_transposed(shapes, hidden_size)
     parts_of = {}
     for stored_name, shape in shapes.items():
         name = stored_name
         for pattern, replacement in renames.items():
             name = re.sub(pattern, replacement, name)
         if stack := _match_stack(name, shape):
-            parts_of[stored_name] = list(_unstack(stack["prefix"], stack["projection"], shape, transposed))
+            parts_of[stored_name] = list(
+                _unstack(stack, shape, transposed and not stack["bias"], interleaved)
+            )
         else:
             parts_of[stored_name] = [Part(name, shape)]
     return parts_of
 
 
 def _match_stack(name: str, shape: Shape) -> re.Match[str] | None:
-    return STACK.match(name) if len(shape) == 3 else None
+    stack = STACK.match(name)
+    return stack if stack and len(shape) == (2 if stack["bias"] else 3) else None
 
 
 def _stacks_are_transposed(shapes: dict[str, Shape], hidden_size: int) -> bool:
     """A square matrix cannot show which way it lies, but gate_up and down are never both square."""
     for name, shape in shapes.items():
-        if stack := _match_stack(name, shape):
+        if (stack := _match_stack(name, shape)) and not stack["bias"]:
             hidden_dim = 2 if stack["projection"] == "gate_up_proj" else 1
             if shape[hidden_dim] != hidden_size:
                 return True
     return False
 
 
-def _unstack(prefix: str, projection: str, shape: Shape, transposed: bool) -> Iterator[Part]:
-    names = ("gate_proj", "up_proj") if projection == "gate_up_proj" else ("down_proj",)
-    experts, rows, columns = shape
-    if transposed:
-        rows, columns = columns, rows
-    rows //= len(names)
+def _unstack(stack: re.Match[str], shape: Shape, transposed: bool, interleaved: bool) -> Iterator[Part]:
+    names = ("gate_proj", "up_proj") if stack["projection"] == "gate_up_proj" else ("down_proj",)
+    suffix = "bias" if stack["bias"] else "weight"
+    experts, all_rows, *columns = (shape[0], shape[2], shape[1]) if transposed else shape
+    rows = all_rows // len(names)
     for expert in range(experts):
         for half, name in enumerate(names):
-            index = (expert, slice(half * rows, (half + 1) * rows))
-            yield Part(f"{prefix}.{expert}.{name}.weight", (rows, columns), index, transposed)
+            own = slice(half, all_rows, len(names)) if interleaved else slice(half * rows, (half + 1) * rows)
+            yield Part(
+                f"{stack['prefix']}.{expert}.{name}.{suffix}", (rows, *columns), (expert, own), transposed
+            )
