@@ -35,6 +35,8 @@ TOKENIZER_FILES = (
     "LICENSE*",
     "*chat_templates/*.jinja",
 )
+# Model types that are another one under a new name, and for which transformers has no config class.
+SAME_MODEL_TYPE = {"kimi_k2": "deepseek_v3"}
 SCALE = "_scale_inv"
 REOPEN_BYTES = 64 << 20
 DTYPES = {
@@ -93,8 +95,12 @@ def architecture_of(folder: Path) -> tuple[str, bool]:
 
 
 def read_config(folder: Path) -> transformers.PreTrainedConfig:
+    values = read_json(folder / "config.json")
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if same := SAME_MODEL_TYPE.get(values.get("model_type", "")):
+            config = transformers.AutoConfig.for_model(**values | {"model_type": same})
+        else:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a bad value
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
     quantization = getattr(config, "quantization_config", None)

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 HF_FOLDER = "hf"  # in a checkpoint: the config, tokenizer and so on, and the carried tensors
 TENSOR_LIST = "tensors.json"  # in a checkpoint: the Hugging Face names, shapes and dtypes to export
+UNUSED_PARTS = ("mtp.", "model.audio_tower.", "model.embed_audio.")
 
 
 class Source:
@@ -170,10 +171,18 @@ class Source:
 
 def is_carried(name: str, config: PreTrainedConfig) -> bool:
     """Tensors that are not trained here, and go into the export as they came."""
+    if name.startswith(UNUSED_PARTS) or name.endswith("rotary_emb.inv_freq"):
+        return True
     layer = re.search(r"\blayers\.(\d+)\.", name)
-    predictors = getattr(config, "num_nextn_predict_layers", 0) or 0
-    is_predictor = layer is not None and 0 <= int(layer[1]) - config.num_hidden_layers < predictors
-    return is_predictor or name.startswith("mtp.") or name.endswith("rotary_emb.inv_freq")
+    if layer is None:
+        return False
+    past_the_last = int(layer[1]) - config.num_hidden_layers
+    if past_the_last >= 0:
+        predictors = getattr(config, "num_nextn_predict_layers", 0) or getattr(config, "num_mtp_modules", 0)
+        return past_the_last < (predictors or 0)
+    # The last layers may take an earlier one's keys and values, and still be stored with projections for them.
+    shares_keys = -past_the_last <= (getattr(config, "num_kv_shared_layers", 0) or 0)
+    return shares_keys and re.search(r"self_attn\.(k_proj|v_proj|k_norm)\.", name) is not None
 
 
 def check_tensors(where: str, parts_of: dict[str, list[Part]], expected: dict[str, Shape]) -> None:

@@ -34,7 +34,8 @@ class Part:
 
     name: str
     shape: Shape
-    index: tuple[int, slice] | tuple[()] = ()  # in a stack of experts: the expert, and a slice of its rows
+    # In a stack of experts: the expert, and a slice of its rows. A scalar gets an axis, and so is one row.
+    index: tuple[int, slice] | tuple[None] | tuple[()] = ()
     transposed: bool = False
 
     def of(self, stored: Tensor) -> Tensor:
@@ -60,6 +61,8 @@ def find_parts(
             parts_of[stored_name] = list(
                 _unstack(stack, shape, transposed and not stack["bias"], interleaved)
             )
+        elif not shape:
+            parts_of[stored_name] = [Part(name, (1,), (None,))]
         else:
             parts_of[stored_name] = [Part(name, shape)]
     return parts_of
