@@ -28,7 +28,7 @@ LATER_FLASH = {9: ("FA3", "flash_attn_interface"), 10: ("FA4", "flash_attn.cute"
 def definition(
     query: Tensor, key: Tensor, value: Tensor, plan: Plan, scoring: Scoring, sinks: Tensor | None = None
 ) -> Tensor:
-    seen = visibility(plan.trees, plan.window)[indices(plan.spans)].to(query.device)
+    seen = visibility(plan.trees, plan.window, plan.images)[indices(plan.spans)].to(query.device)
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     scores = capped(torch.einsum("qhd,khd->hqk", query, key), scoring).masked_fill(~seen, -torch.inf)
     return torch.einsum("hqk,khd->qhd", shares(scores, sinks).to(value.dtype), value)
@@ -101,6 +101,7 @@ def _compare(query: Tensor, value: Tensor, scoring: Scoring, has_window: bool, k
     plans = [
         Plan(trees, None, query.device),
         Plan(trees, None, query.device, [range(20, 90), range(200, 300)]),
+        Plan(trees, None, query.device, images=[range(10, 47), range(50, 52)]),
     ]
     if has_window:
         plans.append(Plan(trees, 50, query.device))

@@ -86,7 +86,7 @@ class PlannedAttention(torch.autograd.Function):
         for call in calls:
             inputs = _take(query, call.queries), _take(key, call.keys), _take(value, call.keys)
             part, part_lse = kernel.forward(*inputs, call, scoring)
-            if not call.causal:
+            if call.merges:
                 merged = _take(out.tensor, call.queries), _take(lse.tensor, call.queries)
                 merge_(*merged, part, part_lse)
                 if isinstance(call.queries, slice):  # merged in place
@@ -121,7 +121,7 @@ class PlannedAttention(torch.autograd.Function):
                 call,
                 ctx.scoring,
             )
-            if call.causal:
+            if not call.merges:
                 grad_query.set(call.queries, query_part)
             else:
                 grad_query.add(call.queries, query_part)
