@@ -3,11 +3,13 @@
 import random
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import formulas
 import pytest
 import torch
 from formulas import assert_same_function
+from simulated import on_device
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 from watch import small_dense_blocks
 
@@ -17,7 +19,7 @@ from archspan.ops.attention.paged import definition, gathered
 from archspan.ops.attention.trees import indices
 
 from .test_ops import COMPILED, PLAIN, at
-from .test_paged import LAYERS, random_case
+from .test_paged import LAYERS, SIZE, random_case
 
 
 def transformers_attention(query, key, value, sinks, seen, scale):
@@ -81,3 +83,14 @@ def test_gathered(monkeypatch, name):
     monkeypatch.setattr(gathered, "MIN_SAVING", 1)
     for seed in range(4):
         assert_paged(gathered.GatheredAttention, name, seed)
+
+
+@pytest.mark.slow
+@on_device(eager=True)
+@pytest.mark.parametrize("name", LAYERS)
+def test_triton(name):
+    """With rows that are split into several parts, of which only one may count the sink."""
+    from archspan.ops.attention.paged import tasks
+
+    with mock.patch.multiple(tasks, MIN_TASK_KEYS=SIZE, PROGRAMS=64):
+        assert_paged(tasks.TritonAttention, name, 1)

@@ -100,7 +100,6 @@ def _check(layer: PagedLayer, device: torch.device, form: Form) -> None:
     sinks = None
     if layer.has_sinks:  # large enough to take a share from hundreds of keys
         sinks = torch.linspace(-1, 6, query.shape[1], device=device).to(layer.dtype)
-    inputs = query, cache, torch.from_numpy(indices).to(device)
-    found = attend(*inputs) if sinks is None else attend(*inputs, sinks)
+    found = attend(query, cache, torch.from_numpy(indices).to(device), sinks)
     expected = definition(query.float(), cache.float(), batch, layer, sinks)
     forms.require_close([found], [expected], layer.dtype)

@@ -165,7 +165,7 @@ class TritonAttention:
         longest_first = numpy.argsort(key_start - key_stop, kind="stable")
         return numpy.stack(columns, axis=1)[longest_first], (first_part + parts)[len(runs) :]
 
-    def __call__(self, query: Tensor, cache: Tensor, indices: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, cache: Tensor, indices: Tensor, sinks: Tensor | None = None) -> Tensor:
         query, value = query.contiguous(), self.layer.widths.value
         out = query.new_empty(*query.shape[:2], value)
         if self.decoding:
@@ -173,12 +173,12 @@ class TritonAttention:
             partial = query.new_empty(self.decoding, heads, parts, value, dtype=torch.float32)
             lse = partial.new_empty(partial.shape[:3])
             tasks = self.tasks[: self._most_tasks(self.decoding)]
-            self._attend(query, cache, tasks, indices, partial, lse, self.decoding_tiling, parts)
+            self._attend(query, cache, tasks, indices, partial, lse, self.decoding_tiling, parts, sinks)
             triton_kernels.merge[(self.decoding * heads,)](
                 partial, lse, self.part_counts, out, heads, value, _padded_side(value), parts
             )
         if self.chunk_tasks is not None:
-            self._attend(query, cache, self.chunk_tasks, indices, out, None, self.chunk_tiling, 0)
+            self._attend(query, cache, self.chunk_tasks, indices, out, None, self.chunk_tiling, 0, sinks)
         return out
 
     def _attend(
@@ -191,6 +191,7 @@ class TritonAttention:
         lse: Tensor | None,
         tiling: Tiling,
         parts: int,
+        sinks: Tensor | None,
     ) -> None:
         layer, widths = self.layer, self.layer.widths
         key_head = max(MIN_DOT, 2 ** (widths.key.bit_length() - 1))
@@ -218,6 +219,7 @@ class TritonAttention:
             TILE_ROWS=tiling.rows,
             TILE_KEYS=tiling.keys,
             PARTS=parts,
+            sinks=sinks,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
