@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy
-import transformers
 
 from archspan.batch.episode import Episode, Prompt, common_length
 from archspan.chat import Messages
@@ -17,7 +16,7 @@ from archspan.rollout.conversation import Conversation
 class RewardModelInputs:
     def __init__(self, folder: Path, data: DataConfig) -> None:
         self.encoder = Encoder(folder, DataConfig(train=data.train))
-        model = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model = load_model_config(folder)
         self.pad_id: int | None = model.pad_token_id
 
     def of(self, group: Sequence[Conversation]) -> list[Episode]:
