@@ -36,13 +36,17 @@ class SigmoidRouter(compat.TopKRouter):
 
     def _choose(self, scores: Tensor) -> Tensor:
         """[tokens, experts]: whether an expert is among the token's best, within its best groups."""
+        if self.config.moe_router_group_topk != self.config.moe_router_num_groups:
+            scores = self._within_best_groups(scores)
+        chosen = scores.topk(self.topk).indices
+        return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, chosen, True)
+
+    def _within_best_groups(self, scores: Tensor) -> Tensor:
         by_group = scores.unflatten(1, (self.config.moe_router_num_groups, -1))
         group_scores = by_group.topk(2).values.sum(-1)
         best_groups = group_scores.topk(self.config.moe_router_group_topk).indices
         is_excluded = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, best_groups, False)
-        candidates = by_group.masked_fill(is_excluded.unsqueeze(-1), -torch.inf).flatten(1)
-        chosen = candidates.topk(self.topk).indices
-        return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, chosen, True)
+        return by_group.masked_fill(is_excluded.unsqueeze(-1), -torch.inf).flatten(1)
 
 
 @builder.register(kinds.Router)
