@@ -1,5 +1,6 @@
 """What transformers gives for a run's recorded episodes, one at a time and unpacked."""
 
+import inspect
 import json
 from collections import defaultdict
 from statistics import fmean, stdev
@@ -19,8 +20,11 @@ def load(folder, dtype=torch.float32):
 
 def all_logprobs(model, episode, temperature=1.0, **inputs):
     ids = torch.tensor([episode["prompt_ids"] + episode["response_ids"]])
-    if "image_grid_thw" in inputs:
-        inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+    if inputs:
+        for name in {"mm_token_type_ids", "token_type_ids"} & inspect.signature(
+            model.forward
+        ).parameters.keys():
+            inputs[name] = (ids == model.config.image_token_id).int()
     model.base_model.rope_deltas = None
     logits = model(input_ids=ids, use_cache=False, **inputs).logits[0, len(episode["prompt_ids"]) - 1 : -1]
     return (logits.float() / temperature).log_softmax(-1)

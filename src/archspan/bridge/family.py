@@ -46,6 +46,9 @@ class Family:
     renames: dict[str, str] = {}  # patterns in older tensor names, and what they are called here
     # Patterns in our names, and what vLLM and SGLang call them. `renames` undoes it.
     served: dict[str, str] = {}
+    # Whether its experts are always stacks of [experts, inputs, outputs] in which gate and up take turns.
+    # The servers then read them so too.
+    interleaved_experts = False
     reads_config = True  # false where transformers itself runs the model
     prefix = "model."  # where the language model is in transformers' model
     outer: tuple[Mapping, ...] = ()  # the tensors around the layers, by their names after `prefix`

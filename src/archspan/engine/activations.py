@@ -96,8 +96,7 @@ class Activations:
 
     def _saved_by_tower(self) -> float:
         """Elements for each image token, roughly. Every rank of the first stage encodes whole images."""
-        config = self.architecture.config
-        tower = config.vision_config
-        merged = getattr(tower, "spatial_merge_size", None) or getattr(config, "scale_factor", 1)
+        tower, vision = self.architecture.config.vision_config, self.architecture.blueprint.vision
+        assert vision is not None
         layers = getattr(tower, "depth", None) or tower.num_hidden_layers
-        return merged**2 * layers * (10 * tower.hidden_size + 3 * tower.intermediate_size)
+        return vision.patches_per_token * layers * (10 * tower.hidden_size + 3 * tower.intermediate_size)

@@ -11,7 +11,7 @@ def weight_bytes(architecture: Architecture, dtype: torch.dtype, tp: int = 1) ->
     """Every rank keeps the whole embedding and vision tower."""
     whole_names = {architecture.embedding}
     for weight in architecture.weights:
-        if weight.key.startswith("vision."):
+        if weight.key.startswith(("vision.", "embedding.")):
             whole_names.update(rows.name for rows in weight.rows)
     whole = sum(prod(shape) for name, shape in architecture.shapes.items() if name in whole_names)
     return (whole + (architecture.parameters - whole) / tp) * dtype.itemsize

@@ -188,6 +188,7 @@ class Comparison:
         return {
             name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             for name, parameter in reference.model.named_parameters()
+            if name not in self.bridge.carried
         }
 
     def _check_sampler(self) -> Check:

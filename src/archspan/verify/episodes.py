@@ -16,7 +16,9 @@ class Group(NamedTuple):
     response_lengths: tuple[int, ...]
 
 
-GROUPS = (Group(2, 20, (1, 7, 12)), Group(0, 12, (5, 9)), Group(1, 4, (3,)))
+# The second is longer than a chunk of linear attention.
+GROUPS = (Group(2, 20, (1, 7, 12)), Group(0, 66, (5, 9)), Group(1, 4, (3,)))
+TOKEN_FIELDS = ("token_id", "token_index")  # how a config's special tokens end
 
 
 def random_episodes(architecture: Architecture) -> list[Episode]:
@@ -46,6 +48,6 @@ def _ordinary_tokens(architecture: Architecture) -> list[int]:
     special = {
         value
         for name, value in vars(architecture.config).items()
-        if name.endswith("token_id") and isinstance(value, int)
+        if name.endswith(TOKEN_FIELDS) and isinstance(value, int)
     }
     return [token for token in range(architecture.blueprint.vocab_size) if token not in special]

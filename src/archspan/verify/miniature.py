@@ -10,6 +10,7 @@ import torch
 
 from archspan.bridge.architecture import Architecture
 from archspan.config.layout import Layout
+from archspan.verify.episodes import TOKEN_FIELDS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,7 +31,7 @@ def write_miniature(architecture: Architecture, layout: Layout, folder: Path) ->
         _shrink_vision(values["vision_config"], text["hidden_size"], values.get("scale_factor", 1))
     architecture.family.shrink(values, text)
     for section in (values, text):
-        for number, name in enumerate(sorted(name for name in section if name.endswith("token_id"))):
+        for number, name in enumerate(sorted(name for name in section if name.endswith(TOKEN_FIELDS))):
             if section[name] is not None:
                 section[name] = 1 + number
     model = type(architecture.skeleton)._from_config(
@@ -45,7 +46,11 @@ def randomize(model: PreTrainedModel, seed: int = 0) -> PreTrainedModel:
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.dim() == 1:
+        if tensor.dim() == 0:  # a bound of a clipped linear layer
+            tensor.fill_(-1.5 if name.endswith("min") else 1.5)
+        elif name.endswith("A_log"):  # a recurrent state must last, or a wrong one would hardly show
+            tensor.copy_(0.2 * noise - 3)
+        elif tensor.dim() == 1:
             mean = 0 if name.endswith("bias") else 1
             tensor.copy_(0.2 * noise + mean)
         else:

@@ -1,5 +1,6 @@
 """What transformers computes, one whole sequence at a time, with none of our code in the way."""
 
+import inspect
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from archspan.batch.episode import Episode
 from archspan.bridge.architecture import Architecture
 from archspan.device import current_device
+
+TOKEN_TYPES = {"mm_token_type_ids", "token_type_ids"}  # the inputs that mark a model's image tokens
 
 
 class Sublayer(NamedTuple):
@@ -24,10 +27,11 @@ def _mixer(layer: nn.Module) -> nn.Module:
 class Reference:
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-        if getattr(architecture.config, "quantization_config", None):
-            from transformers import FineGrainedFP8Config
+        if quantization := getattr(architecture.config, "quantization_config", None):
+            from transformers import FineGrainedFP8Config, Mxfp4Config
 
-            options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
+            kind = Mxfp4Config if quantization["quant_method"] == "mxfp4" else FineGrainedFP8Config
+            options["quantization_config"] = kind(dequantize=True)
         self.model = type(architecture.skeleton).from_pretrained(folder, use_safetensors=True, **options)
         self.model.to(current_device()).eval()
         self.is_classifier = architecture.is_classifier
@@ -39,8 +43,9 @@ class Reference:
             [episode.prompt.ids.tolist() + episode.response_ids.tolist()], device=current_device()
         )
         inputs = {name: tensor.to(ids.device) for name, tensor in episode.prompt.images.items()}
-        if "image_grid_thw" in inputs:
-            inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).int()
+        if inputs:
+            for name in TOKEN_TYPES & inspect.signature(self.model.forward).parameters.keys():
+                inputs[name] = (ids == self.model.config.image_token_id).int()
         self.model.base_model.rope_deltas = None  # it would carry the last image's offset over to plain text
         if self.is_classifier:
             everywhere = self.model.score(self.model.base_model(ids, use_cache=False).last_hidden_state)

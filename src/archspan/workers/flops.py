@@ -23,7 +23,7 @@ class FlopCounter:
         for weight in architecture.weights:
             name = weight.rows[0].name
             in_layers = name.startswith(architecture.family.prefix) and name != architecture.embedding
-            if len(weight.shape) == 2 and in_layers:
+            if len(weight.shape) == 2 and in_layers and not weight.key.endswith(".table"):
                 used = chosen / weight.experts if weight.experts else 1
                 self.per_token += 2 * prod(weight.shape) * used
         self.mixers = Counter(layer.mixer for layer in architecture.blueprint.layers)
