@@ -10,6 +10,7 @@ from archspan.chat import Messages
 from archspan.chat.messages import text_of
 from archspan.config.schema import DataConfig
 from archspan.data.encoder import Encoder
+from archspan.model_config import load_model_config
 from archspan.rollout.conversation import Conversation
 
 
