@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from simulated.triton_memory import CheckedMemory
 builder = interpreter.interpreter_builder
 _lock = threading.RLock()  # the interpreter's state is global
 _ABSENT = object()
+DOT_PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")  # an H100's; all are computed in float32 here
 
 
 @dataclass
@@ -61,9 +62,25 @@ def replacing(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
 _rewritten: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
+class _LoopIndex(int):
+    """In a compiled kernel it is a tensor, and so can be cast."""
+
+    def to(self, dtype: tl.dtype) -> tl.tensor:
+        return interpreter.interpreter_semantic.to_tensor(int(self)).to(dtype)
+
+
+def _rewrite(function: Callable[..., Any]) -> Callable[..., Any]:
+    plain = interpreter.FunctionRewriter(function).rewrite_ast()
+    # A module's own `range`, such as that of triton.language, comes first.
+    names = {"range": lambda *bounds: map(_LoopIndex, range(*bounds))} | plain.__globals__
+    rewritten = FunctionType(plain.__code__, names, plain.__name__, plain.__defaults__, plain.__closure__)
+    rewritten.__kwdefaults__ = plain.__kwdefaults__
+    return rewritten
+
+
 def _call(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
     if function.fn not in _rewritten:
-        _rewritten[function.fn] = interpreter.FunctionRewriter(function.fn).rewrite_ast()
+        _rewritten[function.fn] = _rewrite(function.fn)
     return _rewritten[function.fn](*args, **kwargs)
 
 
@@ -109,5 +126,7 @@ def run(launch: Launch, programs: Iterable[tuple[int, ...]] | None = None) -> No
 
 def install() -> None:
     # `debug` turns on Inductor's checks of indirect indices. Checking for overflow would triple the time.
-    builder.options = interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)
+    builder.options = interpreter.InterpreterOptions(
+        debug=True, sanitize_overflow=False, allowed_dot_input_precisions=DOT_PRECISIONS
+    )
     triton_math.install()

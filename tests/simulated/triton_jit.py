@@ -1,6 +1,7 @@
 """Launches hand-written `@triton.jit` kernels on the device."""
 
 import inspect
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,12 +18,20 @@ from simulated import (
     triton_interpreter,
     triton_traffic,
 )
+from simulated.cuda_module import PROPERTIES
 from simulated.triton_compiler import Specialization
 
 COMPILER_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug")
 
 
 class Driver:
+    utils = SimpleNamespace(
+        get_device_properties=lambda device: {
+            "multiprocessor_count": PROPERTIES.multi_processor_count,
+            "max_shared_mem": PROPERTIES.shared_memory_per_block_optin,
+        }
+    )
+
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", 90, 32)
 
