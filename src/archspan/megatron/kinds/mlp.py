@@ -1,9 +1,11 @@
 """The dense MLP."""
 
-from functools import partial
+from typing import Any
+
+from torch import nn
 
 from archspan.megatron import compat
-from archspan.megatron.builders import Builder, Site, builder
+from archspan.megatron.builders import Builder, Site, builder, resized
 from archspan.megatron.layers import MLP, ColumnLinear, RowLinear
 from archspan.modeling.kinds.mlp import Mlp
 
@@ -16,4 +18,8 @@ def projections(site: Site) -> compat.MLPSubmodules:
 
 @builder.register
 def _(kind: Mlp, site: Site) -> Builder:
-    return partial(MLP.as_mlp_submodule, submodules=projections(site), ffn_hidden_size=kind.width)
+    def build(*, config: compat.TransformerConfig, **options: Any) -> nn.Module:
+        config = resized(config, ffn_hidden_size=kind.width)
+        return MLP.as_mlp_submodule(projections(site), config, ffn_hidden_size=kind.width, **options)
+
+    return build
