@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from archspan.bridge.config_fields import reading_every_field
-from archspan.bridge.family import CLASSIFIER, find_family
+from archspan.bridge.family import CLASSIFIER, Family, find_family
 from archspan.bridge.folder import architecture_of, read_config
 from archspan.bridge.lora import Adapter, Lora
 from archspan.bridge.mappings import Shape, Weight
@@ -33,21 +33,22 @@ class Architecture:
         lora: Lora | None = None,
         any_family: bool = False,
         adapter: Adapter | None = None,
+        family: type[Family] | None = None,
     ) -> None:
         """With `value_head`, a language model gets one output a token in place of its vocabulary.
 
-        With `any_family`, a text model needs no family. It then has no Megatron form.
+        With `any_family`, a model needs no family. It then has no Megatron form. `family` overrides the choice.
         `adapter` is one that the model comes with. `lora` goes on from it; without `lora`, it is merged in.
         """
         self.name, has_vision = architecture_of(folder)
-        family = find_family(self.name, has_vision, Unbridged if any_family else None)
+        family = family or find_family(self.name, has_vision, Unbridged if any_family else None)
         self.config = read_config(folder)
         self.skeleton = _skeleton(self.name, self.config)
         self.family = family(self.skeleton)
         self.text_config = self.family.config
 
         self.is_classifier = bool(CLASSIFIER.search(self.name))
-        if not self.is_classifier and not hasattr(self.skeleton, "lm_head"):
+        if not self.is_classifier and self.family.head not in dict(self.skeleton.named_modules()):
             raise UserError(
                 f"{self.name} has no lm_head, so it is not a causal language model that can be trained here."
             )
@@ -55,7 +56,9 @@ class Architecture:
         self.embedding = next(
             name for name, tensor in self.skeleton.named_parameters() if tensor is embedding
         )
-        self.head_is_embedding = not self.is_classifier and self.skeleton.lm_head.weight is embedding
+        self.head_is_embedding = (
+            not self.is_classifier and self.skeleton.get_submodule(self.family.head).weight is embedding
+        )
         self.shapes = self._tensor_shapes()  # by the families' names
         self.new_head: dict[str, Shape] = {}
         if value_head and not self.is_classifier:
@@ -79,8 +82,13 @@ class Architecture:
 
     def _replace_head(self) -> None:
         self.new_head = {"score.weight": (1, self.text_config.hidden_size), "score.bias": (1,)}
-        body = {name: shape for name, shape in self.shapes.items() if not name.startswith("lm_head.")}
+        body = {name: shape for name, shape in self.shapes.items() if not self.is_in_head(name)}
         self.shapes = body | self.new_head
+
+    def is_in_head(self, name: str) -> bool:
+        """Of a tensor under any of its names."""
+        today, _ = self.family.todays(name, ())
+        return any(own.startswith(f"{self.family.head}.") for own in (name, today))
 
     def _adaptable_weights(self) -> list[Weight]:
         return [weight for weight in self.weights if self.family.takes_adapter(weight)]
@@ -128,7 +136,9 @@ class Architecture:
         renames = dict(self.family.renames)
         if self.head_is_embedding:
             renames[f"^{re.escape(HEAD)}$"] = self.embedding
-        return find_parts(shapes, renames, self.text_config.hidden_size)
+        todays = {name: self.family.todays(name, shape) for name, shape in shapes.items()}
+        parts_of = find_parts(dict(todays.values()), renames, self.text_config.hidden_size)
+        return {name: parts_of[today] for name, (today, _) in todays.items()}
 
     @property
     def adapted_projections(self) -> tuple[str, ...]:
@@ -185,12 +195,12 @@ class Architecture:
             settings=settings,
             vocab_size=config.vocab_size,
             tied=self.head_is_embedding and not labels,
-            pad_id=self.skeleton.get_input_embeddings().padding_idx,
+            pad_id=getattr(self.skeleton.get_input_embeddings(), "padding_idx", None),
             rope=family.rope,
             layers=layers,
             biases={key.split(".")[-2] for key in biases},
             labels=labels,
-            vision=family.vision(self.skeleton.model, language_model) if family.vision else None,
+            vision=family.vision(self.skeleton.base_model, language_model) if family.vision else None,
             **ends,
         )
 

@@ -20,6 +20,7 @@ from archspan.bridge.architecture import HEAD, Architecture
 from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.exchange import Exchange, Values, current_values, together
 from archspan.bridge.export import Export
+from archspan.bridge.family import FamilyError
 from archspan.bridge.folder import copy_tokenizer_files, record_dtype
 from archspan.bridge.lora import ADAPTER_FOLDER, Adapter, Lora
 from archspan.bridge.mappings import Weight
@@ -27,6 +28,7 @@ from archspan.bridge.peft_format import save_adapter
 from archspan.bridge.shards import Box, Piece, Shard
 from archspan.bridge.source import HF_FOLDER, TENSOR_LIST, Source, check_tensors, is_carried
 from archspan.bridge.state_dict_adapter import Part, Stored
+from archspan.bridge.unbridged import Unbridged
 from archspan.bridge.writer import BUCKET_BYTES, shared_new_folder, write_weights_alone
 from archspan.device import dtype_name
 from archspan.errors import UserError
@@ -46,11 +48,12 @@ class Bridge:
         self.source, self.architecture = source, architecture
         self.config, self.blueprint = architecture.config, architecture.blueprint
         source.open(self.config)
+        architecture.family.convert_source(source)
         # What an export holds: the source's own names, so that it comes out as it went in.
         self.stored = dict(source.stored)
         if architecture.new_head:
             self.stored = {
-                name: stored for name, stored in self.stored.items() if not name.startswith("lm_head.")
+                name: stored for name, stored in self.stored.items() if not architecture.is_in_head(name)
             }
             self.stored |= {
                 name: Stored(shape, torch.float32) for name, shape in architecture.new_head.items()
@@ -73,12 +76,20 @@ class Bridge:
     ) -> Self:
         """Open a hub model, a folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet."""
         source = Source(name)
-        return cls(source, Architecture(source.folder, value_head, lora, any_family, source.adapter))
+        describe = partial(Architecture, source.folder, value_head, lora, any_family, source.adapter)
+        try:
+            architecture = describe()
+        except FamilyError:
+            if not any_family:
+                raise
+            architecture = describe(family=Unbridged)
+        return cls(source, architecture)
 
     def _is_carried(self, name: str) -> bool:
         unused_head = name == HEAD and self.architecture.is_classifier
         in_tower = name in self.architecture.shapes
-        return unused_head or (is_carried(name, self.architecture.text_config) and not in_tower)
+        is_unused = is_carried(name, self.architecture.text_config) or self.architecture.family.carries(name)
+        return unused_head or (is_unused and not in_tower)
 
     def _check_tied_head(self) -> None:
         copies = [
@@ -245,7 +256,12 @@ class Bridge:
     ) -> None:
         with shared_new_folder(folder) as draft:
             export.write(draft, file_bytes)
-            together(lambda: self.copy_tokenizer_files(draft, dtype) if dist.get_rank() == 0 else None)
+            together(lambda: self.finish_export(draft, dtype) if dist.get_rank() == 0 else None)
+
+    def finish_export(self, folder: Path, dtype: torch.dtype | None) -> None:
+        """One rank calls it, once the weights are written."""
+        self.architecture.family.revert_export(folder)
+        self.copy_tokenizer_files(folder, dtype)
 
     def copy_tokenizer_files(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         self.source.copy_tokenizer_files(folder)

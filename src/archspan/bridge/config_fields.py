@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from archspan.errors import UserError
+from archspan.bridge.family import FSDP_ADVICE, Family, FamilyError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
-
-    from archspan.bridge.family import Family
 
 # They show in the tensors or in transformers' own RoPE and attention scale, or do not act in training here.
 COVERED = re.compile(
@@ -50,10 +48,10 @@ def reading_every_field(family: Family) -> Iterator[None]:
     ]
     if unread:
         name = type(family).__name__
-        raise UserError(
+        raise FamilyError(
             f"The model's config sets {', '.join(unread)}, which may change its maths, and which the {name} "
             "family does not read. Read it in the family, or list it in `covered` if `archspan verify` passes "
-            "without it. Or train the model as it is, with engine.backend=fsdp."
+            f"without it. {FSDP_ADVICE}"
         )
 
 

@@ -91,4 +91,4 @@ def to_hugging_face(
 
     with new_folder(out) as draft:
         write_weights(draft, wanted, fetch, bucket_bytes)
-        bridge.copy_tokenizer_files(draft, dtype)
+        bridge.finish_export(draft, dtype)

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import transformers
+from transformers.models.auto import modeling_auto
+
 from archspan.bridge.mappings import OUTPUT_LAYER, Mapping, Same, Shape, Weight
 from archspan.errors import UserError, suggest
 from archspan.modeling.kinds.attention import Attention
@@ -16,13 +19,21 @@ from archspan.modeling.rope import Rope
 from archspan.modeling.vision import Vision
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from transformers import PreTrainedModel
 
+    from archspan.bridge.source import Source
     from archspan.types import HfModule
 
 FAMILIES: dict[str, type[Family]] = {}
 CLASSIFIER = re.compile(r"For(Sequence|Token)Classification$")
+FSDP_ADVICE = "Or train the model as it is, with engine.backend=fsdp."
 HEADS = (Same(OUTPUT_LAYER, "lm_head.weight"), Same("score.weight", "score.weight"))
+
+
+class FamilyError(UserError):
+    """The family cannot run this config, which transformers itself can."""
 
 
 def register[F: type[Family]](*architectures: str) -> Callable[[F], F]:
@@ -51,6 +62,7 @@ class Family:
     interleaved_experts = False
     reads_config = True  # false where transformers itself runs the model
     prefix = "model."  # where the language model is in transformers' model
+    head = "lm_head"  # the module that gives the logits
     outer: tuple[Mapping, ...] = ()  # the tensors around the layers, by their names after `prefix`
     layer: tuple[Mapping, ...] = ()  # the tensors of a layer
     router = Router()  # how a token chooses its experts
@@ -62,9 +74,9 @@ class Family:
         self.language_model = skeleton.get_submodule(self.prefix.rstrip("."))
         for field, supported in self.fixed.items():
             if (value := getattr(self.config, field, supported)) != supported:
-                raise UserError(
+                raise FamilyError(
                     f"The model's config sets {field} to {value!r}, which changes its maths. "
-                    f"The {type(self).__name__} family implements only {supported!r}."
+                    f"The {type(self).__name__} family implements only {supported!r}. {FSDP_ADVICE}"
                 )
 
     def configure(self) -> dict[str, Any]:
@@ -133,6 +145,20 @@ class Family:
     def shrink(self, config: dict[str, Any], text: dict[str, Any]) -> None:
         """For `verify --shrink`: make the sizes that only this family has small, after the usual ones."""
 
+    def todays(self, name: str, shape: Shape) -> tuple[str, Shape]:
+        """A stored tensor as the model knows it, where `renames` cannot say."""
+        return name, shape
+
+    def carries(self, name: str) -> bool:
+        """Whether the model has no use for a stored tensor, which then goes into the export as it came."""
+        return False
+
+    def convert_source(self, source: Source) -> None:
+        """Make an open source give the tensors that need more than a new name."""
+
+    def revert_export(self, folder: Path) -> None:
+        """Undo `convert_source` in a folder that has just been written. One rank calls it."""
+
     def served_name(self, name: str) -> str:
         for pattern, replacement in self.served.items():
             name = re.sub(pattern, replacement, name)
@@ -172,23 +198,34 @@ class Family:
 def find_family(architecture: str, has_vision: bool, fallback: type[Family] | None = None) -> type[Family]:
     """A classifier belongs to the family of the language model that it is built on.
 
-    `fallback` serves a text model that has no family.
+    `fallback` serves a model that has no family.
     """
     family = FAMILIES.get(CLASSIFIER.sub("ForCausalLM", architecture))
-    if family is None and not has_vision:
-        family = fallback
+    if fallback and (family is None or (has_vision and family.vision is None)):
+        return fallback
     if family is None:
         kind = "vision-language model" if has_vision else "architecture"
-        message = (
+        raise UserError(
             f"The {kind} {architecture} has no family in the bridge. {suggest(architecture, FAMILIES)}\n"
-            "docs/bridge.md shows how to add one from a file of your own."
+            + _remedy(architecture)
         )
-        if not has_vision:
-            message += " Or train it as it is, with engine.backend=fsdp."
-        raise UserError(message)
     if has_vision and family.vision is None:
         raise UserError(
             f"{architecture} has a vision config here, but {family.__name__} is a text family. "
-            "Running it as text only would ignore its images; register a family with `vision` set."
+            "Running it as text only would ignore its images; register a family with `vision` set. "
+            + FSDP_ADVICE
         )
     return family
+
+
+def _remedy(architecture: str) -> str:
+    library = f"transformers {transformers.__version__}"
+    if not hasattr(transformers, architecture):
+        return f"{library} lacks it too, and code from a model's folder is never run."
+    generative = {
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
+        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
+    }
+    if CLASSIFIER.sub("ForCausalLM", architecture) not in generative:
+        return f"{library} has it, but not as a causal language model or an image-text model."
+    return f"docs/bridge.md shows how to add one from a file of your own. {FSDP_ADVICE}"
