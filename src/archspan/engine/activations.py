@@ -98,5 +98,9 @@ class Activations:
         """Elements for each image token, roughly. Every rank of the first stage encodes whole images."""
         tower, vision = self.architecture.config.vision_config, self.architecture.blueprint.vision
         assert vision is not None
-        layers = getattr(tower, "depth", None) or tower.num_hidden_layers
-        return vision.patches_per_token * layers * (10 * tower.hidden_size + 3 * tower.intermediate_size)
+        layers = getattr(tower, "depth", None) or getattr(tower, "num_hidden_layers", None)
+        width = getattr(tower, "hidden_size", None)
+        if not (isinstance(layers, int) and isinstance(width, int)):  # a tower that is no plain transformer
+            return 0
+        inner = getattr(tower, "intermediate_size", None) or 4 * width
+        return vision.patches_per_token * layers * (10 * width + 3 * inner)
