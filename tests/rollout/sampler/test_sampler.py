@@ -103,7 +103,8 @@ def everything_at_once(folder, tp=1, dtype=torch.float32, atol=1e-4):
     sampler.chunks.clear()
     turn = replace(requests[0], prompt=prompts[0].followed_by([*first.ids, 50, 51, 52]), max_new_tokens=4)
     assert_logprobs(theirs, [turn], complete(sampler, [turn]), atol)
-    assert prefilled(sampler) == 4  # its last sampled token, and the three new ones
+    # Its last sampled token, and the three new ones. With recurrent layers, the last of those is decoded.
+    assert prefilled(sampler) == (3 if sampler.runner.cache.kept else 4)
     return [completion.ids.tolist() for completion in completions]
 
 

@@ -20,7 +20,7 @@ Key = tuple[int, bytes]  # all that comes before a block, and ids that it starts
 
 
 @dataclass(frozen=True)
-class _Content:
+class Content:
     block: int
     ids: numpy.ndarray  # those whose state it holds
     before: int  # a name for all that comes before them
@@ -38,9 +38,13 @@ class _Content:
 class Hit(NamedTuple):
     """What the cache holds of a sequence."""
 
-    full: list[_Content]
-    partial: _Content | None  # a block that starts as the sequence goes on
+    full: list[Content]
+    partial: Content | None  # a block that starts as the sequence goes on
     tokens: int
+    work: Key  # sequences with the same one are about to compute the same
+    # With recurrent layers: the slot of the state after those tokens, and how far other prompts are known to agree.
+    state: int = 0
+    branch: int = 0
 
 
 class BlockManager:
@@ -50,9 +54,9 @@ class BlockManager:
         self.users: dict[int, int] = {}  # of each block that has any
         self.empty = list(range(blocks - 1, PADDING_BLOCK, -1))  # low ones first, so a CPU touches few pages
         self.idle: OrderedDict[int, None] = OrderedDict()  # without a user, and with content
-        self.contents: dict[int, _Content] = {}
-        self.by_ids: dict[Key, _Content] = {}  # full blocks
-        self.by_start: dict[Key, _Content] = {}  # the newest block with each first id
+        self.contents: dict[int, Content] = {}
+        self.by_ids: dict[Key, Content] = {}  # full blocks
+        self.by_start: dict[Key, Content] = {}  # the newest block with each first id
         self.names = itertools.count(1)  # never used twice, so a key cannot lead to another prefix's block
         self.copies: list[tuple[int, int]] = []  # from and to, to be made before the next step
 
@@ -73,20 +77,15 @@ class BlockManager:
     def _block_ids(self, sequence: Sequence, index: int, stop: int) -> numpy.ndarray:
         return sequence.ids[index * self.block_size : min(stop, (index + 1) * self.block_size)]
 
-    def next_key(self, sequence: Sequence, prefixes: list[int]) -> Key:
-        """Of the block that follows these. Sequences with the same one are about to do the same work."""
-        ids = self._block_ids(sequence, len(prefixes), sequence.length)
-        return self._before(sequence, prefixes), ids.tobytes()
-
     def look_up(self, sequence: Sequence) -> Hit:
         """Never its last token, whose logits are wanted; and all of its images or none."""
         hit = self._longest_hit(sequence, sequence.length - 1)
-        if sequence.image_span.start < hit.tokens < sequence.image_span.stop:
+        if not sequence.can_be_cut_at(hit.tokens):
             return self._longest_hit(sequence, sequence.image_span.start)
         return hit
 
     def _longest_hit(self, sequence: Sequence, stop: int) -> Hit:
-        full: list[_Content] = []
+        full: list[Content] = []
         before = self._before(sequence, [])
         while True:
             ids = self._block_ids(sequence, len(full), stop)
@@ -97,7 +96,8 @@ class BlockManager:
             before = content.prefix
         partial = self.by_start.get((before, ids[:1].tobytes()))
         matched = common_length(partial.ids, ids) if partial else 0
-        return Hit(full, partial, len(full) * self.block_size + matched)
+        work = before, self._block_ids(sequence, len(full), sequence.length).tobytes()
+        return Hit(full, partial, len(full) * self.block_size + matched, work)
 
     def needed(self, sequence: Sequence, hit: Hit) -> int:
         """How many of the free blocks `admit` would take."""
@@ -117,6 +117,10 @@ class BlockManager:
             # Even if that block has just been given away, nothing is written to it before the copy.
             self.copies.append((hit.partial.block, sequence.blocks[len(hit.full)]))
 
+    def pauses(self, sequence: Sequence, hit: Hit) -> tuple[int, ...]:
+        """The lengths at which its chunks must end."""
+        return ()
+
     def lacking(self, sequence: Sequence, tokens: int) -> int:
         return max(0, self.blocks_for(tokens) - len(sequence.blocks))
 
@@ -134,7 +138,7 @@ class BlockManager:
         """Let others use what it has computed."""
         for index in range(len(sequence.prefixes), self.blocks_for(sequence.computed)):
             block, ids = sequence.blocks[index], self._block_ids(sequence, index, sequence.computed)
-            content = _Content(block, ids.copy(), self._before(sequence, sequence.prefixes), next(self.names))
+            content = Content(block, ids.copy(), self._before(sequence, sequence.prefixes), next(self.names))
             self._forget(block)  # it may have been published when it held less
             if len(ids) == self.block_size:
                 first = self.by_ids.setdefault(content.full_key, content)
@@ -160,8 +164,11 @@ class BlockManager:
                     self.idle[block] = None
                 else:
                     self.empty.append(block)
-        sequence.blocks, sequence.prefixes, sequence.computed = [], [], 0
+        sequence.forget_cache()
 
     def take_copies(self) -> list[tuple[int, int]]:
         copies, self.copies = self.copies, []
         return copies
+
+    def take_state_copies(self) -> list[tuple[int, int]]:
+        return []

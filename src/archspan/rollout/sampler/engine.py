@@ -18,10 +18,12 @@ from archspan.rollout.sampler.runner import ModelRunner
 from archspan.rollout.sampler.scheduler import Scheduler
 from archspan.rollout.sampler.sequence import Sequence
 from archspan.rollout.sampler.settings import LIMITS, SamplerSettings
+from archspan.rollout.sampler.states import FEWEST_SLOTS, StateManager, most_running
 
 GIB = 2**30
 CPU_CACHE_BYTES = GIB  # of which only what is written takes memory
 WORKSPACE_BYTES = 4 * GIB  # left free on a GPU, for a step's activations, logits and graphs
+FREE_BLOCKS = 2**18  # where no layer keeps keys, and blocks only name prefixes
 
 
 class Computed(NamedTuple):
@@ -42,6 +44,7 @@ class Sampler:
         self.runner: ModelRunner | None = None
         self.scheduler: Scheduler | None = None
         self.cache_blocks: int | None = None
+        self.cache_states: int | None = None
         self.computed: list[Computed] = []
 
     def load_weights(self, stream: Iterable[tuple[str, Tensor]]) -> None:
@@ -57,7 +60,7 @@ class Sampler:
     def drop_cache(self) -> None:
         if self.scheduler and self.runner:
             for sequence in (*self.scheduler.running, *self.scheduler.waiting):
-                sequence.blocks, sequence.prefixes, sequence.computed = [], [], 0
+                sequence.forget_cache()
                 self.arrivals.append(sequence)
             self.runner.cache.release()
         self.scheduler = None
@@ -127,25 +130,56 @@ class Sampler:
         if not self.model.weights.is_loaded:
             raise RunError("The sampler has no weights.")
         runner = self.runner = self.runner or ModelRunner(self.model, self.settings, self.limits.block_size)
-        runner.cache.allocate(self._affordable_blocks(runner.cache.block_bytes))
+        cache, budget = runner.cache, self._budget()
+        states = self._affordable_states(budget, cache.block_bytes, cache.state_bytes) if cache.kept else 0
+        cache.allocate(
+            self._affordable_blocks(budget - states * cache.state_bytes, cache.block_bytes), states
+        )
         limits = self.limits if runner.runs_ahead else replace(self.limits, decode_steps=1)
-        self.scheduler = Scheduler(BlockManager(runner.cache.blocks, limits.block_size), limits)
+        if cache.kept:
+            limits = replace(limits, sequences=min(limits.sequences, most_running(cache.state_count)))
+            self.scheduler = Scheduler(
+                StateManager(cache.blocks, limits.block_size, cache.state_count), limits
+            )
+        else:
+            self.scheduler = Scheduler(BlockManager(cache.blocks, limits.block_size), limits)
         self.scheduler.waiting, self.arrivals = self.arrivals, deque()
         return self.scheduler
 
-    def _affordable_blocks(self, block_bytes: int) -> int:
-        """No more than last time, so that on a GPU the cache tends to come back where the graphs know it."""
+    def _budget(self) -> int:
         if self.settings.cache_gib:
-            budget = int(self.settings.cache_gib * GIB)
-        elif self.model.device.type == "cpu":
-            budget = CPU_CACHE_BYTES
-        else:
-            torch.cuda.empty_cache()
-            free, _ = torch.cuda.mem_get_info()
-            budget = max(free // 2, free - WORKSPACE_BYTES)
-        blocks = max(2, budget // block_bytes)
-        if self.settings.max_tokens:
-            per_sequence = (self.settings.max_tokens + self.limits.decode_steps) // self.limits.block_size + 2
-            blocks = min(blocks, 1 + self.limits.sequences * per_sequence)
+            return int(self.settings.cache_gib * GIB)
+        if self.model.device.type == "cpu":
+            return CPU_CACHE_BYTES
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info()
+        return max(free // 2, free - WORKSPACE_BYTES)
+
+    @property
+    def _blocks_per_sequence(self) -> int | None:
+        """At most, if that is known."""
+        if not self.settings.max_tokens:
+            return None
+        return (self.settings.max_tokens + self.limits.decode_steps) // self.limits.block_size + 2
+
+    def _affordable_states(self, budget: int, block_bytes: int, state_bytes: int) -> int:
+        """Half of the budget, which whatever the lengths runs at least half as many as the best split would.
+
+        More if sequences are too short to fill the other half, and less if the longest would not fit in it.
+        """
+        states = budget // 2 // state_bytes
+        if self._blocks_per_sequence:
+            longest = self._blocks_per_sequence * block_bytes
+            states = max(states, budget // (state_bytes + longest))
+            states = min(states, (budget - longest) // state_bytes)
+        states = max(FEWEST_SLOTS, min(states, 1 + 2 * self.limits.sequences))
+        self.cache_states = self.model.parallel.least(min(states, self.cache_states or states))
+        return self.cache_states
+
+    def _affordable_blocks(self, budget: int, block_bytes: int) -> int:
+        """No more than last time, so that on a GPU the cache tends to come back where the graphs know it."""
+        blocks = max(2, budget // block_bytes) if block_bytes else FREE_BLOCKS
+        if self._blocks_per_sequence:
+            blocks = min(blocks, 1 + self.limits.sequences * self._blocks_per_sequence)
         self.cache_blocks = self.model.parallel.least(min(blocks, self.cache_blocks or blocks))
         return self.cache_blocks

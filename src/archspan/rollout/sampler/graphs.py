@@ -18,8 +18,11 @@ Forward = Callable[[Tensor], Tensor]  # from a step's inputs, with a column for 
 class Graphs:
     """They share their memory, so logits last until the next replay of any."""
 
-    def __init__(self, forward: Forward, parallel: TensorParallel) -> None:
-        self.forward, self.parallel = forward, parallel
+    def __init__(
+        self, forward: Forward, dry_run: Callable[[Tensor], Tensor], parallel: TensorParallel
+    ) -> None:
+        """`dry_run` turns a step's inputs into ones that can be run any number of times."""
+        self.forward, self.dry_run, self.parallel = forward, dry_run, parallel
         self.stream = torch.cuda.Stream()
         self.recorded: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self.addresses: tuple[int, ...] = ()
@@ -41,7 +44,7 @@ class Graphs:
     def __call__(self, inputs: Tensor) -> Tensor:
         size = inputs.shape[1]
         if size not in self.recorded and not self.has_failed:
-            return self._record_and_check(inputs)
+            self._record_and_check(self.dry_run(inputs))
         return self.forward(inputs) if self.has_failed else self._replay(inputs)
 
     def _replay(self, inputs: Tensor) -> Tensor:
@@ -50,14 +53,12 @@ class Graphs:
         graph.replay()
         return logits
 
-    def _record_and_check(self, inputs: Tensor) -> Tensor:
-        """A step writes the same to the cache however often it runs, so the eager one can be compared."""
+    def _record_and_check(self, inputs: Tensor) -> None:
         expected = self.forward(inputs)  # which also compiles, and lets libraries set themselves up
         if self._succeeds(lambda: self._record(inputs)):
             replayed = self._replay(inputs)
             if expected.isfinite().all():  # else the weights are at fault, which the caller reports
                 self._succeeds(lambda: forms.require_close([replayed], [expected], expected.dtype))
-        return self.forward(inputs) if self.has_failed else expected
 
     def _record(self, inputs: Tensor) -> None:
         self.stream.wait_stream(torch.cuda.current_stream())

@@ -38,7 +38,8 @@ def _attention(
     widths = Widths(key=key.shape[-1], value_start=key.shape[-1], value=value.shape[-1])
     new = torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=-1)
     scoring, window = settings_of(module, query, options)
-    out = module.sampler.state.attend(module, query[0].transpose(0, 1), new, widths, scoring, window)
+    sinks = options.get("s_aux")  # as transformers calls them
+    out = module.sampler.state.attend(module, query[0].transpose(0, 1), new, widths, scoring, window, sinks)
     return out[None], None
 
 
@@ -51,13 +52,18 @@ def has_known_layers(model: HfModel) -> bool:
 
 
 def require_splittable(skeleton: HfModel, tp: int) -> None:
-    if tp > 1 and not has_known_layers(skeleton):
+    if tp == 1:
+        return
+    if not has_known_layers(skeleton):
         raise UserError(
             f"rollout.tp needs layers that the sampler knows, and {type(skeleton).__name__} has others."
         )
     config = skeleton.config.get_text_config()
-    heads = config.num_attention_heads
-    require_divisible(tp, heads, getattr(config, "num_key_value_heads", None) or heads)
+    for layer in getattr(config, "per_layer_config", [config]):
+        heads = layer.num_attention_heads
+        require_divisible(tp, heads, getattr(layer, "num_key_value_heads", None) or heads)
+    if hasattr(config, "linear_num_key_heads"):
+        require_divisible(tp, config.linear_num_value_heads, config.linear_num_key_heads)
 
 
 class SamplingModel:

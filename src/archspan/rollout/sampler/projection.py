@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from archspan.bridge.lora import Lora, factor_name
+from archspan.device import to_device
 from archspan.ops.packed_weight import PackedWeight, can_pack
 from archspan.rollout.sampler.parallel import TensorParallel
 from archspan.rollout.sampler.weights import Weights
+
+Rows = range | list[int]
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,26 @@ class Builder:
     # The weights whose adapters are kept apart. Merged in bfloat16, most would round away.
     adapted: Collection[str]
 
+    def rows_of(self, parameter: Tensor, rows: Rows) -> nn.Parameter:
+        """This rank's."""
+        own = self.weights.new((len(rows), *parameter.shape[1:]), parameter.dtype)
+        self.weights.expect(self.names[parameter], parameter, lambda whole: own.copy_(_take(whole, rows)))
+        return own
+
 
 class Part(NamedTuple):
     linear: nn.Linear
-    rows: range | None = None  # all, if not given
+    rows: Rows | None = None  # all, if not given
 
 
 def _slice(indices: range) -> slice:
     return slice(indices.start, indices.stop)
+
+
+def _take(whole: Tensor, rows: Rows) -> Tensor:
+    if isinstance(rows, range):
+        return whole[_slice(rows)]
+    return whole.index_select(0, to_device(torch.tensor(rows), whole.device))
 
 
 class Projection(nn.Module):
@@ -74,7 +89,7 @@ class Projection(nn.Module):
             weights.expect(builder.names[linear.weight], linear.weight, partial(loader, index))
 
     def _own(self, index: int, weight: Tensor) -> Tensor:
-        return weight[_slice(self.sources[index]), _slice(self.columns)]
+        return _take(weight, self.sources[index])[:, _slice(self.columns)]
 
     def _load_weight(self, index: int, weight: Tensor) -> None:
         self.weight[self._target(index)] = self._own(index, weight)
@@ -92,7 +107,7 @@ class Projection(nn.Module):
         bias = builder.weights.new(self.shape[:1], parts[0].linear.bias.dtype)
 
         def load(index: int, values: Tensor) -> None:
-            bias[self._target(index)] = values[_slice(self.sources[index])]
+            bias[self._target(index)] = _take(values, self.sources[index])
 
         for index, (linear, _) in enumerate(parts):
             builder.weights.expect(builder.names[linear.bias], linear.bias, partial(load, index))
@@ -113,7 +128,7 @@ class Projection(nn.Module):
             lora_a[band(index)] = factor[:, _slice(self.columns)]
 
         def load_b(index: int, factor: Tensor) -> None:
-            lora_b[self._target(index), band(index)] = factor[_slice(self.sources[index])]
+            lora_b[self._target(index), band(index)] = _take(factor, self.sources[index])
 
         for index, (linear, _) in enumerate(parts):
             name, weight = builder.names[linear.weight], linear.weight

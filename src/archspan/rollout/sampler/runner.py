@@ -7,15 +7,19 @@ from torch import Tensor
 from archspan.device import to_device
 from archspan.errors import RunError
 from archspan.ops.attention.paged import PagedBatch
-from archspan.rollout.sampler.cache import PagedCache, Survey
+from archspan.ops.attention.paged.images import WholeImages
+from archspan.ops.delta_rule import Lengths
+from archspan.rollout.sampler.cache import PagedCache, StateSlots, Survey
 from archspan.rollout.sampler.drawing import Drawing
 from archspan.rollout.sampler.graphs import Graphs
 from archspan.rollout.sampler.model import SamplingModel
 from archspan.rollout.sampler.scheduler import Chunk, Step
 from archspan.rollout.sampler.settings import SamplerSettings
+from archspan.rollout.sampler.states import ZERO_SLOT
 
-# The rows of a step's inputs. Positions have one for each of their axes.
-TOKEN, SLOT, INDEX, POSITION = range(4)
+# The rows of a step's inputs. A recurrent state is read from its source and written to its target.
+# Positions have a row for each of their axes.
+TOKEN, SLOT, INDEX, SOURCE, TARGET, POSITION = range(6)
 
 
 class ModelRunner:
@@ -27,15 +31,15 @@ class ModelRunner:
             dict.fromkeys([*(model.vision.reserved_ids if model.vision else ()), *settings.spare_ids])
         )
         self.position_axes = model.vision.position_axes if model.vision else 1
-        survey = model.state = Survey(block_size)
         inputs = torch.zeros(POSITION + self.position_axes, 2, dtype=torch.long, device=self.device)
+        survey = model.state = Survey(block_size, StateSlots(inputs[SOURCE], inputs[TARGET]))
         self.vocab_size = model.logits(inputs[TOKEN], self._positions(inputs)).shape[1]
-        self.cache = model.state = PagedCache(survey.layers, self.device)
+        self.cache = model.state = PagedCache(survey, self.device)
         # Whether the device can go from one decoding step to the next without the host.
-        self.runs_ahead = all(form.is_static for form in self.cache.forms.values())
+        self.runs_ahead = self.device.type == "cuda" and all(form.is_static for form in self.cache.planned)
         self.graphs = None
         if settings.cuda_graphs and self.runs_ahead and not model.waits_for_device:
-            self.graphs = Graphs(self._forward, model.parallel)
+            self.graphs = Graphs(self._forward, _keeping_states, model.parallel)
 
     def _upload(self, values: numpy.ndarray) -> Tensor:
         return to_device(torch.from_numpy(values), self.device)
@@ -43,14 +47,17 @@ class ModelRunner:
     def _positions(self, inputs: Tensor) -> Tensor:
         return inputs[POSITION:] if self.position_axes > 1 else inputs[POSITION]
 
-    def _forward(self, inputs: Tensor, **options: Tensor) -> Tensor:
-        self.cache.place(inputs[SLOT], inputs[INDEX])
+    def _forward(self, inputs: Tensor, states: StateSlots | None = None, **options: Tensor) -> Tensor:
+        """Without `states`, every token decodes."""
+        self.cache.place(inputs[SLOT], inputs[INDEX], states or StateSlots(inputs[SOURCE], inputs[TARGET]))
         return self.model.logits(inputs[TOKEN], self._positions(inputs), **options)
 
     def run(self, step: Step) -> tuple[list[list[int]], list[list[float]]]:
         """For each of `step.drawing`: its new ids, and their log-probs."""
         if step.copies:
             self.cache.copy_blocks(*self._upload(numpy.array(step.copies).T.copy()))
+        if step.state_copies:
+            self.cache.copy_states(*self._upload(numpy.array(step.state_copies).T.copy()))
         batch, drawing = self._batch(step), step.drawing
         draw = Drawing(drawing, step.repeats, self.never, self.vocab_size, self.device) if drawing else None
         drawn = self._run_chunks(step, batch, draw) if step.chunks else self._decode(step, batch, draw)
@@ -87,6 +94,8 @@ class ModelRunner:
         own[:, SLOT], own[:, INDEX] = batch.slots(sequences, indices), indices
         own[:, POSITION:] = indices[:, None]
         own[0, TOKEN, : batch.decoding] = [sequence.ids[-1] for sequence in step.decoding]
+        if self.cache.kept:
+            own[:, SOURCE, : batch.decoding] = own[:, TARGET, : batch.decoding] = _state_slots(step)
         if self.position_axes > 1:
             own[:, POSITION:, : batch.decoding] += [
                 sequence.position_offset for sequence in step.decoding
@@ -109,9 +118,13 @@ class ModelRunner:
         if self.graphs:
             self.graphs.keep_if_at((self.model.weights.storage.data_ptr(), *self.cache.addresses()))
         drawn: list[tuple[Tensor, Tensor]] = []
+        stop_ids = self._upload(_stop_ids(step)) if self.cache.kept and step.repeats > 1 else None
         for repeat in range(step.repeats):
             if drawn:
                 inputs[repeat, TOKEN, :count] = drawn[-1][0]
+                if stop_ids is not None:  # a state must stay where its sequence ended, for the next turn
+                    has_stopped = (drawn[-1][0].unsqueeze(1) == stop_ids).any(1)
+                    inputs[repeat:, SOURCE : TARGET + 1, :count].masked_fill_(has_stopped, ZERO_SLOT)
             logits = (self.graphs or self._forward)(inputs[repeat])
             drawn.append(self._draw(draw, logits, repeat))
         return drawn
@@ -122,12 +135,47 @@ class ModelRunner:
         is_drawing = [True] * batch.decoding + [chunk.is_last for chunk in step.chunks]
         last_tokens = batch.query_starts[1:] - 1
         options = {"logits_to_keep": self._upload(last_tokens[is_drawing] if draw else last_tokens[:1])}
-        for chunk in step.chunks:
-            if chunk.has_images:
-                images = chunk.sequence.request.prompt.images
-                options |= {name: to_device(tensor, self.device) for name, tensor in images.items()}
-        logits = self._forward(self._inputs(step, batch, tokens)[0], **options)
+        vision = self.model.vision
+        for number, chunk in enumerate(step.chunks, batch.decoding):
+            if vision and chunk.has_images:
+                prompt = chunk.sequence.request.prompt
+                options |= {name: to_device(tensor, self.device) for name, tensor in prompt.images.items()}
+                is_image = prompt.ids == vision.placeholder
+                self.cache.images = WholeImages(
+                    batch, number, is_image, vision.sees_whole_images, self.device
+                )
+        inputs, states = self._inputs(step, batch, tokens)[0], None
+        if self.cache.kept:
+            states = StateSlots(
+                inputs[SOURCE, : batch.decoding],
+                inputs[TARGET, : batch.decoding],
+                self._upload(numpy.array([chunk.sequence.state for chunk in step.chunks])),
+                Lengths([chunk.stop - chunk.start for chunk in step.chunks], self.device),
+            )
+        logits = self._forward(inputs, states, **options)
         return [self._draw(draw, logits, 0)] if draw else []
+
+
+def _state_slots(step: Step) -> numpy.ndarray:
+    """[repeats, decoding sequences]. One that has reached its limit has none."""
+    room = numpy.array([sequence.max_length - sequence.length for sequence in step.decoding])
+    slots = [sequence.state for sequence in step.decoding]
+    return numpy.where(numpy.arange(step.repeats)[:, None] < room, slots, ZERO_SLOT)
+
+
+def _stop_ids(step: Step) -> numpy.ndarray:
+    """A row for each decoding sequence, padded with -1."""
+    stop_sets = [sequence.request.sampling.stop_ids for sequence in step.decoding]
+    width = max(1, *map(len, stop_sets))
+    rows = {stop_ids: [*stop_ids, *[-1] * (width - len(stop_ids))] for stop_ids in set(stop_sets)}
+    return numpy.array([rows[stop_ids] for stop_ids in stop_sets])
+
+
+def _keeping_states(inputs: Tensor) -> Tensor:
+    """Inputs that give the same logits, and leave the recurrent states as they are."""
+    inputs = inputs.clone()
+    inputs[TARGET].fill_(ZERO_SLOT)
+    return inputs
 
 
 def _fill_chunk(inputs: numpy.ndarray, chunk: Chunk) -> None:

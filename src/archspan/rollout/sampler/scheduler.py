@@ -30,6 +30,7 @@ class Step:
     decoding: list[Sequence]
     chunks: list[Chunk]
     copies: list[tuple[int, int]]  # of blocks, from and to, which come first
+    state_copies: list[tuple[int, int]]  # the same of recurrent states' slots
     repeats: int  # without chunks, each sequence may draw several tokens
 
     @property
@@ -58,7 +59,7 @@ class Scheduler:
             key=lambda sequence: (sequence.request.group, sequence.number),
         )
         repeats = 1 if chunks else self._reserve_repeats(decoding)
-        return Step(decoding, chunks, self.blocks.take_copies(), repeats)
+        return Step(decoding, chunks, self.blocks.take_copies(), self.blocks.take_state_copies(), repeats)
 
     def _make_room_to_decode(self) -> bool:
         """The sequences that came last give theirs up, and wait at the front. Says whether any did."""
@@ -86,7 +87,8 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, start: int, chunks: list[Chunk]) -> Chunk | None:
         """None if it must wait for another step. Images are never cut, and a step has one sequence's at most."""
         room = self.limits.chunk_tokens - sum(chunk.stop - chunk.start for chunk in chunks)
-        chunk = Chunk(sequence, start, min(sequence.length, start + room))
+        pause = min((stop for stop in sequence.pauses if stop > start), default=sequence.length)
+        chunk = Chunk(sequence, start, min(pause, start + room))
         if chunk.has_images:
             if any(other.has_images for other in chunks):
                 return None
@@ -96,25 +98,25 @@ class Scheduler:
     def _admit(self, chunks: list[Chunk]) -> None:
         """In order, while there is room. One whose next tokens are being computed for another takes them next step."""
         blocks, deferred = self.blocks, list[Sequence]()
-        claimed: set[Key] = {blocks.next_key(chunk.sequence, chunk.sequence.prefixes) for chunk in chunks}
+        claimed: set[Key] = {blocks.look_up(chunk.sequence).work for chunk in chunks}
         while self.waiting and len(self.running) + len(deferred) < self.limits.sequences:
             sequence = self.waiting[0]
             self._require_room_alone(sequence)
             hit = blocks.look_up(sequence)
             needs_chunk = hit.tokens < max(sequence.length - 1, sequence.image_span.stop)
-            key = blocks.next_key(sequence, [content.prefix for content in hit.full])
-            if needs_chunk and key in claimed:
+            if needs_chunk and hit.work in claimed:
                 deferred.append(self.waiting.popleft())
                 continue
             # With a spare block for each that runs, it is not put back at once.
             if blocks.needed(sequence, hit) + len(self.running) > blocks.free:
                 break
+            sequence.pauses = blocks.pauses(sequence, hit)
             if needs_chunk:
                 chunk = self._next_chunk(sequence, hit.tokens, chunks)
                 if chunk is None:
                     break
                 chunks.append(chunk)
-                claimed.add(key)
+                claimed.add(hit.work)
             blocks.admit(sequence, hit)
             self.running.append(self.waiting.popleft())
         self.waiting.extendleft(reversed(deferred))

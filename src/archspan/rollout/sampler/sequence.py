@@ -16,6 +16,8 @@ class Sequence:
     # The block manager's name for each full block, with all that comes before it.
     prefixes: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose state is in the cache
+    state: int = 0  # its slot for recurrent layers' states, which have seen exactly those tokens
+    pauses: tuple[int, ...] = ()  # lengths at which a chunk must end, so that the state there can be kept
     counted: int = 1  # drawn tokens whose work has been reported. The first comes with the prompt's.
     is_stopped: bool = False
 
@@ -47,6 +49,12 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Whether only its last token is still to be computed, and that is no image's."""
         return self.computed == self.length - 1 and self.computed >= self.image_span.stop
+
+    def can_be_cut_at(self, index: int) -> bool:
+        return not self.image_span.start < index < self.image_span.stop
+
+    def forget_cache(self) -> None:
+        self.blocks, self.prefixes, self.computed, self.state, self.pauses = [], [], 0, 0, ()
 
     def uniforms(self, count: int) -> numpy.ndarray:
         """For its next tokens. Each depends only on the seed and the token's place in the response."""

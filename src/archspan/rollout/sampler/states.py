@@ -1,0 +1,140 @@
+"""The block manager of a model with recurrent layers, whose sequences each have a slot for their state too.
+
+A state cannot be cut back to an earlier token. So a prefix can be used again only up to a snapshot, which is kept
+where a prompt ends, where a response ends, and where a prompt has been seen to part from an earlier one.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from archspan.rollout.sampler.blocks import BlockManager, Content, Hit, Key
+from archspan.rollout.sampler.sequence import Sequence
+
+ZERO_SLOT = 0  # belongs to nobody, and holds the state before any token
+FEWEST_SLOTS = 3  # with which a sequence can run
+
+
+def most_running(slots: int) -> int:
+    """A quarter is left to snapshots. Otherwise a full sampler would compute a prompt again for each sample."""
+    return (slots - 1) * 3 // 4
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    key: Key  # the name of its full blocks, and its further ids
+    tokens: int
+    block: int  # where those further ids lay when it was taken
+    is_shared: bool  # or else only its own sequence's next turn is likely to want it
+
+
+class StateManager(BlockManager):
+    def __init__(self, blocks: int, block_size: int, slots: int) -> None:
+        """`slots` includes the zero slot. No more than `most_running(slots)` sequences may be admitted."""
+        super().__init__(blocks, block_size)
+        self.empty_slots = list(range(slots - 1, ZERO_SLOT, -1))
+        self.snapshots: OrderedDict[int, _Snapshot] = (
+            OrderedDict()
+        )  # by slot, the first to be given away first
+        self.slots_after: dict[int, dict[bytes, int]] = {}  # of the snapshots, by the two parts of their keys
+        self.state_sources: dict[int, int] = {}  # for each slot that is to be filled before the next step
+
+    def look_up(self, sequence: Sequence) -> Hit:
+        """The longest prefix of which there are both the blocks and the state."""
+        cached = super().look_up(sequence)
+        names = [self._before(sequence, []), *(content.prefix for content in cached.full)]
+        hit = Hit([], None, 0, cached.work)
+        for index in reversed(range(len(names))):
+            if found := self._hit_after(sequence, cached, index, names[index]):
+                hit = found
+                break
+        branch = len(cached.full) * self.block_size
+        if branch > hit.tokens + self.block_size and sequence.can_be_cut_at(branch):
+            return hit._replace(branch=branch, work=(names[-1], b""))
+        return hit
+
+    def _hit_after(self, sequence: Sequence, cached: Hit, index: int, name: int) -> Hit | None:
+        """At the last snapshot in the block with this index, if there is one."""
+        slots = self.slots_after.get(name)
+        if not slots:
+            return None
+        own = self._block_ids(sequence, index, sequence.length - 1).tobytes()
+        for ids in sorted(filter(own.startswith, slots), key=len, reverse=True):
+            snapshot = self.snapshots[slots[ids]]
+            partial = self._holder(snapshot, cached, index) if ids else None
+            if (partial or not ids) and sequence.can_be_cut_at(snapshot.tokens):
+                return Hit(cached.full[:index], partial, snapshot.tokens, cached.work, slots[ids])
+        return None
+
+    def _holder(self, snapshot: _Snapshot, cached: Hit, index: int) -> Content | None:
+        """A block that still holds the ids after a snapshot's full blocks."""
+        name, ids = snapshot.key
+        matched = cached.full[index] if index < len(cached.full) else cached.partial
+        for content in (matched, self.contents.get(snapshot.block)):
+            if content and content.before == name and content.ids.tobytes().startswith(ids):
+                return content
+        return None
+
+    def admit(self, sequence: Sequence, hit: Hit) -> None:
+        super().admit(sequence, hit)
+        if snapshot := self.snapshots.get(hit.state):
+            self.snapshots.move_to_end(hit.state, last=snapshot.is_shared)
+        sequence.state = self._copy_of(hit.state)
+
+    def pauses(self, sequence: Sequence, hit: Hit) -> tuple[int, ...]:
+        """A group's other sequences want the state before the prompt's last token, whose logits each needs."""
+        prompt_end = 0 if sequence.drawn else sequence.length - 1
+        return tuple(
+            stop for stop in (hit.branch, prompt_end) if stop > hit.tokens and sequence.can_be_cut_at(stop)
+        )
+
+    def publish(self, sequence: Sequence) -> None:
+        super().publish(sequence)
+        if sequence.computed in sequence.pauses and (snapshot := self._new_snapshot(sequence, True)):
+            self._keep(self._copy_of(sequence.state), snapshot)
+
+    def release(self, sequence: Sequence) -> None:
+        """Its slot becomes a snapshot."""
+        super().publish(sequence)
+        if snapshot := self._new_snapshot(sequence, False):
+            self._keep(sequence.state, snapshot)
+        else:
+            self.empty_slots.append(sequence.state)
+        sequence.pauses = ()
+        super().release(sequence)
+
+    def _new_snapshot(self, sequence: Sequence, is_shared: bool) -> _Snapshot | None:
+        """Of what it has published. None if that is nothing, or has one already."""
+        if not sequence.computed:
+            return None
+        name = self._before(sequence, sequence.prefixes)
+        ids = self._block_ids(sequence, len(sequence.prefixes), sequence.computed).tobytes()
+        block = sequence.blocks[(sequence.computed - 1) // self.block_size]
+        snapshot = _Snapshot((name, ids), sequence.computed, block, is_shared)
+        if slot := self.slots_after.get(name, {}).get(ids):
+            # The block that it knew may be gone.
+            self._keep(slot, snapshot)
+            self.snapshots.move_to_end(slot)
+            return None
+        return snapshot
+
+    def _keep(self, slot: int, snapshot: _Snapshot) -> None:
+        name, ids = snapshot.key
+        self.snapshots[slot] = snapshot
+        self.slots_after.setdefault(name, {})[ids] = slot
+
+    def _copy_of(self, source: int) -> int:
+        """A slot, which is filled before the next step. All copies read before any writes."""
+        if self.empty_slots:
+            slot = self.empty_slots.pop()
+        else:
+            slot, snapshot = self.snapshots.popitem(last=False)
+            name, ids = snapshot.key
+            del self.slots_after[name][ids]
+            if not self.slots_after[name]:
+                del self.slots_after[name]
+        self.state_sources[slot] = self.state_sources.get(source, source)
+        return slot
+
+    def take_state_copies(self) -> list[tuple[int, int]]:
+        sources, self.state_sources = self.state_sources, {}
+        return [(source, target) for target, source in sources.items() if source != target]
