@@ -20,6 +20,7 @@ from archspan.bridge import hub, mxfp4
 from archspan.bridge.state_dict_adapter import Part, Stored
 from archspan.device import dtype_name
 from archspan.errors import UserError, some
+from archspan.model_config import load_model_config
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -35,8 +36,6 @@ TOKENIZER_FILES = (
     "LICENSE*",
     "*chat_templates/*.jinja",
 )
-# Model types that are another one under a new name, and for which transformers has no config class.
-SAME_MODEL_TYPE = {"kimi_k2": "deepseek_v3"}
 SCALE = "_scale_inv"
 REOPEN_BYTES = 64 << 20
 DTYPES = {
@@ -45,7 +44,11 @@ DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
-    "U8": torch.uint8,  # MXFP4's blocks and scales
+    # For buffers, and for MXFP4's blocks and scales.
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
 }
 
 
@@ -95,12 +98,8 @@ def architecture_of(folder: Path) -> tuple[str, bool]:
 
 
 def read_config(folder: Path) -> transformers.PreTrainedConfig:
-    values = read_json(folder / "config.json")
     try:
-        if same := SAME_MODEL_TYPE.get(values.get("model_type", "")):
-            config = transformers.AutoConfig.for_model(**values | {"model_type": same})
-        else:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = load_model_config(folder)
     except Exception as error:  # transformers raises many kinds for a bad value
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
     quantization = getattr(config, "quantization_config", None)
@@ -169,6 +168,11 @@ class Safetensors:
             self.stored[name] = Stored(self.stored[name].shape, torch.bfloat16)
             del self.stored[name + SCALE]
         self.mxfp4 = self._find_mxfp4()
+        for name, stored in self.stored.items():
+            if not stored.dtype.is_floating_point and name.endswith((".weight", "_proj", mxfp4.SCALES)):
+                raise UserError(
+                    f"{name} in {self.paths[name]} is {dtype_name(stored.dtype)}, which is not a weight format we read."
+                )
 
     def _find_mxfp4(self) -> set[str]:
         """Lists each such stack in place of its blocks and scales."""
@@ -182,9 +186,6 @@ class Safetensors:
                 raise UserError(f"{self.paths[name].parent} has {name} both in MXFP4 and in full precision.")
             blocks, scales = self.stored.pop(name + mxfp4.BLOCKS), self.stored.pop(name + mxfp4.SCALES, None)
             self.stored[name] = mxfp4.as_read(name, blocks, scales)
-        for name, stored in self.stored.items():
-            if stored.dtype == torch.uint8:
-                raise UserError(f"{name} in {self.paths[name]} is U8, which is not a weight format we read.")
         return set(names)
 
     def _add(self, path: Path) -> None:
