@@ -12,9 +12,10 @@ import torch
 import transformers
 
 from archspan.bridge.config_fields import reading_every_field
+from archspan.bridge.expert_lora import Stack, find_stacks, unstack
 from archspan.bridge.family import CLASSIFIER, Family, find_family
 from archspan.bridge.folder import architecture_of, read_config
-from archspan.bridge.lora import Adapter, Lora
+from archspan.bridge.lora import Adapter, Lora, factor_name
 from archspan.bridge.mappings import Shape, Weight
 from archspan.bridge.state_dict_adapter import Part, find_parts
 from archspan.bridge.unbridged import Unbridged
@@ -59,7 +60,10 @@ class Architecture:
         self.head_is_embedding = (
             not self.is_classifier and self.skeleton.get_submodule(self.family.head).weight is embedding
         )
-        self.shapes = self._tensor_shapes()  # by the families' names
+        self._factor_parts: dict[str, list[Part]] = {}  # of the stacks' factors
+        in_memory = self._parts_in_memory()
+        # By the families' names.
+        self.shapes = {part.name: part.shape for parts in in_memory.values() for part in parts}
         self.new_head: dict[str, Shape] = {}
         if value_head and not self.is_classifier:
             self._replace_head()
@@ -69,16 +73,19 @@ class Architecture:
         if dropped := [name for name in self.shapes if name not in mapped]:
             raise UserError(f"The {family.__name__} family has no mapping for {some(dropped)}.")
         self.lora = lora
+        self.stacks = find_stacks(self.family.language_model, self.family.prefix, in_memory)
         self.source_adapter = self._fit_adapter(adapter) if adapter else None
-        self.adapter_shapes: dict[str, Shape] = {}
-        self.adapted: list[str] = []  # the weights that have adapters
+        self.adapter_shapes: dict[str, Shape] = {}  # by the families' names, so with experts one by one
+        self.factor_shapes: dict[str, Shape] = {}  # the same factors, with experts stacked
+        self.adapted: list[str] = []  # the weights and stacks that have adapters
         self.blueprint = self._blueprint()
         if lora:
             self._add_adapters(lora)
 
-    def _tensor_shapes(self) -> dict[str, Shape]:
-        in_memory = {name: tuple(tensor.shape) for name, tensor in self.skeleton.state_dict().items()}
-        return {part.name: part.shape for parts in self.find_parts(in_memory).values() for part in parts}
+    def _parts_in_memory(self) -> dict[str, list[Part]]:
+        return self.find_parts(
+            {name: tuple(tensor.shape) for name, tensor in self.skeleton.state_dict().items()}
+        )
 
     def _replace_head(self) -> None:
         self.new_head = {"score.weight": (1, self.text_config.hidden_size), "score.bias": (1,)}
@@ -98,19 +105,25 @@ class Architecture:
         parts_of = self.find_parts(dict.fromkeys(adapter.weight_names, ()))
         adapter = adapter.renamed({stored: part.name for stored, (part,) in parts_of.items()})
         places = {rows.name for weight in self._adaptable_weights() for rows in weight.rows}
-        if unplaced := [name.removesuffix(".weight") for name in adapter.weight_names if name not in places]:
+        names = adapter.weight_names
+        modules = [name.removesuffix(".weight") for name in names if name not in places]
+        if unplaced := [module for module in modules if module not in self.stacks]:
             raise UserError(
                 f"The adapter is on modules of {self.name} that take none here: {some(unplaced)}. "
                 "Merge it with PEFT's merge_and_unload, and name the merged model."
             )
-        for name in adapter.weight_names:
+        for name in names:
             a, b = adapter.factors(name)
-            if (len(b), a.shape[1]) != self.shapes[name] or b.shape[1] != len(a):
+            rank = a.shape[-2]
+            stack = self.stacks.get(name.removesuffix(".weight"))
+            fitting = stack.factor_shapes(rank) if stack else Lora(rank).shapes(name, self.shapes[name])
+            fitting_a, fitting_b = (fitting[factor_name(name, letter)] for letter in "AB")
+            if (a.shape, b.shape) != (fitting_a, fitting_b):
                 raise UserError(
-                    f"The adapter's factors for {name} are {list(b.shape)} and {list(a.shape)}, but the weight is "
-                    f"{list(self.shapes[name])}. It belongs to another base model."
+                    f"The adapter's factors for {name} are {list(b.shape)} and {list(a.shape)}, but the weight "
+                    f"needs {list(fitting_b)} and {list(fitting_a)}. It belongs to another base model."
                 )
-        return adapter
+        return unstack(adapter, self.stacks)
 
     def _add_adapters(self, lora: Lora) -> None:
         start = self.source_adapter
@@ -120,7 +133,8 @@ class Architecture:
                 f"Set {start.rank} or more, or leave model.lora out to train it as it is."
             )
         already_adapted = set(start.weight_names) if start else set()
-        for weight, names in lora.adapted(self._adaptable_weights(), already_adapted).items():
+        expert_targets = sorted({target for stack in self.stacks.values() for target in stack.targets})
+        for weight, names in lora.adapted(self._adaptable_weights(), already_adapted, expert_targets).items():
             self.weights += lora.factors(weight, names)
             self.adapted += names
             for name in names:
@@ -130,6 +144,26 @@ class Architecture:
                 owner = names.index(rows.name) if rows.name in names else -1
                 owners += [owner] * rows.count
             self.blueprint.adapters[weight.key] = AdapterPlan(lora.rank, lora.scale, len(names), owners)
+        self.factor_shapes |= self.adapter_shapes
+        stacks = [
+            stack
+            for stack in self.stacks.values()
+            if stack.parts[0].name in already_adapted or set(stack.targets) & set(lora.targets or ())
+        ]
+        self._add_expert_adapters(lora, stacks)
+
+    def _add_expert_adapters(self, lora: Lora, stacks: list[Stack]) -> None:
+        for stack in stacks:
+            self.adapted.append(stack.name)
+            self.factor_shapes |= stack.factor_shapes(lora.rank)
+            self._factor_parts |= stack.factor_parts(lora.rank)
+        for parts in self._factor_parts.values():
+            self.adapter_shapes |= {part.name: part.shape for part in parts}
+        stack_of = {part.name: stack for stack in stacks for part in stack.parts}
+        for weight in list(self.weights):
+            if weight.rows and (owner := stack_of.get(weight.rows[0].name)):
+                self.weights += owner.factors(weight, lora.rank)
+                self.blueprint.adapters[weight.key] = AdapterPlan(lora.rank, lora.scale, parts=1, owners=[])
 
     def find_parts(self, shapes: dict[str, Shape]) -> dict[str, list[Part]]:
         """The family's tensors inside each of these stored ones."""
@@ -137,8 +171,9 @@ class Architecture:
         if self.head_is_embedding:
             renames[f"^{re.escape(HEAD)}$"] = self.embedding
         todays = {name: self.family.todays(name, shape) for name, shape in shapes.items()}
-        parts_of = find_parts(dict(todays.values()), renames, self.text_config.hidden_size)
-        return {name: parts_of[today] for name, (today, _) in todays.items()}
+        hidden_size, interleaved = self.text_config.hidden_size, self.family.interleaved_experts
+        parts_of = find_parts(dict(todays.values()), renames, hidden_size, interleaved)
+        return {name: self._factor_parts.get(name, parts_of[today]) for name, (today, _) in todays.items()}
 
     @property
     def adapted_projections(self) -> tuple[str, ...]:

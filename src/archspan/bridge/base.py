@@ -5,7 +5,7 @@ Both engines use it, and it imports nothing of Megatron's.
 
 import copy
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -22,7 +22,7 @@ from archspan.bridge.exchange import Exchange, Values, current_values, together
 from archspan.bridge.export import Export
 from archspan.bridge.family import FamilyError
 from archspan.bridge.folder import copy_tokenizer_files, record_dtype
-from archspan.bridge.lora import ADAPTER_FOLDER, Adapter, Lora
+from archspan.bridge.lora import ADAPTER_FOLDER, Adapter, Lora, factor_name
 from archspan.bridge.mappings import Weight
 from archspan.bridge.peft_format import save_adapter
 from archspan.bridge.shards import Box, Piece, Shard
@@ -163,9 +163,9 @@ class Bridge:
             for piece in shard.pieces():
                 pieces_of.setdefault(self.locations[piece.name].stored_name, []).append(piece)
         for stored_name, pieces in pieces_of.items():
-            stored = self.source.read(stored_name)
+            read = self.source.tensors.reader(stored_name)
             for piece in pieces:
-                tensor = self.locations[piece.name].part.of(stored)
+                tensor = read(self.locations[piece.name].part)
                 current_values(piece.shard).copy_(piece.box.of(tensor))
 
     def read_weight(self, weight: Weight) -> Tensor:
@@ -184,6 +184,7 @@ class Bridge:
     def exported(self, dtype: torch.dtype | None = None) -> dict[str, Stored]:
         """The names, shapes and dtypes of an export. Buffers and carried tensors keep their dtypes."""
         buffers = {name for name, _ in self.architecture.skeleton.named_buffers()}
+        buffers = {self.locations[name].stored_name for name in buffers if name in self.locations}
         exported = dict(self.stored)
         if dtype is not None:
             for name in self.stored.keys() - self.carried - buffers:
@@ -194,28 +195,48 @@ class Bridge:
         """The tensors as vLLM and SGLang read them: experts one by one, whatever the source does."""
         architecture = self.architecture
         buffers = {name for name, _ in architecture.skeleton.named_buffers()}
+        shapes = architecture.shapes
+        if architecture.family.interleaved_experts:  # these they read only as stacks
+            shapes = {name: tuple(tensor.shape) for name, tensor in architecture.skeleton.named_parameters()}
         return {
             architecture.family.served_name(name): Stored(shape, torch.float32 if name in buffers else dtype)
-            for name, shape in architecture.shapes.items()
+            for name, shape in shapes.items()
         }
 
     def export(
         self, chunks: Chunks, wanted: dict[str, Stored], merge: bool = True, values: Values = current_values
     ) -> Export:
-        """`wanted` may have any form of the model's names, and the adapters' factors. `merge` is for adapters."""
-        adapter = self.export_adapter(chunks) if merge else None
+        """`wanted` may have any form of the model's names, and the adapters' factors.
+
+        With `merge`, each adapter whose factors are not wanted is merged into its weight.
+        """
+        architecture = self.architecture
         carried = {name: partial(self.source.read, name) for name in self.carried if name in wanted}
-        return Export(wanted, self.architecture, self._exchange(chunks), values, adapter, carried)
+        export = Export(wanted, architecture, self._exchange(chunks), values, None, carried)
+        merged = [name for name in architecture.adapted if merge and factor_name(name, "A") not in wanted]
+        if not merged or (lora := architecture.lora) is None:
+            return export
+        export.merge_experts(
+            [architecture.stacks[name] for name in merged if name in architecture.stacks], lora
+        )
+        # The others are small enough for every rank to hold.
+        dense = [name for name in merged if name not in architecture.stacks]
+        if factors := [factor_name(name, letter) for name in dense for letter in "AB"]:
+            tensors = self._export_factors(chunks, factors, current_values).tensors()
+            export.adapter = Adapter(lora.rank, lora.alpha, dict(tensors))
+        return export
+
+    def _export_factors(self, chunks: Chunks, names: Iterable[str], values: Values) -> Export:
+        wanted = {name: Stored(self.architecture.factor_shapes[name], torch.float32) for name in names}
+        return self.export(chunks, wanted, merge=False, values=values)
 
     def export_adapter(self, chunks: Chunks, values: Values = current_values) -> Adapter | None:
-        """The adapters, whole, on every rank."""
+        """The adapters, whole, in the host memory of rank 0. The other ranks get None."""
         if (lora := self.architecture.lora) is None:
             return None
-        factors = {
-            name: Stored(shape, torch.float32) for name, shape in self.architecture.adapter_shapes.items()
-        }
-        tensors = self.export(chunks, factors, merge=False, values=values).tensors()
-        return Adapter(lora.rank, lora.alpha, dict(tensors))
+        names = list(self.architecture.factor_shapes)
+        tensors = self._export_factors(chunks, names, values).gather(names, rank=0)
+        return Adapter(lora.rank, lora.alpha, tensors) if dist.get_rank() == 0 else None
 
     def export_weights(
         self,
@@ -226,20 +247,17 @@ class Bridge:
         """Every Hugging Face tensor, whole, on every rank, one at a time, with any adapter merged in.
 
         Names and dtypes are the source's, unless `like` lists those of another form of the same model.
-        If it lists the adapters' factors, they come as they are, and nothing is merged.
+        An adapter whose factors it lists comes as it is, and is not merged.
         """
-        wanted = like or self.exported(dtype)
-        merge = not self.architecture.adapter_shapes.keys() <= wanted.keys()
-        return self.export(chunks, wanted, merge).tensors()
+        return self.export(chunks, like or self.exported(dtype)).tensors()
 
     def export_gradients(
         self, chunks: Chunks, like: dict[str, Stored], gradient: Values
     ) -> Iterator[tuple[str, Tensor]]:
         """Under the names of `like`; or those of the adapters, if there are any."""
-        if adapter := self.export_adapter(chunks, gradient):
-            yield from adapter.tensors.items()
-        else:
-            yield from self.export(chunks, like, merge=False, values=gradient).tensors()
+        if self.architecture.lora:
+            return self._export_factors(chunks, self.architecture.factor_shapes, gradient).tensors()
+        return self.export(chunks, like, merge=False, values=gradient).tensors()
 
     def save_pretrained(
         self,

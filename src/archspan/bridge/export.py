@@ -13,7 +13,8 @@ from torch import Tensor
 from archspan.bridge.architecture import Architecture
 from archspan.bridge.buckets import Bucket, runs_within
 from archspan.bridge.exchange import Exchange, Values
-from archspan.bridge.lora import Adapter
+from archspan.bridge.expert_lora import Stack, merged_values
+from archspan.bridge.lora import Adapter, Lora
 from archspan.bridge.routes import Holders, PartsOf
 from archspan.bridge.state_dict_adapter import Part, Stored
 from archspan.bridge.writer import write_weights
@@ -28,7 +29,7 @@ class Export:
     architecture: Architecture
     exchange: Exchange
     values: Values
-    adapter: Adapter | None  # to be merged in
+    adapter: Adapter | None  # to be merged in by the ranks that receive
     carried: Mapping[str, Callable[[], Tensor]]  # reads each tensor that no rank holds
 
     @cached_property
@@ -38,6 +39,15 @@ class Export:
 
     def _parts_of(self, name: str) -> list[Part]:
         return self._parts.get(name, [])
+
+    def merge_experts(self, stacks: Sequence[Stack], lora: Lora) -> None:
+        """From now on, these stacks leave their ranks with their adapters merged in."""
+        if stacks:
+            local = {name: shard for (name, _), shard in self.exchange.local_pieces.items()}
+            dtypes = {
+                part.name: self.wanted[name].dtype for name, parts in self._parts.items() for part in parts
+            }
+            self.values = merged_values(self.values, stacks, lora.scale, local, dtypes)
 
     def buckets(self, limit: int, leaders: Sequence[int] | None = None) -> list[Bucket]:
         """They serve any later export of the same tensors."""
@@ -62,18 +72,19 @@ class Export:
             self.fill(bucket, buffer)
             yield from bucket.tensors(buffer)
 
-    def write(self, folder: Path, file_bytes: int) -> None:
-        def fetch(names: list[str], writer: int) -> dict[str, Tensor]:
-            tensors: dict[str, Tensor] = {}
-            for name in names:
-                bucket = Bucket.holding({name: self.wanted[name]}, writer)
-                buffer = torch.empty(bucket.nbytes, dtype=torch.uint8) if dist.get_rank() == writer else None
-                self.fill(bucket, buffer)
-                if buffer is not None:
-                    tensors.update(bucket.tensors(buffer))
-            return tensors
+    def gather(self, names: list[str], rank: int) -> dict[str, Tensor]:
+        """Whole, in the host memory of one rank. The others get nothing."""
+        tensors: dict[str, Tensor] = {}
+        for name in names:
+            bucket = Bucket.holding({name: self.wanted[name]}, rank)
+            buffer = torch.empty(bucket.nbytes, dtype=torch.uint8) if dist.get_rank() == rank else None
+            self.fill(bucket, buffer)
+            if buffer is not None:
+                tensors.update(bucket.tensors(buffer))
+        return tensors
 
-        write_weights(folder, self.wanted, fetch, file_bytes)
+    def write(self, folder: Path, file_bytes: int) -> None:
+        write_weights(folder, self.wanted, self.gather, file_bytes)
 
 
 def plan_buckets(

@@ -1,7 +1,7 @@
 """Low-rank adapters in Hugging Face's terms: which tensors they are, how they start, and how they merge."""
 
 import zlib
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,6 +14,8 @@ from archspan.bridge.state_dict_adapter import Part
 from archspan.errors import UserError, suggest
 
 ADAPTER_FOLDER = "adapter"
+EXPERTS = "experts"  # the target that means all routed experts
+STACKS = ("gate_up_proj", "down_proj")  # the parameters of transformers' experts, in their order
 
 
 def factor_name(name: str, letter: str) -> str:
@@ -37,15 +39,21 @@ class Lora:
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def adapted(self, weights: Iterable[Weight], also: Container[str] = ()) -> dict[Weight, list[str]]:
-        """The weights that get adapters, each with the Hugging Face tensors in it that are targeted or in `also`."""
+    def adapted(
+        self, weights: Iterable[Weight], also: Container[str] = (), expert_targets: Collection[str] = ()
+    ) -> dict[Weight, list[str]]:
+        """The weights that get adapters, each with the Hugging Face tensors in it that are targeted or in `also`.
+
+        `expert_targets` are the model's other valid targets, which name none of these weights.
+        """
         fused = {weight: list(dict.fromkeys(rows.name for rows in weight.rows)) for weight in weights}
         known = sorted({_projection(name) for names in fused.values() for name in names})
         targets = known if self.targets is None else self.targets
+        valid = [*known, *expert_targets]
         for target in targets:
-            if target not in known:
+            if target not in valid:
                 raise UserError(
-                    f"model.lora.targets: no {target} here can take an adapter. {suggest(target, known)}"
+                    f"model.lora.targets: no {target} here can take an adapter. {suggest(target, valid)}"
                 )
         adapted = {}
         for weight, names in fused.items():
@@ -84,7 +92,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Adapter:
-    """Trained adapters, whole. They are small enough for every rank to hold."""
+    """Trained adapters, whole."""
 
     rank: int
     alpha: float

@@ -76,7 +76,7 @@ def _split(local: LocalTensor, weight: Weight, tp: ProcessGroup, expert_index: i
     attributes = vars(tensor)  # Megatron notes on each parameter how it is split
     if not attributes.get("tensor_model_parallel"):
         _check_fit(tensor, weight, held, dim=0, ranks=1)
-        yield Shard(weight, whole, tensor, held, first_copy=tp.rank() == 0)
+        yield Shard(weight, whole, tensor, held, expert_index, first_copy=tp.rank() == 0)
         return
 
     dim = attributes["partition_dim"] - stack_dims

@@ -71,7 +71,7 @@ def _megatron_bytes(
             size *= padded_heads / blueprint.settings["num_attention_heads"]
         replicas: float = layout.dp * layout.cp  # which divide the optimizer's state between them
         if weight.experts:
-            replicas *= layout.tp / shards
+            replicas *= layout.tp / (layout.ep * layout.etp)
         for stage in _stages_holding(weight, stage_of_layer, layout.pp, blueprint.tied):
             held[stage] += size
             if not is_frozen(weight.key):
@@ -90,15 +90,15 @@ def _stages_holding(weight: Weight, stage_of_layer: dict[int, int], pp: int, tie
         return {stage_of_layer[int(layer[1])]}
     if weight.key == EMBEDDING:
         return {0, pp - 1} if tied else {0}
-    return {0} if weight.key.startswith("vision.") else {pp - 1}
+    return {0} if weight.key.startswith(("vision.", "embedding.")) else {pp - 1}
 
 
 def _shard_count(weight: Weight, layout: Layout) -> int:
     """Into how many parts a tensor, or a stack of experts, is divided."""
+    replicated = ("bias", "lora_B") if ROW_PARALLEL.search(weight.key) else ("lora_A",)
     if weight.experts:
-        return layout.ep * layout.etp
-    if weight.key in (EMBEDDING, OUTPUT_LAYER):
+        return layout.ep if weight.key.endswith(replicated) else layout.ep * layout.etp
+    if weight.key in (EMBEDDING, OUTPUT_LAYER) or weight.key.startswith("embedding.per_layer.table"):
         return layout.tp
     is_linear = LAYER.match(weight.key) and ".linear_" in weight.key
-    replicated = ("bias", "lora_B") if ROW_PARALLEL.search(weight.key) else ("lora_A",)
     return layout.tp if is_linear and not weight.key.endswith(replicated) else 1

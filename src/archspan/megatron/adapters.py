@@ -1,4 +1,4 @@
-"""Low-rank adapters on Megatron's parallel linear layers. Only rank-wide activations are communicated."""
+"""Low-rank adapters on Megatron's linear layers and experts. Nothing wider than the rank is communicated."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,9 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from archspan.megatron import compat
+from archspan.megatron.kinds.moe import StackedLinear
 from archspan.modeling.blueprint import AdapterPlan
+from archspan.ops.experts import Groups, grouped_low_rank
 
 mappings = compat.tensor_parallel.mappings
 Output = tuple[Tensor, Tensor | None]  # of a linear layer, with any bias that is still to be added
@@ -21,7 +23,41 @@ class Switch:
     on: bool = True
 
 
-def attach(
+def attach(module: nn.Module, plan: AdapterPlan, switch: Switch) -> None:
+    if isinstance(module, StackedLinear):
+        _attach_to_stack(module, plan, switch)
+    else:
+        _attach_to_linear(module, plan, switch)
+
+
+def _attach_to_stack(stack: StackedLinear, plan: AdapterPlan, switch: Switch) -> None:
+    """The factor on the stack's split side is split with it. The other is whole on each expert-tensor rank.
+
+    Those ranks all see the same tokens, so only the whole factor's gradient passes between them.
+    """
+    weight, group = stack.weight, compat.parallel_state.get_expert_tensor_parallel_group()
+    experts, rows, columns = weight.shape
+    is_column = vars(weight)["partition_dim"] == 1
+    stack.lora_A = lora_a = nn.Parameter(weight.new_zeros(experts, plan.rank, columns))
+    stack.lora_B = lora_b = nn.Parameter(weight.new_zeros(experts, rows, plan.rank))
+    compat.tensor_parallel.copy_tensor_model_parallel_attributes(lora_b if is_column else lora_a, weight)
+    for factor in (lora_a, lora_b):
+        vars(factor)["allreduce"] = vars(weight)["allreduce"]
+
+    def shared(factor: Tensor) -> Tensor:
+        return factor if group.size() == 1 else mappings.copy_to_tensor_model_parallel_region(factor, group)
+
+    def add_adapter(module: nn.Module, inputs: tuple[Tensor, Groups], output: Tensor) -> Tensor:
+        if not switch.on:
+            return output
+        tokens, groups = inputs
+        a, b = (shared(lora_a), lora_b) if is_column else (lora_a, shared(lora_b))
+        return output + grouped_low_rank(tokens, a, b, plan.scale, groups)
+
+    stack.register_forward_hook(add_adapter)
+
+
+def _attach_to_linear(
     linear: compat.ColumnParallelLinear | compat.RowParallelLinear, plan: AdapterPlan, switch: Switch
 ) -> None:
     """The factor on the layer's split side is split with it. The other is whole, and sees its rank's tokens."""

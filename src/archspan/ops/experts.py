@@ -3,6 +3,7 @@
 Nothing here adds with atomics, so results are reproducible. Only the definition of the matmul asks the host.
 """
 
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -103,6 +104,18 @@ def grouped_linear(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
         definition,
     )
     return form(rows, weight, groups)
+
+
+def aligned_rank(rank: int) -> int:
+    """The next that fills multiples of 16 bytes in any dtype, as the grouped matmul needs."""
+    return math.ceil(rank / 8) * 8
+
+
+def grouped_low_rank(rows: Tensor, a: Tensor, b: Tensor, scale: float, groups: Groups) -> Tensor:
+    """What each expert's adapter adds. `a` is [experts, rank, inputs], and `b` [experts, outputs, rank]."""
+    if padding := aligned_rank(a.shape[1]) - a.shape[1]:
+        a, b = functional.pad(a, (0, 0, 0, padding)), functional.pad(b, (0, padding))
+    return grouped_linear(grouped_linear(rows, a, groups) * scale, b, groups)
 
 
 def has_grouped_mm(weight: Tensor) -> bool:

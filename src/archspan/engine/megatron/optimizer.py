@@ -53,7 +53,11 @@ def _reduced_here(buffer: compat.ParamAndGradBuffer) -> Iterator[tuple[Tensor, s
 def _counts_in_norm(parameter: Tensor) -> bool:
     """Of the copies on several tensor-parallel ranks or pipeline stages, only one counts."""
     is_tied_copy = getattr(parameter, "shared", False)
-    return not is_tied_copy and compat.tensor_parallel.param_is_not_tensor_parallel_duplicate(parameter)
+    is_expert = not getattr(parameter, "allreduce", True)
+    group = compat.parallel_state.get_expert_tensor_parallel_group() if is_expert else None
+    return not is_tied_copy and compat.tensor_parallel.param_is_not_tensor_parallel_duplicate(
+        parameter, group
+    )
 
 
 class Optimizer:

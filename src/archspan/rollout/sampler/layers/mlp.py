@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
+from archspan.bridge.lora import factor_name
 from archspan.ops.activation import gated
-from archspan.ops.experts import Groups, Sorting, grouped_linear
+from archspan.ops.experts import Groups, Sorting, aligned_rank, grouped_linear
 from archspan.rollout.sampler.projection import Builder, Part, Projection
 from archspan.types import HfModule
 
@@ -28,32 +30,96 @@ class Mlp(nn.Module):
         return self.down(gated(self.gate_up(rows), None, self.activation), residual).view_as(hidden)
 
 
+class StackedProjection(nn.Module):
+    """This rank's block of each expert's matrix.
+
+    An adapter's B lies beside the matrix as further columns, so that one matmul adds the change before it rounds.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        stack: Tensor,
+        matrices: Callable[[Tensor], Tensor],
+        own_rows: Callable[[Tensor], Tensor],
+        columns: range,
+    ) -> None:
+        """`matrices` views the stack as [experts, outputs, inputs], and `own_rows` takes our outputs from such."""
+        super().__init__()
+        weights, name = builder.weights, builder.names[stack]
+        lora = builder.lora if name in builder.adapted else None
+        experts, outputs, inputs = matrices(stack).shape
+        rows, width = own_rows(matrices(stack)).shape[1], len(columns)
+        padded_rank = aligned_rank(lora.rank) if lora else 0
+        self.weight = weights.new((experts, rows, width + padded_rank), stack.dtype)
+        self.lora_a: Tensor | None = None
+
+        def load(whole: Tensor) -> None:
+            self.weight[..., :width] = own_rows(matrices(whole)[..., columns.start : columns.stop])
+
+        weights.expect(name, stack, load)
+        if lora is None:
+            return
+        rank, self.lora_scale = lora.rank, lora.scale
+        lora_a = self.lora_a = weights.new((experts, padded_rank, width), stack.dtype)
+
+        def load_a(factor: Tensor) -> None:
+            lora_a[:, :rank] = factor[..., columns.start : columns.stop]
+
+        def load_b(factor: Tensor) -> None:
+            self.weight[..., width : width + rank] = own_rows(factor)
+
+        weights.expect(factor_name(name, "A"), stack.new_empty(experts, rank, inputs), load_a)
+        weights.expect(factor_name(name, "B"), stack.new_empty(experts, outputs, rank), load_b)
+
+    def forward(self, rows: Tensor, groups: Groups) -> Tensor:
+        if self.lora_a is not None:
+            rows = torch.cat([rows, grouped_linear(rows, self.lora_a, groups) * self.lora_scale], dim=1)
+        return grouped_linear(rows, self.weight, groups)
+
+
 class Experts(nn.Module):
     """Each rank has a part of every expert's width."""
 
     def __init__(self, builder: Builder, module: HfModule) -> None:
         super().__init__()
-        self.count, hidden, width = module.down_proj.shape
-        self.parallel, self.activation = builder.parallel, activation_of(module)
-        own, weights, dtype = builder.parallel.share(width), builder.weights, module.down_proj.dtype
-        self.gate_up = weights.new((self.count, 2 * len(own), hidden), dtype)
-        self.down = weights.new((self.count, hidden, len(own)), dtype)
+        self.count, hidden, width = self.matrices(module.down_proj).shape
+        self.parallel, own = builder.parallel, builder.parallel.share(width)
+        if hasattr(module, "act_fn"):
+            self.activation = activation_of(module)
 
-        def load_gate_up(whole: Tensor) -> None:
-            self.gate_up.unflatten(1, (2, -1)).copy_(whole.unflatten(1, (2, -1))[:, :, own.start : own.stop])
+        def own_rows(gate_up: Tensor) -> Tensor:
+            return self.halves(gate_up)[:, :, own.start : own.stop].flatten(1, 2)
 
-        def load_down(whole: Tensor) -> None:
-            self.down.copy_(whole[..., own.start : own.stop])
+        self.first = StackedProjection(builder, module.gate_up_proj, self.matrices, own_rows, range(hidden))
+        self.second = StackedProjection(builder, module.down_proj, self.matrices, lambda down: down, own)
 
-        weights.expect(builder.names[module.gate_up_proj], module.gate_up_proj, load_gate_up)
-        weights.expect(builder.names[module.down_proj], module.down_proj, load_down)
+    @property
+    def gate_up(self) -> Tensor:
+        return self.first.weight
+
+    @property
+    def down(self) -> Tensor:
+        return self.second.weight
+
+    def matrices(self, stack: Tensor) -> Tensor:
+        """One of transformers' stacks as [experts, outputs, inputs]."""
+        return stack
+
+    def halves(self, gate_up: Tensor) -> Tensor:
+        """A whole stack's rows as [experts, 2, width, ...]."""
+        return gate_up.unflatten(1, (2, -1))
 
     def forward(self, hidden: Tensor, choices: Tensor, routing_weights: Tensor) -> Tensor:
         sorting = Sorting(choices, self.count)
-        groups = Groups(sorting.counts)
-        gate_up = grouped_linear(sorting.spread(hidden), self.gate_up, groups)
-        activated = gated(gate_up, sorting.arrange(routing_weights), self.activation)
-        return self.parallel.sum_(sorting.combine(grouped_linear(activated, self.down, groups)))
+        results = self.through(
+            sorting.spread(hidden), sorting.arrange(routing_weights), Groups(sorting.counts)
+        )
+        return self.parallel.sum_(sorting.combine(results))
+
+    def through(self, rows: Tensor, routing_weights: Tensor, groups: Groups) -> Tensor:
+        """Takes rows sorted by expert."""
+        return self.second(gated(self.first(rows, groups), routing_weights, self.activation), groups)
 
 
 class MixtureOfExperts(nn.Module):
