@@ -1,0 +1,24 @@
+"""GPT-OSS's attention, router and experts. Beside the plain kinds, they keep nothing of note."""
+
+from dataclasses import dataclass
+
+from archspan.modeling.kinds.attention import Attention
+from archspan.modeling.kinds.mlp import MixtureOfExperts, Router
+
+
+@dataclass(frozen=True, kw_only=True)
+class SinkAttention(Attention):
+    """Each head has a learned score that takes a share of its softmax, and brings no value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiasedRouter(Router):
+    """Its logits have a bias, which is trained."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClampedExperts(MixtureOfExperts):
+    """Both projections have biases, and gate and up are clamped."""
+
+    alpha: float  # the gate's factor inside its sigmoid
+    limit: float
