@@ -14,12 +14,14 @@ from archspan.device import current_device, to_device
 from archspan.errors import UserError
 from archspan.megatron import adapters, compat
 from archspan.megatron.compat.overrides import ignore_placeholder_gradients
+from archspan.megatron.per_layer_inputs import PerLayerInputs, scaled_embedding
 from archspan.megatron.spec import block_spec
 from archspan.megatron.view import PackView
 from archspan.modeling.blueprint import Blueprint
+from archspan.modeling.kinds.sandwich import SandwichLayer
 from archspan.ops.attention.trees import CHUNKS_A_RANK
-from archspan.ops.head import logprobs_and_entropy
-from archspan.ops.linear import column_linear, embedding
+from archspan.ops.head import logprobs_and_entropy, tempered
+from archspan.ops.linear import column_linear
 from archspan.ops.recompute import recomputing
 
 Output = Literal["logits", "logprobs", "values"]
@@ -57,6 +59,9 @@ class PackedModel(compat.GPTModel):
             _sum_over_tensor_ranks(self.vision)
             for index in range(blueprint.vision.injected_layers):
                 self.decoder.layers[index].register_forward_hook(partial(_inject, index), with_kwargs=True)
+        first = blueprint.layers[0]
+        if self.pre_process and isinstance(first, SandwichLayer) and first.own_input:
+            self.embedding.per_layer = PerLayerInputs(first.own_input, config, self.tp_group)
         self.to(current_device())
         ignore_placeholder_gradients(self)
         self.recomputed_parts: Collection[str] = ()
@@ -79,9 +84,9 @@ class PackedModel(compat.GPTModel):
         Earlier stages give the hidden states for the next one.
         """
         view = self.view(pack)
-        embeddings = injected = None
+        embeddings, layer_inputs = None, dict[str, Tensor]()
         if self.pre_process:
-            embeddings, injected = self._embed(pack, view)
+            embeddings, layer_inputs = self._embed(pack, view)
             if torch.is_grad_enabled():  # recomputation gives a layer no gradient unless its input takes one
                 embeddings.requires_grad_()
         with recomputing(self.recomputed_parts):
@@ -91,7 +96,7 @@ class PackedModel(compat.GPTModel):
                 attention_mask=None,
                 decoder_input=embeddings,
                 packed_seq_params=view,
-                extra_block_kwargs={"context": injected},  # an input of each layer, so recomputation sees it
+                extra_block_kwargs=layer_inputs,
                 output_processor=partial(self._head, pack, view, output, temperature),
             )
 
@@ -103,18 +108,26 @@ class PackedModel(compat.GPTModel):
         """The pack indices of the hidden states that this rank holds between layers; on the host."""
         return view.held.chunk(self.tp_group.size())[self.tp_group.rank()]
 
-    def _embed(self, pack: Pack, view: PackView) -> tuple[Tensor, Tensor | None]:
-        """The embeddings, and any image features that are added after the first layers."""
-        tokens, local, device = pack.tokens, self.own_tokens(view), current_device()
-        weight = self.embedding.word_embeddings.weight
-        hidden = embedding(to_device(tokens[view.held], device), weight, self.tp_group).unsqueeze(1)
-        if self.blueprint.pad_id is not None:  # transformers gives this id's embedding no gradient
-            is_pad = to_device(tokens[local] == self.blueprint.pad_id, device)
-            hidden = torch.where(is_pad[:, None, None], hidden.detach(), hidden)
-        vision = self.blueprint.vision
-        if vision is None or not pack.images:
-            return hidden, None
+    def _embed(self, pack: Pack, view: PackView) -> tuple[Tensor, dict[str, Tensor]]:
+        """The embeddings, and further inputs of the layers, under names that Megatron's recomputation follows."""
+        blueprint, local, device = self.blueprint, self.own_tokens(view), current_device()
+        tokens = blueprint.vision.embedded_ids(pack.tokens) if blueprint.vision else pack.tokens
+        ids, weight = to_device(tokens[view.held], device), self.embedding.word_embeddings.weight
+        is_pad = None if blueprint.pad_id is None else to_device(tokens[local] == blueprint.pad_id, device)
+        hidden = scaled_embedding(ids, weight, blueprint.embedding_scale, is_pad, self.tp_group)
+        layer_inputs = {}
+        if pack.images:
+            hidden, injected = self._with_images(hidden, pack, local)
+            if injected is not None:
+                layer_inputs["context"] = injected
+        if hasattr(self.embedding, "per_layer"):
+            layer_inputs["context_mask"] = self.embedding.per_layer(ids, is_pad, hidden)
+        return hidden, layer_inputs
 
+    def _with_images(self, hidden: Tensor, pack: Pack, local: Tensor) -> tuple[Tensor, Tensor | None]:
+        """And any image features that are added after the first layers."""
+        vision, device = self.blueprint.vision, hidden.device
+        assert vision is not None
         encoded = []
         for prompt in pack.images:
             encoded.append(torch.stack(vision.encode(self.vision, prompt, device)))
@@ -141,7 +154,7 @@ class PackedModel(compat.GPTModel):
         **_: object,
     ) -> dict[str, Tensor]:
         hidden, tp = hidden_states.squeeze(1), self.tp_group
-        device, vocab_size = hidden.device, self.blueprint.vocab_size
+        device, vocab_size, cap = hidden.device, self.blueprint.vocab_size, self.blueprint.logit_cap
         held_at = torch.full((len(pack.tokens) + 1,), -1)  # the last entry is MASKED's
         held_at[view.held] = torch.arange(len(view.held))
         sources = held_at[pack.sources]
@@ -159,12 +172,14 @@ class PackedModel(compat.GPTModel):
             if weight is None:
                 weight = self.get_parameter("output_layer.weight")
             if output == "logits":
-                shard = column_linear(hidden, weight, tp)[rows].float() / temperature
+                shard = tempered(column_linear(hidden, weight, tp)[rows], temperature, cap)
                 logits = mappings.gather_from_tensor_model_parallel_region(shard, tp)
                 results = {"logits": logits[:, :vocab_size]}
             else:
                 hidden = mappings.gather_from_sequence_parallel_region(hidden, True, tp)[rows]
-                logprobs, entropy = logprobs_and_entropy(hidden, weight, targets, vocab_size, temperature, tp)
+                logprobs, entropy = logprobs_and_entropy(
+                    hidden, weight, targets, vocab_size, temperature, tp, cap
+                )
                 results = {"logprobs": logprobs, "entropy": entropy}
 
         # Every context rank gets whole sequences, and so the same loss. Its gradient reaches only the

@@ -18,6 +18,8 @@ class Vision:
     """Image features replace the placeholder tokens' embeddings. Positions are those of text."""
 
     position_axes = 1
+    # Config values with which the language model costs nothing to build.
+    without_text: dict[str, int | None] = {"num_hidden_layers": 0, "vocab_size": 1, "pad_token_id": None}
 
     def __init__(self, skeleton: "PreTrainedModel", language_model: str) -> None:
         self.skeleton = skeleton  # transformers' base model, without storage
@@ -58,8 +60,7 @@ class Vision:
     def build_tower(self, dtype: torch.dtype) -> nn.Module:
         """transformers' base model, less its language model."""
         config = copy.deepcopy(self.skeleton.config)
-        text = config.get_text_config()
-        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+        config.get_text_config().update(self.without_text)
         tower = type(self.skeleton)._from_config(config, dtype=dtype, attn_implementation="sdpa")
         delattr(tower, self.language_model)
         return tower.eval()

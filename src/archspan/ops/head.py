@@ -21,7 +21,7 @@ KEPT_BYTES = 4 << 30  # logits wait for the backward pass up to this; the rest a
 def definition(
     hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    logprobs = _tempered(hidden @ weight.T, temperature, cap).log_softmax(1)
+    logprobs = tempered(hidden @ weight.T, temperature, cap).log_softmax(1)
     return logprobs.gather(1, targets[:, None]).squeeze(1), -(logprobs.exp() * logprobs).sum(1)
 
 
@@ -42,7 +42,7 @@ def logprobs_and_entropy(
     return _Head.apply(hidden, weight, targets, vocab_size, temperature, group, cap, keeps_logits)
 
 
-def _tempered(logits: Tensor, temperature: float | Tensor, cap: float | None) -> Tensor:
+def tempered(logits: Tensor, temperature: float | Tensor, cap: float | None) -> Tensor:
     logits = logits.float()
     if cap:
         logits = cap * torch.tanh(logits / cap)
@@ -59,10 +59,10 @@ def softmax_sums(
     logits: Tensor, columns: Tensor, temperature: Tensor, cap: float | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each row: its peak, the sums of exp(x) and x exp(x) for x = logit - peak, and its column's logit."""
-    chosen = _tempered(logits.gather(1, columns[:, None]).squeeze(1), temperature, cap)
-    tempered = _tempered(logits, temperature, cap)
-    peak = tempered.amax(1)
-    shifted = tempered - peak[:, None]
+    chosen = tempered(logits.gather(1, columns[:, None]).squeeze(1), temperature, cap)
+    scaled = tempered(logits, temperature, cap)
+    peak = scaled.amax(1)
+    shifted = scaled - peak[:, None]
     weights = shifted.exp()
     return peak, weights.sum(1), (weights * shifted).sum(1), chosen
 
@@ -73,7 +73,7 @@ def softmax_gradient(
 ) -> Tensor:
     """p * (constant + slope * log p), and more at the target. `factors` holds these three after the lse."""
     lse, constant, slope, at_target = factors.unsqueeze(2).unbind(1)
-    logprobs = _tempered(logits, temperature, cap) - lse
+    logprobs = tempered(logits, temperature, cap) - lse
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
     grad = logprobs.exp() * (constant + slope * logprobs) + torch.where(is_target, at_target, 0)
     if cap:
