@@ -1,5 +1,6 @@
 """Receives weights in vLLM: `--worker-extension-cls=archspan_vllm.Extension`."""
 
+import re
 import traceback
 from typing import Any
 
@@ -9,6 +10,8 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
 from vllm.model_executor.model_loader.reload import layerwise
+
+STACK = re.compile(r"(.*\.experts)\.((?:gate_up|down)_proj(?:_bias)?)")
 
 
 @register_model_loader("archspan")
@@ -25,9 +28,17 @@ class _Loader:
         self.model, self.model_config = model, model_config
 
     def begin(self) -> None:
+        """vLLM copies attention sinks past their loader, so those stay where they are."""
+        holders = [layer for layer in self.model.modules() if "sinks" in layer._parameters]
+        sinks = [layer.sinks for layer in holders]
         layerwise.initialize_layerwise_reload(self.model)
+        for layer, parameter in zip(holders, sinks, strict=True):
+            layer.sinks = parameter
+            layerwise.get_layerwise_info(layer).reset()
 
     def load(self, tensors: Tensors) -> None:
+        if type(self.model).__name__ == "GptOssForCausalLM":
+            tensors = _by_expert(tensors)
         self.model.load_weights(tensors)
 
     def end(self) -> list[str]:
@@ -36,6 +47,17 @@ class _Loader:
         for layer in self.model.modules():
             _pack_cpu_experts(layer)
         return incomplete
+
+
+def _by_expert(tensors: Tensors) -> Tensors:
+    """vLLM copies GPT-OSS's whole stacks past their loader too, and only single experts through it."""
+    single = []
+    for name, tensor in tensors:
+        if stack := STACK.fullmatch(name):
+            single += [(f"{stack[1]}.{index}.{stack[2]}", expert) for index, expert in enumerate(tensor)]
+        else:
+            single.append((name, tensor))
+    return single
 
 
 def _pack_cpu_experts(layer: nn.Module) -> None:

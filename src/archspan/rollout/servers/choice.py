@@ -47,6 +47,15 @@ def why_merged(architecture: Architecture, backend: str, dtype: str, on_cpu: boo
     return None
 
 
+def require_reloadable(architecture: Architecture, backend: str, transport: Transport) -> None:
+    """For whole weights. vLLM's own reload would keep GPT-OSS's old experts and sinks, and only log it."""
+    if isinstance(transport, Folder) and backend == "vllm" and architecture.family.interleaved_experts:
+        raise UserError(
+            "vLLM does not reload this model's experts and attention sinks from a folder. Use servers that have "
+            "Archspan's plug-in, without rollout.servers.weights=folder, or set rollout.backend=sglang."
+        )
+
+
 def require_quantizable(architecture: Architecture, servers: ServersConfig) -> None:
     """vLLM pads experts to whole blocks, and then never counts them as loaded, so it keeps every bucket."""
     if not (servers.quantization and any(architecture.blueprint.sparse)):

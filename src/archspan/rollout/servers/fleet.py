@@ -18,7 +18,12 @@ from archspan.files import PARTIAL
 from archspan.rollout.backend import pause_since
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers import client
-from archspan.rollout.servers.choice import choose_transport, require_quantizable, why_merged
+from archspan.rollout.servers.choice import (
+    choose_transport,
+    require_quantizable,
+    require_reloadable,
+    why_merged,
+)
 from archspan.rollout.servers.commands import KEY_VARIABLE, Launch
 from archspan.rollout.servers.dialects import DIALECTS, Call
 from archspan.rollout.servers.endpoint import missed_update
@@ -135,6 +140,8 @@ class Fleet:
             self.lora = None
         receivers = [replica.receiver(self.dialect.name) for replica in ready]
         transport, reason = choose_transport(launch, receivers, self.ranks.address, nccl, self.scratch)
+        if not self.lora:
+            require_reloadable(self.ranks.architectures["actor"], self.dialect.name, transport)
         self.ranks.use_transport(transport)
         self.note(f"The servers get {'the adapter alone' if self.lora else 'their weights'} {reason}.")
 
