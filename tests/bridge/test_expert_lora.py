@@ -1,6 +1,7 @@
 """Adapters on routed experts, against PEFT's."""
 
 import json
+import shutil
 
 import oracle
 import peft
@@ -15,6 +16,11 @@ from archspan.bridge.lora import Lora
 from archspan.bridge.peft_format import read_adapter, save_adapter
 from archspan.config.layout import Layout
 from archspan.errors import UserError
+from archspan.rollout.sampler.layers.gpt_oss import ClampedExperts
+from archspan.rollout.sampler.layers.mlp import Experts
+from archspan.rollout.sampler.parallel import TensorParallel
+from archspan.rollout.sampler.projection import Builder
+from archspan.rollout.sampler.weights import Weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -57,6 +63,13 @@ def assert_same_model(found, expected):
         slow("qwen3-moe", CP2, []),
         slow("qwen3-vl-moe", DP2, []),
         slow("qwen3-moe", DP2, [FSDP, RECOMPUTE]),
+        slow("gpt-oss", ONE, []),
+        slow("gpt-oss", ONE, [FSDP]),
+        slow("gpt-oss-odd", Layout(tp=2, etp=2), []),
+        slow("gemma4-moe", ONE, []),
+        slow("gemma4-moe", ONE, [FSDP]),
+        slow("qwen3.5-moe", ONE, []),
+        slow("olmoe", ONE, [FSDP]),
     ],
     ids=str,
 )
@@ -93,23 +106,53 @@ def test_a_step_from_pefts_adapter_has_pefts_gradients(
     [(flags(EP2), flags(Layout(tp=2, etp=2))), (flags(Layout(dp=2, etp=2)), [*flags(DP2), FSDP])],
     ids=["ep to etp", "etp to fsdp"],
 )
-def test_new_adapters_resume_on_another_layout(job, model, shared_ranks, before, after):
+def test_new_adapters_resume_on_another_layout(job, model, shared_ranks, tmp_path, before, after):
     """The reference is the model with its adapters off."""
     options = ("model.lora.rank=2", "model.lora.targets=[experts, q_proj]", "algorithm.kl_coef=0.1")
-    options += ("optim.lr=0.05", "optim.eps=1e-3")
+    options += ("algorithm.kl_estimator=k2", "optim.lr=0.05", "optim.eps=1e-3")
     whole = job.train(*options, "trainer.steps=3", model="qwen3-moe", name="whole")
-    job.train(*options, *before, "trainer.steps=2", model="qwen3-moe")
+    second = job.train(*options, *before, "trainer.steps=2", model="qwen3-moe")
+    shutil.copytree(second.path / "adapter", tmp_path / "second")
     run = job.train(*options, *after, "trainer.steps=3", model="qwen3-moe")
     assert_same_tensors(run.path / "adapter", whole.path / "adapter", 1e-4)
 
-    base = oracle.load(model("qwen3-moe"))
-    for trained in (run, whole):
-        episodes = [episode for episode in trained.episodes(3) if episode["logprobs"]]
-        assert episodes
-        for episode in episodes:
-            expected = oracle.logprobs(base, episode)
-            torch.testing.assert_close(torch.tensor(episode["ref_logprobs"]), expected, atol=1e-4, rtol=0)
-            assert (torch.tensor(episode["logprobs"]) - expected).abs().max() > 1e-3
+    base, before_last = oracle.load(model("qwen3-moe")), load_adapter(model("qwen3-moe"), tmp_path / "second")
+    gaps = [oracle.logprobs(before_last, e) - oracle.logprobs(base, e) for e in run.episodes(3)]
+    divergence = (torch.cat(gaps).square() / 2).mean().item()
+    assert divergence > 1e-5
+    assert run.column("actor/kl")[2] == pytest.approx(divergence, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "gpt-oss"])
+def test_the_sampler_keeps_adapters_apart_on_each_of_its_ranks(model, tmp_path, name):
+    wrapped = write_adapter(model(name), tmp_path).base_model.model.model.layers[1].mlp.experts
+    architecture = AutoBridge.from_pretrained(tmp_path, lora=Lora(3, 5, targets=())).architecture
+    module = architecture.skeleton.model.layers[1].mlp.experts
+    names = {parameter: key for key, parameter in architecture.skeleton.named_parameters()}
+    tensors = oracle.load(model(name)).state_dict() | read_adapter(tmp_path).tensors
+    hidden = torch.randn(40, architecture.text_config.hidden_size)
+    routing, choices = torch.rand(40, len(module.down_proj)).topk(2)
+
+    total = torch.zeros_like(hidden)
+    for rank in range(2):
+        weights = Weights(hidden.device)
+        builder = Builder(weights, names, TensorParallel(rank, 2), architecture.lora, architecture.adapted)
+        experts = (ClampedExperts if name == "gpt-oss" else Experts)(builder, module)
+        weights.load((key, tensors[key]) for key in weights.wanted)
+        total += experts(hidden, choices, routing)
+    torch.testing.assert_close(total, wrapped(hidden, choices, routing), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("overrides", [[], slow([FSDP])], ids=str)
+def test_a_bfloat16_run_applies_each_adapter_once(job, model, tmp_path, overrides):
+    """Its sampler is sent the factors. The errors are set against what the adapter changes."""
+    adapted, base = write_adapter(model("qwen3-moe"), tmp_path / "peft"), oracle.load(model("qwen3-moe"))
+    episodes = job.train(f"model.path={tmp_path / 'peft'}", "model.dtype=bfloat16", *overrides).episodes()
+    episodes = [episode for episode in episodes if episode["logprobs"]]
+    expected, without = (torch.cat([oracle.logprobs(own, e) for e in episodes]) for own in (adapted, base))
+    for column in ("logprobs", "rollout_logprobs"):
+        found = torch.cat([torch.tensor(episode[column]) for episode in episodes])
+        assert (found - expected).abs().median() < 0.1 * (without - expected).abs().median(), column
 
 
 def adapted_shapes(folder, targets):
