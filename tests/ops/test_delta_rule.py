@@ -76,7 +76,9 @@ def test_a_convolution_goes_on_from_its_state(taps):
 
 
 def random_tree(generator, depth):
-    children = [random_tree(generator, depth - 1) for _ in range(generator.choice([0, 2, 3]) if depth else 0)]
+    children = [
+        random_tree(generator, depth - 1) for _ in range(generator.choice([0, 1, 2, 3]) if depth else 0)
+    ]
     return Tree(generator.choice([0, 1, 2, 9, 70] if children else [1, 2, 9, 70]), tuple(children))
 
 
@@ -125,5 +127,5 @@ def test_forked_states_give_each_sequences_own_results_and_gradients(seed, taps)
 
 def test_calls_follow_the_trees_depth():
     wide = Tree(5, tuple(Tree(3, (Tree(1), Tree(2))) for _ in range(20)))
-    levels = forks.Forks([wide, wide, Tree(4)], 4, CPU).levels
+    levels = forks.Forks([wide, wide, Tree(4, (Tree(6),))], 4, CPU).levels
     assert [len(level.lengths) for level in levels] == [3, 40, 80]

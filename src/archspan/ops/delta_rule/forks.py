@@ -35,10 +35,14 @@ def _by_depth(trees: Sequence[Tree], history: int) -> list[list[_Node]]:
     pending = [(tree, 0, (NOTHING,) * history, 0) for tree in reversed(trees)]
     while pending:
         tree, depth, before, parent = pending.pop()
-        if tree.length:
+        length = tree.length
+        while len(tree.children) == 1:  # nothing forks here
+            (tree,) = tree.children
+            length += tree.length
+        if length:
             if depth == len(levels):
                 levels.append([])
-            tokens = range(start, start + tree.length)
+            tokens = range(start, start + length)
             levels[depth].append(_Node(tokens, before, parent))
             seen = (*before, *tokens[max(0, len(tokens) - history) :])
             start, before = tokens.stop, seen[len(seen) - history :]
@@ -89,15 +93,17 @@ def delta_net(
     key_heads, features = projected.shape[1:]
     value_dim = (features - 2 * key_dim) * key_heads // beta.shape[1]
     stream = projected.index_select(0, forks.rows).index_fill_(0, forks.empty, 0)
-    heads = convolve_and_split(stream, weight, key_dim, value_dim)
     gates = [gate.index_select(0, forks.rows) * forks.is_own.unsqueeze(1) for gate in (log_decay, beta)]
 
     sizes = [sum(level.lengths.lengths) for level in forks.levels]
-    inputs = zip(*(tensor.split(sizes) for tensor in (*heads, *gates)), strict=True)
+    inputs = zip(*(tensor.split(sizes) for tensor in (stream, *gates)), strict=True)
     outputs, state = [], None
-    for level, (query, key, value, level_decay, level_beta) in zip(forks.levels, inputs, strict=True):
+    for level, (rows, level_decay, level_beta) in zip(forks.levels, inputs, strict=True):
+        # Level by level, or recomputation would convolve the whole pack again for each.
+        query, key, value = convolve_and_split(rows, weight, key_dim, value_dim)
         if state is not None:
             state = state.index_select(0, level.parents)
         out, state = delta_rule(query, key, value, level_decay, level_beta, level.lengths, state)
         outputs.append(out)
-    return torch.cat(outputs).index_select(0, forks.places)
+    out = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    return out.index_select(0, forks.places)
