@@ -1,18 +1,14 @@
 """Each guard fires on the fault that it is there for."""
 
 import dataclasses
-import json
 import math
 import subprocess
 import sys
 
 import pytest
-import tiny
-import transformers
 from support import steps_finished
 
-from archspan.engine import hugging_face
-from archspan.errors import RunError, UserError
+from archspan.errors import RunError
 from archspan.rollout.sampler import Sampler
 from archspan.trainer.collector import Collector
 from archspan.workers.group import Workers
@@ -65,30 +61,6 @@ def test_a_sampler_that_missed_a_tiny_update(job, monkeypatch, owner, method, st
     ):
         job.train("trainer.steps=4", "optim.lr=1e-6", f"rollout.max_staleness={staleness}")
     assert job.run().column("step") == [1, 2] and job.run().checkpoint(2).exists()
-
-
-def test_fsdp_refuses_a_small_difference_in_bfloat16(job, monkeypatch):
-    forward = transformers.Olmo2ForCausalLM.forward
-
-    def scaled(*args, **kwargs):
-        output = forward(*args, **kwargs)
-        output.logits = 1.03 * output.logits
-        return output
-
-    monkeypatch.setattr(transformers.Olmo2ForCausalLM, "forward", scaled)
-    with pytest.raises(UserError, match="Olmo2ForCausalLM cannot be trained"):
-        job.train("engine.backend=fsdp", "model.dtype=bfloat16", model="olmo2")
-
-
-def test_fsdp_refuses_a_long_window_that_packing_misses(job, tmp_path, monkeypatch):
-    source = tiny.write("gemma2", tmp_path / "source", sliding_window=4096, max_position_embeddings=8192)
-    options = ("engine.backend=fsdp", f"model.path={source}")
-    exported = job.train(*options, name="sound").model
-    assert json.loads((exported / "config.json").read_text())["sliding_window"] == 4096
-    settings_of = hugging_face.settings_of
-    monkeypatch.setattr(hugging_face, "settings_of", lambda *args: (settings_of(*args)[0], None))
-    with pytest.raises(UserError, match="Gemma2ForCausalLM cannot be trained"):
-        job.train(*options)
 
 
 LIBRARY_USE = """

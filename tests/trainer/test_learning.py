@@ -16,6 +16,8 @@ from archspan.rewards.builtin import last_number
 
 pytestmark = pytest.mark.slow
 
+GRANITE = "ibm-granite/granite-4.0-350m"
+
 
 def gain(run):
     first, *_, last = run.column("val/reward/mean")
@@ -71,6 +73,17 @@ def test_quickstart(tmp_path):
     )
     print(f"in transformers: {before:.3f} to {after:.3f}")
     assert after - before >= 0.35
+
+
+def test_granite_learns_without_a_family(tmp_path):
+    options = (f"model.path={GRANITE}", "engine.backend=fsdp", "trainer.steps=12", "trainer.save_every=0")
+    folder = archspan.train("quickstart", *options, f"trainer.output_dir={tmp_path / 'granite'}")
+    assert gain(Run(folder.parent)) >= 0.25
+    before, after = (
+        text_accuracy(own, sums, max_new_tokens=16, do_sample=True, top_k=0) for own in (GRANITE, folder)
+    )
+    print(f"in transformers: {before:.3f} to {after:.3f}")
+    assert after - before >= 0.25
 
 
 def test_greedy_accuracy_rises_where_sharpening_cannot_help(tmp_path):

@@ -10,6 +10,7 @@ from support import CP2, DP2, EP2, ONE, PP2, TP2, assert_same_tensors, flags, in
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
+from archspan.bridge.family import find_family
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.config.layout import Layout
 from archspan.config.schema import EngineConfig, OptimConfig
@@ -244,41 +245,18 @@ def test_an_auxiliary_loss_when_asked_for(job, model):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "changes", "reason"),
+    ("architecture", "remedy"),
     [
-        (
-            "Qwen3NextForCausalLM",
-            {"num_experts": 2, "num_experts_per_tok": 1, "head_dim": 16},
-            "linear_attention",
-        ),
-        ("Lfm2ForCausalLM", {"layer_types": ["conv", "full_attention"] * 2}, "conv"),
-        ("GptOssForCausalLM", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}, "sinks"),
+        ("Olmo2ForCausalLM", "engine.backend=fsdp"),
+        ("LlavaForConditionalGeneration", "engine.backend=fsdp"),
+        ("MadeUpForCausalLM", "lacks it"),
+        ("T5ForConditionalGeneration", "not as a causal language model"),
     ],
 )
-def test_fsdp_refuses_what_packing_would_get_wrong(job, tmp_path, architecture, changes, reason):
-    source = tiny.write(architecture, tmp_path / "source", **changes)
-    with pytest.raises(UserError, match=f"{architecture} cannot be trained.*{reason}"):
-        job.train(f"model.path={source}", "engine.backend=fsdp")
-
-
-def test_fsdp_refuses_a_logit_scale_that_it_does_not_know(job, monkeypatch):
-    import transformers
-
-    forward = transformers.Olmo2ForCausalLM.forward
-
-    def doubled(*args, **kwargs):
-        output = forward(*args, **kwargs)
-        output.logits = 2 * output.logits
-        return output
-
-    monkeypatch.setattr(transformers.Olmo2ForCausalLM, "forward", doubled)
-    with pytest.raises(UserError, match="Olmo2ForCausalLM cannot be trained"):
-        job.train("engine.backend=fsdp", model="olmo2")
-
-
-def test_an_unknown_architecture_points_to_fsdp(job):
-    with pytest.raises(UserError, match=r"(?s)Olmo2ForCausalLM.*engine.backend=fsdp"):
-        job.train(model="olmo2")
+def test_an_unknown_architecture_points_to_fsdp_if_that_trains_it(architecture, remedy):
+    with pytest.raises(UserError, match=f"(?s){architecture} has no family.*{remedy}") as refusal:
+        find_family(architecture, has_vision="Llava" in architecture)
+    assert ("fsdp" in str(refusal.value)) == ("fsdp" in remedy)
 
 
 def test_a_loss_on_logits_reaches_a_tied_head(model):

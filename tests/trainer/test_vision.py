@@ -83,7 +83,7 @@ def test_a_step_on_a_mixed_batch(pictured, model, shared_ranks, name, layout, ba
 @pytest.mark.parametrize("architecture", [name for name, family in FAMILIES.items() if family.vision])
 @pytest.mark.parametrize("output", ["logits", "logprobs", "values"])
 def test_the_image_changes_every_kind_of_forward(model, architecture, output):
-    (name,) = [name for name, (own, _) in tiny.VISION.items() if own == architecture]
+    name, *_ = [name for name, (own, _) in tiny.VISION.items() if own == architecture]
     bridge = AutoBridge.from_pretrained(model(name), value_head=output == "values")
     (chunk,) = bridge.load_model()
     if output == "values":

@@ -328,10 +328,8 @@ def _check_backend(engine: EngineConfig, layout: Layout, prefix: str = "") -> No
         raise ValueError(
             f"{prefix}engine.backend=fsdp has only data parallelism; set {prefix}parallel.dp={layout.ranks} alone"
         )
-    if engine.offload or engine.megatron:
-        raise ValueError(
-            f"{prefix}engine.offload and {prefix}engine.megatron apply only to {prefix}engine.backend=megatron"
-        )
+    if engine.megatron:
+        raise ValueError(f"{prefix}engine.megatron applies only to {prefix}engine.backend=megatron")
     if engine.optimizer_on == "host":
         raise ValueError(f"{prefix}engine.optimizer_on=host applies only to {prefix}engine.backend=megatron")
     if isinstance(engine.recompute, list):

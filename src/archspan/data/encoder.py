@@ -1,11 +1,13 @@
 """Text and images to token ids, by the model's own template, tokenizer and processor."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy
+import torch
 import transformers
 from PIL import Image
 from torch import Tensor
@@ -18,9 +20,10 @@ from archspan.chat.template import Template
 from archspan.config.schema import DataConfig
 from archspan.data.rows import Row
 from archspan.errors import UserError, suggest
+from archspan.model_config import load_model_config
 from archspan.types import HfConfig, HfProcessor, HfTokenizer
 
-NOT_FOR_THE_TOWER = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 REASONING_TAGS = ("<think>", "</think>")
 
 
@@ -40,6 +43,11 @@ class Encoder:
                 folder, trust_remote_code=False
             )
         except Exception as error:  # transformers raises many kinds
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"The tokenizer in {folder} is code from the model's folder, which is never run. Convert it once "
+                    "to a tokenizer.json, and remove auto_map from tokenizer_config.json. docs/bridge.md shows how."
+                ) from error
             reason = str(error).strip().partition("\n")[0]
             raise UserError(f"The tokenizer or processor in {folder} did not load: {reason}") from error
         self.processor: HfProcessor | None = self.templater if sees_images else None
@@ -53,7 +61,8 @@ class Encoder:
                 raise UserError(f"data.chat_template cannot be read: {error}") from None
         self.templater.chat_template = self.templater.chat_template or self.tokenizer.chat_template
         self._check_processor_options()
-        model_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model_config = load_model_config(folder)
+        self.model_config = model_config
         self.vocab_size: int = model_config.get_text_config().vocab_size
         self.chat = Renderer(Template(self.templater, sees_images, config.template_kwargs))
         self.stop_ids = _stop_ids(folder, model_config, self.tokenizer) | set(
@@ -224,8 +233,25 @@ class Encoder:
             )
         except ValueError as error:
             raise UserError(f"the model's processor refuses its images: {error}") from None
-        vision_inputs = {name: tensor for name, tensor in output.items() if name not in NOT_FOR_THE_TOWER}
-        return output["input_ids"][0].tolist(), vision_inputs
+        ids, vision_inputs = output["input_ids"], {}
+        for name, value in output.items():
+            if name in TOKEN_TYPES:
+                if self._says_more_than_ids(name, value, ids):
+                    vision_inputs[name] = value
+            elif name not in ("input_ids", "attention_mask"):
+                vision_inputs[name] = _as_tensor(name, value)
+        return ids[0].tolist(), vision_inputs
+
+    def _says_more_than_ids(self, name: str, types: Tensor, ids: Tensor) -> bool:
+        """Token types that only mark the placeholders are made again where they are needed."""
+        model = getattr(transformers, self.model_config.architectures[0])
+        if name not in inspect.signature(model.forward).parameters:
+            return False
+        if not types.any():
+            raise UserError(
+                f"the processor's {name} mark no image, so the model reads its prompt in both directions."
+            )
+        return not torch.equal(types != 0, ids == self.model_config.image_token_id)
 
     def image_tokens(self, size: tuple[int, int]) -> int:
         """How many tokens an image of this size adds to its one mark."""
@@ -245,6 +271,13 @@ class Encoder:
             raise UserError(
                 f"it has {count} images for {max(text.count(mark), text.count('<image>'))} image marks."
             )
+
+
+def _as_tensor(name: str, value: object) -> Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"the model's processor gives a {name} that is not one tensor.") from None
 
 
 def _stop_ids(folder: Path, config: HfConfig, tokenizer: HfTokenizer) -> frozenset[int]:

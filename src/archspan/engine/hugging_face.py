@@ -1,75 +1,36 @@
-"""transformers' own model, fed with packs: our attention, our head, and any adapters."""
+"""transformers' own model, with any adapters and a critic's head. Its parameters are built without storage."""
 
 import copy
 import math
-from collections.abc import Sequence
+import re
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from archspan.batch.episode import Episode
-from archspan.batch.pack import MASKED, Pack, pack
 from archspan.bridge.architecture import Architecture
-from archspan.device import choose_experts, current_device, to_device
-from archspan.engine.protocol import Head, Tensors
-from archspan.ops.attention import Plan, attention
-from archspan.ops.attention.transformers_layers import settings_of
-from archspan.ops.head import logprobs_and_entropy
-from archspan.ops.transformers_layers import fuse_layers
+from archspan.device import choose_experts
+from archspan.engine.hugging_face_experts import add_expert_adapters
+from archspan.types import HfConfig, HfModel
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
-
-PACKED = "archspan_packed"
 # Counts of tokens in a config, past which attention works differently.
-WINDOW_KEYS = (
-    "sliding_window",
-    "sliding_window_size",
-    "window_size",
-    "attention_window_size",
-    "keep_window_size",
-    "attention_chunk_size",
-    "index_topk",
-    "floor_scale",
-)
+WINDOW_KEYS = re.compile(r".*window(_size|_length|_len)?|attention_chunk_size|index_topk|floor_scale")
 
 
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: object
-) -> tuple[Tensor, None]:
-    scoring, window = settings_of(module, query, options)
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    owner: PackedTransformer = vars(module)["packed"]
-    return attention(query, key, value, owner.plan(window), scoring)[None], None
+class _ReachedHead(Exception):
+    """Ends a forward pass, with the head's input."""
 
 
-transformers.AttentionInterface.register(PACKED, _attention)
-
-
-def _without_storage(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-    if parameter is None or parameter.is_meta:
-        return None
-    return nn.Parameter(parameter.to("meta"))
-
-
-def _shorten_windows(config: "PreTrainedConfig", limit: int) -> None:
-    """A window that holds all of the model's positions is never reached, and stays."""
-    positions = getattr(config, "max_position_embeddings", None) or math.inf
-    for key in WINDOW_KEYS:
-        if limit < (getattr(config, key, None) or 0) < positions:
-            setattr(config, key, limit)
-
-
-class PackedTransformer(nn.Module):
-    """Its parameters are built without storage, and its buffers with."""
+class HuggingFaceModel(nn.Module):
+    """Dropout is off: it is never put into training mode."""
 
     def __init__(self, architecture: Architecture, dtype: torch.dtype, max_window: int | None = None) -> None:
+        """`max_window` shortens the model's windows, for the start-up check."""
         super().__init__()
         self.blueprint, self.adapters_on, skeleton = architecture.blueprint, True, architecture.skeleton
+        self.decoder_name = architecture.family.prefix.rstrip(".")
+        self.head_name = "score" if architecture.is_classifier else architecture.family.head
         config = copy.deepcopy(skeleton.config)
         if max_window:
             _shorten_windows(config.get_text_config(), max_window)
@@ -77,33 +38,34 @@ class PackedTransformer(nn.Module):
             no_init_weights(),
             nn.modules.module.register_module_parameter_registration_hook(_without_storage),  # type: ignore[arg-type]
         ):
-            self.model = type(skeleton)._from_config(config, dtype=dtype)
-            self.model.eval()
-            if architecture.new_head:
-                del self.model.lm_head
-                self.model.score = nn.Linear(architecture.text_config.hidden_size, 1, dtype=dtype)
-            for name, (rows, columns) in architecture.adapter_shapes.items():
-                path, factor, _ = name.rsplit(".", 2)
-                self.model.get_submodule(path).add_module(
-                    factor, nn.Linear(columns, rows, False, dtype=dtype)
-                )
-        if not self.blueprint.labels:
-            self.model.tie_weights()
-        for module in self.model.modules():
-            if architecture.lora and hasattr(module, "lora_A"):
-                module.register_forward_hook(
-                    partial(self._adapt, architecture.lora.alpha / architecture.lora.rank)
-                )
-        self.decoder_name = architecture.family.prefix.rstrip(".")
-        self.decoder.config._attn_implementation = PACKED
-        for module in self.decoder.modules():
-            vars(module)["packed"] = self
+            self.model = type(skeleton)._from_config(config, dtype=dtype).eval()
+        self.model.tie_weights()
+        if architecture.new_head:
+            self.model.set_submodule(self.head_name, nn.Identity())
+            width = architecture.new_head["score.weight"][1]
+            self.model.score = nn.Linear(width, 1, dtype=dtype, device="meta")
+        self._add_adapters(architecture, dtype)
+        _fit_tensors(self.model)
         choose_experts(self.model, 2)
-        fuse_layers(self.decoder)
 
     @property
-    def decoder(self) -> "PreTrainedModel":
+    def decoder(self) -> HfModel:
         return self.model.get_submodule(self.decoder_name)
+
+    @property
+    def head(self) -> nn.Module:
+        return self.model.get_submodule(self.head_name)
+
+    def _add_adapters(self, architecture: Architecture, dtype: torch.dtype) -> None:
+        add_expert_adapters(self.model, architecture, dtype, lambda: self.adapters_on)
+        for name, shape in architecture.factor_shapes.items():
+            if len(shape) == 2:  # the others are on stacks of experts
+                path, factor, _ = name.rsplit(".", 2)
+                linear = nn.Linear(shape[1], shape[0], bias=False, dtype=dtype, device="meta")
+                self.model.get_submodule(path).add_module(factor, linear)
+        for module in self.model.modules():
+            if architecture.lora and hasattr(module, "lora_A"):
+                module.register_forward_hook(partial(self._adapt, architecture.lora.scale))
 
     def _adapt(self, scale: float, linear: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         if not self.adapters_on:
@@ -111,75 +73,54 @@ class PackedTransformer(nn.Module):
         down, up = linear.get_submodule("lora_A"), linear.get_submodule("lora_B")
         return output + scale * up(down(inputs[0]))
 
-    def plan(self, window: int | None) -> Plan:
-        """For the pack in hand, which stays until its backward pass is done."""
-        if window not in self.plans:
-            self.plans[window] = Plan(self.trees, window, current_device())
-        return self.plans[window]
+    def set_attention(self, implementation: str) -> None:
+        """Of the language model. A vision tower keeps its own."""
+        self.decoder.config._attn_implementation = implementation
 
-    def forward(self, episodes: Sequence[Episode], head: Head, unpacked: bool = False) -> Tensors:
-        if unpacked:
-            return self._unpacked_forward(episodes)
-        vision, device = self.blueprint.vision, current_device()
-        packed = pack(episodes, vision=vision, score_last=head.last_token_only)
-        self.trees, self.adapters_on = packed.trees, head.adapters
-        self.plans: dict[int | None, Plan] = {}
-        hidden = self.model.base_model(
-            input_ids=to_device(packed.tokens[None], device),
-            position_ids=to_device(packed.positions.unsqueeze(-2), device),
-            use_cache=False,
-            **_images(packed),
-        ).last_hidden_state[0]
-        if vision and not packed.images:  # every rank must have a gradient for every parameter
-            in_decoder = set(self.decoder.parameters())
-            tower = [tensor for tensor in self.model.base_model.parameters() if tensor not in in_decoder]
-            hidden = hidden + sum(0 * parameter.flatten()[0] for parameter in tower)
-        sources = packed.sources
-        is_kept = sources != MASKED
-        kept = to_device(torch.arange(len(sources))[is_kept], device)
-        rows = to_device(sources[is_kept], device)
-        targets = to_device(packed.targets[is_kept], device)
-        outputs = self._head(hidden[rows], targets, head)
-        return {
-            name: output.new_zeros(len(sources), *output.shape[1:]).index_copy(0, kept, output)
-            for name, output in outputs.items()
-        }
+    def hidden_states(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Run the model's own forward as far as its head, and give the head's input."""
 
-    def _head(self, hidden: Tensor, targets: Tensor, head: Head) -> Tensors:
-        if head.output == "values":
-            return {"values": self.model.score(hidden).float()}
-        config, output = self.decoder.config, self.model.get_output_embeddings()
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        weight, hidden = output.weight, hidden * scale
-        if output.bias is not None:  # as one more column
-            weight = torch.cat([weight, output.bias[:, None]], dim=1)
-            hidden = nn.functional.pad(hidden, (0, 1), value=scale)
-        cap = getattr(config, "final_logit_softcapping", None)
-        logprobs, entropy = logprobs_and_entropy(
-            hidden, weight, targets, len(weight), head.temperature, cap=cap
-        )
-        return {"logprobs": logprobs, "entropy": entropy}
+        def stop(head: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            raise _ReachedHead(arguments[0])
 
-    def _unpacked_forward(self, episodes: Sequence[Episode]) -> Tensors:
-        """Log-probs as transformers alone gives them, one sequence at a time."""
-        self.decoder.config._attn_implementation = "eager"
-        parts = []
-        for episode in episodes:
-            ids = torch.tensor(
-                [episode.prompt.ids.tolist() + episode.response_ids.tolist()], device=current_device()
-            )
-            logits = self.model(ids, use_cache=False).logits[0, len(episode.prompt.ids) - 1 : -1]
-            parts.append(logits.float().log_softmax(-1)[range(len(logits)), episode.response_ids.tolist()])
-        self.decoder.config._attn_implementation = PACKED
-        return {"logprobs": torch.cat(parts)}
+        try:
+            with self.head.register_forward_pre_hook(stop):
+                self.model(**inputs, use_cache=False)
+        except _ReachedHead as reached:
+            return reached.args[0]
+        raise NotImplementedError(f"its forward never calls {self.head_name}")
+
+    def replace_parameters(self, replacements: dict[Tensor, nn.Parameter]) -> None:
+        _replace_parameters(self.model, replacements)
 
 
-def _images(packed: Pack) -> Tensors:
-    """The pack's images as those of one long prompt. Tiled models keep a leading axis for the batch."""
-    if not packed.images:
-        return {}
-    inputs = {}
-    for name, first in packed.images[0].images.items():
-        parts = [prompt.images[name] for prompt in packed.images]
-        inputs[name] = torch.cat(parts, dim=1 if first.dim() > 2 else 0).to(current_device())
-    return inputs
+def _replace_parameters(model: nn.Module, replacements: dict[Tensor, nn.Parameter]) -> None:
+    """Tied ones stay tied."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter in replacements:
+                setattr(module, name, replacements[parameter])
+
+
+def _fit_tensors(model: HfModel) -> None:
+    """FSDP shards rows, so a scalar parameter gets one. Buffers get the dtypes that transformers loads them in."""
+    scalars = [parameter for parameter in model.parameters() if not parameter.dim()]
+    _replace_parameters(model, {scalar: nn.Parameter(scalar.detach()[None]) for scalar in scalars})
+    in_float32 = (*(getattr(model, "_keep_in_fp32_modules_strict", None) or ()), "correction_bias")
+    for name, buffer in model.named_buffers():
+        if buffer.is_floating_point() and any(part in name for part in in_float32):
+            buffer.data = buffer.float()
+
+
+def _without_storage(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    if parameter is None or parameter.is_meta:
+        return None
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def _shorten_windows(config: HfConfig, limit: int) -> None:
+    """A window that holds all of the model's positions is never reached, and stays."""
+    positions = getattr(config, "max_position_embeddings", None) or math.inf
+    for key, value in list(vars(config).items()):
+        if WINDOW_KEYS.fullmatch(key) and isinstance(value, int) and limit < value < positions:
+            setattr(config, key, limit)

@@ -44,8 +44,9 @@ PLAIN_MLPS = frozenset(
 )
 
 
-def fuse_layers(model: nn.Module) -> None:
-    """The model must then be given one row of tokens at a time, and no cache of transformers'."""
+def fuse_layers(model: nn.Module) -> list[nn.Module]:
+    """Gives the layers. The model must then get one row of tokens at a time, and no cache of transformers'."""
+    fused = []
     for module in model.modules():
         if type(module).__name__ in PLAIN_RMS_NORMS:
             module.forward = partial(_norm, module)
@@ -53,6 +54,10 @@ def fuse_layers(model: nn.Module) -> None:
             module.forward = partial(_attention, module)
         elif type(module).__name__ in PLAIN_MLPS and type(module.act_fn) is SiLUActivation:
             module.forward = partial(_mlp, module)
+        else:
+            continue
+        fused.append(module)
+    return fused
 
 
 def _norm(module: HfModule, hidden: Tensor) -> Tensor:

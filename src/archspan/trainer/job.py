@@ -14,6 +14,7 @@ from archspan.algorithms.advantages import ESTIMATORS
 from archspan.algorithms.losses import LOSSES
 from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.layout import megatron_settings
+from archspan.bridge.unbridged import Unbridged
 from archspan.chat.messages import Options
 from archspan.config.schema import Config, RunConfig, SftConfig
 from archspan.data.dataset import Dataset
@@ -243,7 +244,15 @@ class RlJob(Job):
         for name, role in self.roles.items():
             if name not in (ACTOR, REWARD_MODEL) and role.path != self.config.model.path:
                 self._check_vocabulary(name)
-        require_splittable(bridges[ACTOR].architecture.skeleton, self.config.rollout.tp)
+        if self.config.rollout.tp > 1:
+            require_splittable(bridges[ACTOR].architecture.skeleton, self.config.rollout.tp)
+        family = bridges[ACTOR].architecture.family
+        has_servers = self.config.rollout.backend != "builtin"
+        if has_servers and isinstance(family, Unbridged) and family.conversions.converts_values:
+            raise UserError(
+                f"transformers rearranges the tensors of {bridges[ACTOR].architecture.name} as it loads them, "
+                "which a weight update cannot undo for servers. Set rollout.backend=builtin."
+            )
         agents = self.user_code.agents
         tools = agents.toolbox.schemas
         if agents.has_turns and encoder.templater.chat_template:

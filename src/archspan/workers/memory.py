@@ -120,7 +120,7 @@ class MemoryPlanner:
         """Servers that take turns on a role's GPUs need it to leave them."""
         config = self.config
         has_servers = isinstance(config, Config) and config.rollout.shares_gpus and device.kind == "cuda"
-        if has_servers and not role.is_separate and role.engine.backend == "megatron":
+        if has_servers and not role.is_separate:
             return role.engine.model_copy(update={"offload": ["parameters", "gradients", "optimizer"]})
         return role.engine
 

@@ -1,5 +1,6 @@
 """Starts each group of roles on its ranks, and lets the groups that share devices take turns on them."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,6 +21,8 @@ from archspan.workers.memory import MemoryPlan
 from archspan.workers.roles import RoleGroup, require_room_on_gpus
 from archspan.workers.user_files import UserFiles
 from archspan.workers.worker import Worker
+
+_logger = logging.getLogger(__name__)
 
 
 class RankGroups:
@@ -73,6 +76,8 @@ class RankGroups:
             roles = {key: replace(role, engine=plan.engine(key)) for key, role in group.roles.items()}
             self._hand_over(name)
             ranks = self.workers[name] = Ranks(self.executors[name], Worker, config, files, roles, dtype, put)
+            for note in ranks.call_first(Worker.notes):
+                _logger.warning(note)
             if group.reserves_devices:
                 hardware += ranks.call(Worker.describe)
             # A CPU compiles only for large tensors, so its checks come with those.

@@ -13,14 +13,15 @@ from archspan.algorithms.stored import ScoredBatch
 from archspan.batch.handles import Put, Ref
 from archspan.config.schema import AlgorithmConfig, Config, RunConfig
 from archspan.device import current_device, dtype_name
+from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.protocol import Engine, Loss
 from archspan.errors import RunError
 from archspan.files import import_file, make_shared_folder, wait_until_visible
 from archspan.ops import forms
 from archspan.plugins.archspan_link import nccl_settings
+from archspan.rollout.own_cache import OwnCacheSampler
 from archspan.rollout.request import Completion, Request, Sampling
-from archspan.rollout.sampler import Sampler, SamplerSettings, SamplingModel
-from archspan.rollout.sampler.parallel import tensor_parallel
+from archspan.rollout.sampler import Sampler, SamplerSettings
 from archspan.rollout.serving import Exchange, SamplingLoop, Served
 from archspan.weights.transport import Actor, Failures, Parcel, Receiver, Transport
 from archspan.workers import hardware
@@ -37,6 +38,7 @@ from archspan.workers.passes import (
     reduce_result,
 )
 from archspan.workers.roles import ACTOR, Role
+from archspan.workers.samplers import build_sampler
 from archspan.workers.user_files import UserFiles
 from archspan.workers.warm_up import warm_up_engine, warm_up_sampler
 
@@ -80,25 +82,25 @@ class Worker:
             self.warm_up_sampling = Sampling(top_p=min(config.rollout.top_p, config.rollout.val_top_p))
 
     def _build_sampler(self, config: Config, actor: Role) -> Sampler:
-        architecture, rollout = self.bridges[ACTOR].architecture, config.rollout
-        unmerged = architecture.adapted if self.dtype != torch.float32 else []
-        model = SamplingModel(
-            architecture.skeleton,
-            architecture.blueprint.vision,
-            self.dtype,
-            architecture.lora,
-            unmerged,
-            tensor_parallel(rollout.tp),
-        )
+        rollout = config.rollout
         max_tokens = config.data.max_prompt_tokens + rollout.max_new_tokens
-        return Sampler(
-            model, SamplerSettings(rollout.cache_gib, max_tokens, rollout.cuda_graphs, actor.spare_ids)
-        )
+        settings = SamplerSettings(rollout.cache_gib, max_tokens, rollout.cuda_graphs, actor.spare_ids)
+        return build_sampler(self.bridges[ACTOR].architecture, self._switch_to(ACTOR), settings, rollout.tp)
 
     def describe(self) -> hardware.Hardware:
         return hardware.Hardware(
             current_device().type, dtype_name(self.dtype), hardware.matrix_rate(self.dtype)
         )
+
+    def notes(self) -> list[str]:
+        """On what runs more slowly than it might."""
+        notes = []
+        for role, engine in self.engines.items():
+            if isinstance(engine, FsdpEngine) and not engine.model.mode.is_packed:
+                notes.append(f"The {role} ({self.bridges[role].architecture.name}) {engine.model.mode}")
+        if self.has_sampler and isinstance(self.sampler, OwnCacheSampler):
+            notes.append("The sampler uses the model's own cache, and batches only prompts of equal length.")
+        return notes
 
     def warm_up(self) -> None:
         for role, bridge in self.bridges.items():

@@ -2,30 +2,34 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint as recomputed
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
+from archspan.batch.episode import Episode
+from archspan.batch.plain import into_passes
+from archspan.batch.planning import CPU_FILL
 from archspan.bridge import checkpoint
 from archspan.bridge.base import Bridge
-from archspan.bridge.exchange import current_values
+from archspan.bridge.exchange import current_values, gather_objects
 from archspan.bridge.export import Export
 from archspan.bridge.shards import Shard
 from archspan.bridge.state_dict_adapter import Stored
-from archspan.bridge.unbridged import Unbridged
 from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.device import current_device
+from archspan.engine.fsdp import units
+from archspan.engine.fsdp.mode import Mode
+from archspan.engine.fsdp.model import FsdpModel
+from archspan.engine.fsdp.proof import WINDOW, choose_mode, is_tested
 from archspan.engine.fsdp.shards import ShardMap, local_part
-from archspan.engine.hugging_face import PackedTransformer
 from archspan.engine.microbatch import OutputCollector
-from archspan.engine.packing_check import WINDOW, check_packing
+from archspan.engine.offload import Offloaded
 from archspan.engine.protocol import Head, Loss, Microbatches, Result
 from archspan.engine.recompute import Recompute
 from archspan.engine.saver import MOMENTS, STEPS_KEY, Saver, moment_prefix
@@ -39,76 +43,90 @@ class FsdpEngine:
         config: EngineConfig,
         optim: OptimConfig | None,
         is_frozen: Callable[[str], bool] = lambda name: False,
-        max_window: int | None = None,
+        trial: Mode | None = None,
     ) -> None:
-        """`max_window` shortens the model's windows, for the start-up check."""
+        """The start-up check builds engines with a `trial` mode. They have short windows, and cannot step."""
         architecture = bridge.architecture
-        has_no_family = isinstance(architecture.family, Unbridged)
-        if max_window is None and has_no_family and not bridge.blueprint.labels:
-            _check_packing(bridge, config)
         self.bridge, self.dtype, self.optim = bridge, dtype, optim
         self.steps = 0  # of the optimizer
         self.saver = Saver(bridge, dtype)
         self.shard_map = ShardMap(architecture)
 
-        # A model that is trained has float32 shards, which are their own master weights.
-        self.model = PackedTransformer(architecture, torch.float32 if optim else dtype, max_window)
-        self.chunks = [self.model]
-        hf_model = self.model.model
-        for name, parameter in hf_model.named_parameters():
-            key = self.shard_map.key_of(name, parameter)
-            parameter.requires_grad_(optim is not None and not is_frozen(key))
-        self._apply_fsdp(Recompute.from_setting(config.recompute).layers)
-        self._allocate()
+        def build_trial(mode: Mode) -> FsdpEngine:
+            gc.collect()  # an earlier one goes first
+            return FsdpEngine(
+                bridge, torch.float32, config.model_copy(update={"offload": []}), optim, is_frozen, mode
+            )
 
+        mode = trial or choose_mode(architecture, build_trial)
+        if not trial and not is_tested(architecture):
+            gc.collect()
+
+        self.model = FsdpModel(architecture, dtype, _plain_budget(config), WINDOW if trial else None)
+        self.model.use(mode)
+        self.chunks = [self.model]
+        self._choose_trained(is_frozen)
+        units.shard(self.model, dtype, mode.in_root, Recompute.from_setting(config.recompute).layers)
+        units.allocate(self.model)
+
+        hf_model = self.model.model
         persistent = hf_model.state_dict().keys()
-        buffers = {name: buffer for name, buffer in hf_model.named_buffers() if name in persistent}
+        buffers = {
+            name: torch.atleast_1d(own) for name, own in hf_model.named_buffers() if name in persistent
+        }
         self.tensors: dict[str, Tensor] = dict(hf_model.named_parameters()) | buffers
         self.local = {name: local_part(tensor) for name, tensor in self.tensors.items()}
         self.trained = {name: self.local[name] for name in self.tensors if self.tensors[name].requires_grad}
         bridge.adopt(self.chunks, self._shards(self.local))
         bridge.load_weights(self.chunks)
-        if optim:
+        state: list[Tensor] = []
+        if optim and not trial:
             self.optimizer = _build_optimizer(list(self.trained.values()), optim)
+            state = [own[moment] for own in self.optimizer.state.values() for moment in MOMENTS]
 
-    def _apply_fsdp(self, recomputed_layers: int) -> None:
-        policy = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
-        mesh = dist.init_device_mesh(current_device().type, (dist.get_world_size(),))
-        layer_classes = self.model.model._no_split_modules or ()
-        layers = [module for module in self.model.decoder.modules() if type(module).__name__ in layer_classes]
-        for layer in layers[:recomputed_layers]:
-            layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
-        for module in (*layers, self.model):
-            is_root = module is self.model
-            sharded = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=not is_root)
-            sharded.set_gradient_divide_factor(1.0)  # the loss is already divided
-            sharded.set_force_sum_reduction_for_comms(True)
+        # A kind that is not offloaded has an empty set. Gradients last only from a backward pass to its step.
+        names = self.local.keys() - buffers.keys() if "parameters" in config.offload else set()
+        self.frozen_weights = Offloaded(self.local[name] for name in sorted(names - self.trained.keys()))
+        self.trained_weights = Offloaded(self.local[name] for name in sorted(names & self.trained.keys()))
+        self.optimizer_state = Offloaded(state if "optimizer" in config.offload else ())
 
-    def _allocate(self) -> None:
-        """Give the shards memory on the device. Buffers keep their values, and tied weights stay tied."""
-        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        self.model.to_empty(device=current_device())
-        if not self.bridge.blueprint.labels:
-            self.model.model.tie_weights()
-        for name, buffer in self.model.named_buffers():
-            buffer.copy_(buffers[name])
+    def _choose_trained(self, is_frozen: Callable[[str], bool]) -> None:
+        """A model that is trained has float32 shards, which are their own master weights."""
+        dtype = torch.float32 if self.optim else self.dtype
+        replacements: dict[Tensor, nn.Parameter] = {}
+        for name, parameter in self.model.model.named_parameters():
+            is_trained = self.optim is not None and not is_frozen(self.shard_map.key_of(name, parameter))
+            replacements[parameter] = nn.Parameter(parameter.detach().to(dtype), is_trained)
+        self.model.replace_parameters(replacements)
 
     def _shards(self, local: dict[str, Tensor]) -> list[Shard]:
         return list(self.shard_map.shards(self.tensors, local))
 
+    def _passes(self, microbatches: Microbatches, head: Head) -> list[tuple[Sequence[Episode], int]]:
+        """The episodes of each pass, and its forwards. Every rank has equally many of both."""
+        if self.model.mode.is_packed:
+            return [(episodes, 1) for episodes in microbatches]
+        passes = into_passes(list(chain.from_iterable(microbatches)), self.model.budget) or [[]]
+        by_rank = gather_objects([len(self.model.batches(episodes, head)) for episodes in passes])
+        forwards = [max(1, *counts) for counts in zip_longest(*by_rank, fillvalue=0)]
+        return list(zip(passes + [[]] * (len(forwards) - len(passes)), forwards, strict=True))
+
     @torch.no_grad()
     def forward(self, microbatches: Microbatches, head: Head) -> Result:
+        self._reload_weights()
         collector = OutputCollector(head, None)
-        for episodes in microbatches:
-            collector.apply_loss(episodes, self.model(episodes, head))
+        for episodes, forwards in self._passes(microbatches, head):
+            collector.apply_loss(episodes, self.model(episodes, head, forwards))
         cast(FSDPModule, self.model).reshard()
         return collector.result()
 
     def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result:
+        self._reload_weights()
+        self.optimizer_state.start_reload()  # it arrives during the passes
         collector = OutputCollector(head, loss)
         self.drop_gradients()
-        for episodes in microbatches:
-            collector.apply_loss(episodes, self.model(episodes, head)).backward()
+        for episodes, forwards in self._passes(microbatches, head):
+            collector.apply_loss(episodes, self.model(episodes, head, forwards)).backward()
         for name, local in self.trained.items():
             gradient = self.tensors[name].grad
             local.grad = torch.zeros_like(local) if gradient is None else local_part(gradient)
@@ -117,6 +135,8 @@ class FsdpEngine:
     @torch.no_grad()
     def step(self, lr: float) -> float:
         assert self.optim is not None
+        self.trained_weights.reload(for_writing=True)
+        self.optimizer_state.reload(for_writing=True)
         gradients = [local.grad for local in self.trained.values() if local.grad is not None]
         squared_norm = torch.nn.utils.get_total_norm(gradients).square()
         dist.all_reduce(squared_norm)
@@ -138,9 +158,11 @@ class FsdpEngine:
             local.grad = None
 
     def export_weights(self, like: dict[str, Stored] | None = None) -> Iterator[tuple[str, Tensor]]:
+        self._reload_weights()
         return self.bridge.export_weights(self.chunks, self.dtype, like)
 
     def export(self, wanted: dict[str, Stored], merge: bool) -> Export:
+        self._reload_weights()
         return self.bridge.export(self.chunks, wanted, merge)
 
     def export_gradients(self, like: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
@@ -152,6 +174,7 @@ class FsdpEngine:
         return self.bridge.export_gradients(gradient_model, like, current_values)
 
     def save_pretrained(self, folder: Path, dtype: torch.dtype) -> None:
+        self._reload_weights()
         self.bridge.save_pretrained(self.chunks, folder, dtype)
 
     def _blocks(self) -> Iterator[tuple[Shard, checkpoint.Block]]:
@@ -166,27 +189,35 @@ class FsdpEngine:
                 yield shard, checkpoint.Block(shard.weight, shard.box, current_values(shard), prefix)
 
     def start_save(self, folder: Path) -> str:
+        self._reload_weights()
+        self.optimizer_state.reload()
         blocks = (block for shard, block in self._blocks() if shard.first_copy)
         return self.saver.start(folder, blocks, self.steps, self.bridge.export_adapter(self.chunks))
 
     def load(self, folder: Path) -> None:
+        for tensors in (self.frozen_weights, self.trained_weights, self.optimizer_state):
+            tensors.reload(for_writing=True)
         self.steps = checkpoint.load((block for _, block in self._blocks()), folder)[STEPS_KEY]
         for state in self.optimizer.state.values():
             state["step"].fill_(self.steps)
 
+    def _reload_weights(self) -> None:
+        self.frozen_weights.reload()
+        self.trained_weights.reload()
+
     def start_offload(self) -> None:
-        """FSDP's shards stay on the device."""
+        self.trained_weights.start_offload()
+        self.optimizer_state.start_offload()
 
     def offload(self, keep_weights: bool = False) -> None:
-        """FSDP's shards stay on the device."""
+        weights = () if keep_weights else (self.frozen_weights, self.trained_weights)
+        for tensors in (*weights, self.optimizer_state):
+            tensors.offload()
 
 
-def _check_packing(bridge: Bridge, config: EngineConfig) -> None:
-    """In float32 whatever the run's dtype, since bfloat16's rounding would hide a small fault."""
-    engine = FsdpEngine(bridge, torch.float32, config, None, max_window=WINDOW)
-    check_packing(engine.model, bridge.architecture)
-    del engine
-    gc.collect()  # this model goes before the run's is built
+def _plain_budget(config: EngineConfig) -> int:
+    budget = CPU_FILL if config.max_tokens_per_microbatch == "auto" else config.max_tokens_per_microbatch
+    return min(budget, CPU_FILL) if current_device().type == "cpu" else budget
 
 
 def _build_optimizer(parameters: list[Tensor], config: OptimConfig) -> torch.optim.AdamW:
