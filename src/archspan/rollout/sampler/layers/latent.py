@@ -28,7 +28,7 @@ class LatentAttention(nn.Module):
         latent, rotary, value = module.kv_lora_rank, module.qk_rope_head_dim, module.v_head_dim
         query_rows = head_rows(heads, module.qk_head_dim)
         if module.q_lora_rank is None:
-            self.query: nn.Module = Projection(builder, [Part(module.q_proj, query_rows)])
+            self.query = nn.Sequential(Projection(builder, [Part(module.q_proj, query_rows)]))
         else:
             self.query = nn.Sequential(
                 Projection(builder, [Part(module.q_a_proj)]),
@@ -40,12 +40,20 @@ class LatentAttention(nn.Module):
         self.expand = Expansion(builder, module.kv_b_proj, heads, self.plain + value)
         self.out = Projection(builder, [Part(module.o_proj)], head_rows(heads, value))
         self.widths = Widths(key=latent + rotary, value_start=0, value=latent)
-        self.scoring, self.interleaved = Scoring(module.scaling), module.config.rope_interleave
+        self.scoring, self.interleaved = (
+            Scoring(module.scaling),
+            getattr(module.config, "rope_interleave", True),
+        )
 
     def forward(self, hidden: Tensor, residual: Tensor, angles: Angles, state: LayerState) -> Tensor:
-        query = self.query(hidden).view(len(hidden), self.heads, -1)
+        query, new = self.rotated(self.query(hidden), hidden, angles)
+        return self.projected(state.attend(self, query, new, self.widths, self.scoring, None), residual)
+
+    def rotated(self, query: Tensor, hidden: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
+        """The queries in the latent's space, and what the cache keeps."""
+        query = query.view(len(hidden), self.heads, -1)
         in_latent = self.expand.into_latent(query[..., : self.plain])
-        query, new = rotate_latent_for_cache(
+        return rotate_latent_for_cache(
             query,
             in_latent,
             self.compress(hidden),
@@ -54,7 +62,8 @@ class LatentAttention(nn.Module):
             self.norm.eps,
             self.interleaved,
         )
-        out = state.attend(self, query, new, self.widths, self.scoring, None)
+
+    def projected(self, out: Tensor, residual: Tensor) -> Tensor:
         return self.out(self.expand.out_of_latent(out, self.plain).flatten(1), residual)
 
 

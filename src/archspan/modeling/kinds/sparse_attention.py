@@ -1,0 +1,59 @@
+"""Latent attention to the few keys that an indexer chooses for each query."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from archspan.config.layout import Layout
+from archspan.errors import UserError
+from archspan.modeling.kinds.attention import LatentAttention, divisors
+from archspan.modeling.kinds.layer import Saved
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indexer:
+    heads: int
+    head_dim: int
+    interleaved: bool  # whether the features that turn together are neighbours
+    norm_eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseAttention(LatentAttention):
+    chosen: int  # keys for each query
+    indexer: Indexer | None  # without one, it reuses an earlier layer's choice
+    choice_of: int | None = None  # the layer that chooses, if several use that choice
+
+    def fitted(self, layout: Layout) -> Self:
+        if self.latent % layout.tp:
+            raise UserError(
+                f"tp={layout.tp} does not divide this model's attention latents. "
+                f"tp can be {divisors(self.latent, self.rotary_dim, self.query_latent or 0)}."
+            )
+        return super().fitted(layout)
+
+    def saved(self, hidden: int, layout: Layout) -> list[Saved]:
+        """In a pack with a sequence longer than `chosen`. Others keep less."""
+        heads, width = self.heads / layout.tp, self.latent + self.rotary_dim
+        table = [
+            Saved(hidden / layout.tp, "norm"),  # the input
+            Saved((self.query_latent or 0) + width),  # the latents, gathered
+            Saved(heads * self.head_dim),  # the query
+            Saved(heads * width),  # and in the latent's space
+            Saved(width * layout.cp),  # all ranks' normed latents
+            Saved(heads * self.latent * min(2, layout.tp)),  # the output, by token and by head
+            Saved(heads * self.value_dim),  # and out of the latent's space
+        ]
+        if self.indexer:
+            table.append(Saved(2 * self.chosen / layout.tp))  # the choice, in int32
+        return table
+
+    def flops(self, length: int) -> float:
+        """As the model defines it, with expanded heads. The indexer need score nothing while all keys are chosen."""
+        past = max(0, length - self.chosen)
+        total = (length**2 - past**2) * self.heads * (self.head_dim + self.value_dim)
+        if self.indexer and past:
+            total += (length**2 - self.chosen**2) * self.indexer.heads * self.indexer.head_dim
+        return total
+
+    def cached_per_token(self, tp: int) -> int:
+        return super().cached_per_token(tp) + (self.indexer.head_dim if self.indexer else 0)
