@@ -25,13 +25,14 @@ from archspan.rollout.sampler.weights import Weights
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
+OUTPUT = r"model\.(language_model\.)?layers\.\d+\.self_attn\.o_proj"
 FSDP, RECOMPUTE = "engine.backend=fsdp", "engine.recompute=true"
 
 
 def write_adapter(base, folder, **settings):
     """Both factors are random, so that a first step's gradient reaches both."""
     torch.manual_seed(0)
-    settings = {"r": 3, "lora_alpha": 5, "target_modules": ["o_proj"], "target_parameters": BOTH} | settings
+    settings = {"r": 3, "lora_alpha": 5, "target_modules": OUTPUT, "target_parameters": BOTH} | settings
     config = peft.LoraConfig(init_lora_weights=False, **settings)
     adapted = peft.get_peft_model(oracle.load(base), config)
     adapted.save_pretrained(folder)
@@ -96,7 +97,7 @@ def test_a_step_from_pefts_adapter_has_pefts_gradients(
     assert run.column("actor/grad_norm")[0] == pytest.approx(norm.item(), rel=1e-4)
 
     assert_same_model(oracle.load(run.model), final)
-    to_hugging_face(AutoBridge.from_pretrained(run.checkpoint(1)), tmp_path / "merged")
+    to_hugging_face(AutoBridge.from_pretrained(run.checkpoint(1), any_family=True), tmp_path / "merged")
     assert_same_tensors(tmp_path / "merged", run.model, 1e-6)
 
 
