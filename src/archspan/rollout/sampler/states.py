@@ -24,7 +24,6 @@ class _Snapshot:
     key: Key  # the name of its full blocks, and its further ids
     tokens: int
     block: int  # where those further ids lay when it was taken
-    is_shared: bool  # or else only its own sequence's next turn is likely to want it
 
 
 class StateManager(BlockManager):
@@ -32,9 +31,10 @@ class StateManager(BlockManager):
         """`slots` includes the zero slot. No more than `most_running(slots)` sequences may be admitted."""
         super().__init__(blocks, block_size)
         self.empty_slots = list(range(slots - 1, ZERO_SLOT, -1))
-        self.snapshots: OrderedDict[int, _Snapshot] = (
-            OrderedDict()
-        )  # by slot, the first to be given away first
+        self.snapshots: dict[int, _Snapshot] = {}  # by slot
+        # Their slots, the first to be given away first. Kept apart, the many responses cannot push out all prompts.
+        self.prompt_slots: OrderedDict[int, None] = OrderedDict()
+        self.response_slots: OrderedDict[int, None] = OrderedDict()
         self.slots_after: dict[int, dict[bytes, int]] = {}  # of the snapshots, by the two parts of their keys
         self.state_sources: dict[int, int] = {}  # for each slot that is to be filled before the next step
 
@@ -76,8 +76,10 @@ class StateManager(BlockManager):
 
     def admit(self, sequence: Sequence, hit: Hit) -> None:
         super().admit(sequence, hit)
-        if snapshot := self.snapshots.get(hit.state):
-            self.snapshots.move_to_end(hit.state, last=snapshot.is_shared)
+        if hit.state in self.prompt_slots:
+            self.prompt_slots.move_to_end(hit.state)
+        elif hit.state in self.response_slots:  # it has had its next turn
+            self.response_slots.move_to_end(hit.state, last=False)
         sequence.state = self._copy_of(hit.state)
 
     def pauses(self, sequence: Sequence, hit: Hit) -> tuple[int, ...]:
@@ -89,49 +91,44 @@ class StateManager(BlockManager):
 
     def publish(self, sequence: Sequence) -> None:
         super().publish(sequence)
-        if sequence.computed in sequence.pauses and (snapshot := self._new_snapshot(sequence, True)):
-            self._keep(self._copy_of(sequence.state), snapshot)
+        if sequence.computed in sequence.pauses:
+            self._keep(sequence, self._copy_of(sequence.state), self.prompt_slots)
 
     def release(self, sequence: Sequence) -> None:
         """Its slot becomes a snapshot."""
-        super().publish(sequence)
-        if snapshot := self._new_snapshot(sequence, False):
-            self._keep(sequence.state, snapshot)
+        sequence.pauses = ()
+        self.publish(sequence)
+        if sequence.computed:
+            self._keep(sequence, sequence.state, self.response_slots)
         else:
             self.empty_slots.append(sequence.state)
-        sequence.pauses = ()
         super().release(sequence)
 
-    def _new_snapshot(self, sequence: Sequence, is_shared: bool) -> _Snapshot | None:
-        """Of what it has published. None if that is nothing, or has one already."""
-        if not sequence.computed:
-            return None
+    def _keep(self, sequence: Sequence, slot: int, queue: OrderedDict[int, None]) -> None:
+        """As the snapshot of what it has published, in place of any earlier one, whose block may be gone."""
         name = self._before(sequence, sequence.prefixes)
         ids = self._block_ids(sequence, len(sequence.prefixes), sequence.computed).tobytes()
+        if earlier := self.slots_after.get(name, {}).get(ids):
+            queue = self.prompt_slots if earlier in self.prompt_slots else queue
+            self._drop(earlier)
         block = sequence.blocks[(sequence.computed - 1) // self.block_size]
-        snapshot = _Snapshot((name, ids), sequence.computed, block, is_shared)
-        if slot := self.slots_after.get(name, {}).get(ids):
-            # The block that it knew may be gone.
-            self._keep(slot, snapshot)
-            self.snapshots.move_to_end(slot)
-            return None
-        return snapshot
-
-    def _keep(self, slot: int, snapshot: _Snapshot) -> None:
-        name, ids = snapshot.key
-        self.snapshots[slot] = snapshot
+        self.snapshots[slot], queue[slot] = _Snapshot((name, ids), sequence.computed, block), None
         self.slots_after.setdefault(name, {})[ids] = slot
+
+    def _drop(self, slot: int) -> None:
+        name, ids = self.snapshots.pop(slot).key
+        del self.slots_after[name][ids]
+        if not self.slots_after[name]:
+            del self.slots_after[name]
+        self.prompt_slots.pop(slot, None)
+        self.response_slots.pop(slot, None)
+        self.empty_slots.append(slot)
 
     def _copy_of(self, source: int) -> int:
         """A slot, which is filled before the next step. All copies read before any writes."""
-        if self.empty_slots:
-            slot = self.empty_slots.pop()
-        else:
-            slot, snapshot = self.snapshots.popitem(last=False)
-            name, ids = snapshot.key
-            del self.slots_after[name][ids]
-            if not self.slots_after[name]:
-                del self.slots_after[name]
+        if not self.empty_slots:
+            self._drop(next(iter(max(self.response_slots, self.prompt_slots, key=len))))
+        slot = self.empty_slots.pop()
         self.state_sources[slot] = self.state_sources.get(source, source)
         return slot
 
