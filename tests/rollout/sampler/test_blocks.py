@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy
 import pytest
@@ -13,6 +14,7 @@ from archspan.rollout.sampler.blocks import PADDING_BLOCK, BlockManager
 from archspan.rollout.sampler.scheduler import Scheduler
 from archspan.rollout.sampler.sequence import Sequence
 from archspan.rollout.sampler.settings import Limits
+from archspan.rollout.sampler.states import FEWEST_SLOTS, ZERO_SLOT, StateManager, most_running
 
 STOP = 0
 
@@ -67,9 +69,13 @@ class Machine:
                 texts[sequence].append(ids[repeat])
         for chunk in step.chunks:
             self.read(chunk.sequence, texts[chunk.sequence], chunk.stop)
+        self.advance_states(step, drawn)
         ended = self.scheduler.finish(step, drawn, [[0.0] * step.repeats] * len(drawn))
         self.check_accounts()
         return ended
+
+    def advance_states(self, step, drawn):
+        assert not step.state_copies
 
     def check_accounts(self):
         blocks = self.blocks
@@ -82,11 +88,48 @@ class Machine:
             assert all(blocks.contents[content.block] is content for content in table.values())
 
 
+class RecurrentMachine(Machine):
+    """A slot remembers all that its state has seen."""
+
+    def __init__(self, rng):
+        super().__init__(rng)
+        self.slots = rng.randint(FEWEST_SLOTS, 14)
+        self.limits = replace(self.limits, sequences=most_running(self.slots))
+        self.blocks = StateManager(self.blocks.capacity + 1, self.size, self.slots)
+        self.scheduler, self.states = Scheduler(self.blocks, self.limits), {ZERO_SLOT: None}
+
+    def advance(self, sequence, ids, start, stop):
+        expected = meaning(sequence, ids, start - 1) if start else None
+        assert self.states[sequence.state] == expected, "a state does not match its blocks"
+        self.states[sequence.state] = meaning(sequence, ids, stop - 1)
+
+    def advance_states(self, step, drawn):
+        self.states |= {target: self.states[source] for source, target in step.state_copies}
+        for chunk in step.chunks:
+            self.advance(chunk.sequence, chunk.sequence.ids.tolist(), chunk.start, chunk.stop)
+        for sequence, ids in zip(step.decoding, drawn, strict=False):
+            count = min([*ids, STOP].index(STOP) + 1, len(ids), sequence.max_length - sequence.length)
+            self.advance(
+                sequence, [*sequence.ids.tolist(), *ids], sequence.computed, sequence.computed + count
+            )
+
+    def check_accounts(self):
+        super().check_accounts()
+        blocks, running = self.blocks, [sequence.state for sequence in self.scheduler.running]
+        assert sorted([*running, *blocks.empty_slots, *blocks.snapshots]) == list(range(1, self.slots))
+        assert sorted([*blocks.prompt_slots, *blocks.response_slots]) == sorted(blocks.snapshots)
+        indexed = {
+            slot: (name, ids) for name, slots in blocks.slots_after.items() for ids, slot in slots.items()
+        }
+        assert indexed == {slot: snapshot.key for slot, snapshot in blocks.snapshots.items()}
+
+
+@pytest.mark.parametrize("kind", [Machine, RecurrentMachine])
 @pytest.mark.parametrize("seed", range(40))
-def test_no_block_is_leaked_written_while_shared_or_read_stale(seed):
+def test_no_block_is_leaked_written_while_shared_or_read_stale(seed, kind):
     """Few distinct ids, so that prefixes meet by chance; turns go on from what has ended."""
     rng = random.Random(seed)
-    machine, prompts, added, ended = Machine(rng), [], 0, []
+    machine, prompts, added, ended = kind(rng), [], 0, []
     for _ in range(150):
         if rng.random() < 0.35:
             if prompts and rng.random() < 0.6:
@@ -115,13 +158,51 @@ def test_no_block_is_leaked_written_while_shared_or_read_stale(seed):
         assert STOP not in ids[:-1] and (ids[-1] == STOP or len(ids) == sequence.request.max_new_tokens)
 
 
-def test_a_group_and_a_system_prompt_are_computed_once():
-    scheduler = Scheduler(BlockManager(200, 4), Limits(4, 64, 1000, 1))
-    prompts = [Prompt([*range(100, 120), *range(10 * n, 10 * n + 7)]) for n in range(3)]
-    scheduler.waiting.extend(Sequence(n, Request(prompts[n // 4], Sampling(), 2)) for n in range(12))
+def chunked_tokens(scheduler, requests):
+    scheduler.waiting.extend(Sequence(number, request) for number, request in enumerate(requests))
     chunked = 0
     while scheduler.waiting or scheduler.running:
         step = scheduler.schedule()
         chunked += sum(chunk.stop - chunk.start for chunk in step.chunks)
         scheduler.finish(step, *[numpy.ones((len(step.drawing), 1), dtype=int).tolist()] * 2)
-    assert chunked == 20 + 3 * 7
+    return chunked
+
+
+def groups(prompts, size):
+    return [Request(prompt, Sampling(), 2 + member) for prompt in prompts for member in range(size)]
+
+
+def with_states(slots, chunk_tokens=1000):
+    return Scheduler(StateManager(400, 4, slots), Limits(4, most_running(slots), chunk_tokens, 1))
+
+
+PROMPTS = [Prompt([*range(100, 120), *range(10 * n, 10 * n + 7)]) for n in range(5)]
+
+
+def test_a_group_and_a_system_prompt_are_computed_once():
+    scheduler = Scheduler(BlockManager(200, 4), Limits(4, 64, 1000, 1))
+    assert chunked_tokens(scheduler, groups(PROMPTS[:3], 4)) == 20 + 3 * 7
+
+
+@pytest.mark.parametrize("slots", [33, 64])
+def test_with_states_a_group_is_computed_once_and_a_system_prompt_twice(slots):
+    """The second prompt shows where they part. Each prompt's last token is decoded."""
+    assert chunked_tokens(with_states(slots), groups(PROMPTS, 8)) == 2 * 20 + 5 * 6
+
+
+@pytest.mark.parametrize("slots", [3, 5, 64])
+def test_a_group_is_forked_also_if_it_is_larger_than_the_sampler_or_than_a_chunk(slots):
+    assert chunked_tokens(with_states(slots, chunk_tokens=7), groups(PROMPTS[:1], 12)) == 26
+
+
+def test_prompts_that_part_within_their_last_block_each_keep_their_snapshot():
+    prompts = [Prompt([5, last, 9]) for last in range(3)]
+    assert chunked_tokens(with_states(64), groups(prompts, 4)) == 3 * 2
+
+
+def test_a_next_turn_goes_on_from_the_state_where_the_last_ended():
+    scheduler, prompt = with_states(3), PROMPTS[0]
+    chunked_tokens(scheduler, [Request(prompt, Sampling(), 9)])
+    for _ in range(3):
+        prompt = prompt.followed_by([*[1] * 9, 50, 51, 52])
+        assert chunked_tokens(scheduler, [Request(prompt, Sampling(), 9)]) == 3
