@@ -104,8 +104,12 @@ def test_a_step_from_pefts_adapter_has_pefts_gradients(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after"),
-    [(flags(EP2), flags(Layout(tp=2, etp=2))), (flags(Layout(dp=2, etp=2)), [*flags(DP2), FSDP])],
-    ids=["ep to etp", "etp to fsdp"],
+    [
+        ([FSDP], []),
+        (flags(EP2), flags(Layout(tp=2, etp=2))),
+        (flags(Layout(dp=2, etp=2)), [*flags(DP2), FSDP]),
+    ],
+    ids=["fsdp to megatron", "ep to etp", "etp to fsdp"],
 )
 def test_new_adapters_resume_on_another_layout(job, model, shared_ranks, tmp_path, before, after):
     """The reference is the model with its adapters off."""
