@@ -70,10 +70,10 @@ def test_triton(programs):
 
 @pytest.mark.slow
 @on_device(eager=True)
-@pytest.mark.parametrize(("dtype", "heads"), [(torch.bfloat16, 64), (torch.float32, 16)], ids=str)
-def test_real_sizes_compile_and_fit_the_shared_memory(dtype, heads):
+def test_real_sizes_compile_and_fit_the_shared_memory():
     from archspan.ops.attention.sparse import launches
 
+    dtype, heads = torch.bfloat16, 64
     sparse.check(torch.empty(0, heads, 576, dtype=dtype, device=current_device()), 512, launches.Triton())
     indexer.check(torch.empty(0, 64, 128, dtype=dtype, device=current_device()), launches.index_scores)
     simulated.compile_kernels(80, 90, 100)

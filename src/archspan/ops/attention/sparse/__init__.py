@@ -46,7 +46,7 @@ def sparse_attention(query: Tensor, latents: Tensor, chosen: Tensor, value: int,
         "sparse attention",
         (query.dtype, query.shape[1:], value),
         query.device,
-        partial(_kernels, query.device),
+        partial(_kernels, query),
         partial(check, query, value),
         fallback,
         "matmuls",
@@ -55,8 +55,8 @@ def sparse_attention(query: Tensor, latents: Tensor, chosen: Tensor, value: int,
     return _SparseAttention.apply(*inputs, value, scale, kernel)
 
 
-def _kernels(device: torch.device) -> dict[str, Kernel]:
-    if device.type != "cuda":
+def _kernels(query: Tensor) -> dict[str, Kernel]:
+    if not query.is_cuda or query.dtype != torch.bfloat16:
         return {}
     from archspan.ops.attention.sparse.launches import Triton
 

@@ -39,10 +39,8 @@ def index_scores(query: Tensor, weights: Tensor, keys: Tensor, context: Context)
 
 
 def _tiling(query: Tensor, value: int, most_heads: int) -> dict[str, int]:
-    """float32 gets the smallest tiles, to fit the shared memory."""
     _, heads, width = query.shape
-    is_narrow = query.dtype.itemsize == 2
-    tile_heads = min(_padded(heads), most_heads) if is_narrow else MIN_DOT
+    tile_heads = min(_padded(heads), most_heads)
     return {
         "HEADS": heads,
         "VALUE": value,
@@ -50,9 +48,9 @@ def _tiling(query: Tensor, value: int, most_heads: int) -> dict[str, int]:
         "ROTARY": width - value,
         "ROTARY_PADDED": _padded(width - value),
         "TILE_HEADS": tile_heads,
-        "TILE_KEYS": 32 if is_narrow else MIN_DOT,
+        "TILE_KEYS": 32,
         "num_warps": 8 if tile_heads > MIN_DOT else 4,
-        "num_stages": 2 if is_narrow else 1,
+        "num_stages": 2,
     }
 
 
