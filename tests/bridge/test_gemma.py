@@ -62,7 +62,7 @@ def image_inputs(job, source):
         slow("gemma4-small", PP2, ["engine.recompute=true"]),
         slow("gemma3-vision", ONE, ["engine.backend=fsdp"]),
         slow("gemma4-moe", ONE, ["engine.backend=fsdp"]),
-        slow("gemma4-small", ONE, ["engine.backend=fsdp"]),
+        slow("gemma4-small", ONE, ["engine.backend=fsdp", "engine.recompute=true"]),
     ],
     ids=str,
 )
