@@ -8,10 +8,13 @@ import oracle
 import pytest
 import tiny
 import torch
+from engine.test_gpu_jobs import STEP, assert_bfloat16_step
 from hypothesis import given
 from hypothesis import strategies as st
-from support import EP2, ONE, assert_same_tensors, flags, slow, tensors
+from simulated import on_device
+from support import EP2, ONE, Job, assert_same_tensors, flags, slow, tensors
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from watch import on_the_tuned_path
 
 from archspan.bridge import AutoBridge, Layout, mxfp4
 from archspan.bridge.convert import to_checkpoint, to_hugging_face
@@ -126,14 +129,27 @@ def test_a_step(job, model, shared_ranks, layout, options):
 
 
 @pytest.mark.slow
-def test_bfloat16_follows_the_float32_gradient(job, published):
-    quantised, exact = published
-    run = job.train(f"model.path={quantised}", "model.dtype=bfloat16", *oracle.PLAIN_DESCENT)
-    before, after = oracle.load(exact), oracle.load(run.model)
-    found = {name: (p - after.get_parameter(name)).detach() for name, p in before.named_parameters()}
-    loss = oracle.policy_loss(run.episodes())
-    rounded = oracle.gradients(oracle.load(exact, torch.bfloat16), loss)
-    oracle.assert_within_rounding(found, oracle.gradients(before, loss), rounded)
+@on_device
+def test_bfloat16_on_the_simulated_device(tmp_path):
+    """Compiled, on flash, cuDNN and the grouped matmul."""
+
+    def route_by_bias(weights):
+        """A near tie that rounding tips the other way would change a gradient by far more than rounding."""
+        for name, tensor in weights.items():
+            if name.endswith("router.bias"):
+                weights[name] = tensor.new_tensor([9, 0, 9, 9, 9, 9, 0, 9])
+        return weights
+
+    sizes = {"head_dim": 64, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    # With two experts in use, the gradient of the router's bias would be one number, and its rounding mere luck.
+    sizes |= {"num_local_experts": 8, "num_experts_per_tok": 6}
+    plain = tiny.write("gpt-oss", tmp_path / "plain", dtype=torch.bfloat16, swiglu_limit=7.0, **sizes)
+    source = rewritten(plain, tmp_path / "source", route_by_bias)
+    with on_the_tuned_path() as reports:
+        run = Job(tmp_path, lambda _: source).train(*STEP, "engine.max_tokens_per_microbatch=90")
+    assert_bfloat16_step(run, source)
+    (report,) = reports
+    assert all(map(report.ran, ("cudnn_attention_backward", "flash_attention_backward", "grouped_mm")))
 
 
 @pytest.mark.slow
