@@ -127,7 +127,9 @@ class MemoryModel:
             actor = workload.models[0].architecture
             self.sampler_weights = sampler_memory.weight_bytes(actor, workload.dtype, sampler.tp)
             per_token = sampler_memory.cache_bytes_per_token(actor, workload.dtype, sampler.tp)
-            episode = workload.longest_episode * per_token
+            episode = workload.longest_episode * per_token + sampler_memory.least_state_bytes(
+                actor, sampler.tp
+            )
             self.cache = sampler.cache_bytes or episode
             self.lacking_cache = max(0.0, episode - self.cache)
 

@@ -6,6 +6,8 @@ import torch
 
 from archspan.bridge.architecture import Architecture
 
+FEWEST_SLOTS = 3  # for recurrent states, with which a sequence can run
+
 
 def weight_bytes(architecture: Architecture, dtype: torch.dtype, tp: int = 1) -> float:
     """Every rank keeps the whole embedding and vision tower."""
@@ -19,3 +21,8 @@ def weight_bytes(architecture: Architecture, dtype: torch.dtype, tp: int = 1) ->
 
 def cache_bytes_per_token(architecture: Architecture, dtype: torch.dtype, tp: int = 1) -> int:
     return sum(layer.mixer.cached_per_token(tp) for layer in architecture.blueprint.layers) * dtype.itemsize
+
+
+def least_state_bytes(architecture: Architecture, tp: int = 1) -> int:
+    """Of recurrent layers."""
+    return FEWEST_SLOTS * sum(layer.mixer.state_bytes(tp) for layer in architecture.blueprint.layers)

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from archspan.batch.episode import Prompt
+from archspan.engine.sampler_memory import FEWEST_SLOTS
 from archspan.rollout.request import Request, Sampling
 from archspan.rollout.sampler.blocks import PADDING_BLOCK, BlockManager
 from archspan.rollout.sampler.scheduler import Scheduler
 from archspan.rollout.sampler.sequence import Sequence
 from archspan.rollout.sampler.settings import Limits
-from archspan.rollout.sampler.states import FEWEST_SLOTS, ZERO_SLOT, StateManager, most_running
+from archspan.rollout.sampler.states import ZERO_SLOT, StateManager, most_running
 
 STOP = 0
 

@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from archspan.engine.sampler_memory import FEWEST_SLOTS
 from archspan.errors import RunError
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.sampler.blocks import BlockManager
@@ -18,7 +19,7 @@ from archspan.rollout.sampler.runner import ModelRunner
 from archspan.rollout.sampler.scheduler import Scheduler
 from archspan.rollout.sampler.sequence import Sequence
 from archspan.rollout.sampler.settings import LIMITS, SamplerSettings
-from archspan.rollout.sampler.states import FEWEST_SLOTS, StateManager, most_running
+from archspan.rollout.sampler.states import StateManager, most_running
 
 GIB = 2**30
 CPU_CACHE_BYTES = GIB  # of which only what is written takes memory

@@ -11,7 +11,6 @@ from archspan.rollout.sampler.blocks import BlockManager, Content, Hit, Key
 from archspan.rollout.sampler.sequence import Sequence
 
 ZERO_SLOT = 0  # belongs to nobody, and holds the state before any token
-FEWEST_SLOTS = 3  # with which a sequence can run
 
 
 def most_running(slots: int) -> int:
