@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from archspan.device import current_device, resolve_dtype
-from archspan.gpu_check import configs
+from archspan.gpu_check import configs, delta_net
 from archspan.gpu_check.configs import ModelConfig, architecture_of
 from archspan.gpu_check.decoding import describe_graphs, random_weights, uses_graphs
 from archspan.gpu_check.report import Result
@@ -183,6 +183,9 @@ def checks(small: bool) -> dict[str, Callable[[], Result]]:
         "latent RoPE": partial(_latent_rope, heads),
         "head": partial(_head, hidden, vocab_size),
         "experts": partial(_experts, hidden, 768 // shrink),
+        "attention at 256": partial(_attention, heads, max(1, heads // 8), 256, 256),
+        "attention's output gate": partial(delta_net.output_gate, heads),
+        "gated delta net": partial(delta_net.gated_delta_net, heads),
     }
     layer = {
         "num_hidden_layers": 1,
