@@ -22,7 +22,7 @@ SIZES = {
     "prefix_dense_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank moe_latent_size index_head_dim "
-    "router_hidden_size mamba_chunk_size chunk_size",
+    "router_hidden_size index_n_heads indexer_n_heads mamba_chunk_size chunk_size",
     8: "head_dim d_head dim_head kv_channels qk_nope_head_dim qk_rope_head_dim v_head_dim attention_head_size "
     "linear_key_head_dim linear_value_head_dim linear_head_dim global_head_dim swa_head_dim swa_v_head_dim "
     "hidden_size_per_layer_input mamba_d_state state_size ssm_state_size laurel_rank adapter_rank index_topk "
@@ -32,7 +32,7 @@ SIZES = {
     "swa_num_attention_heads rotary_dim num_experts num_local_experts n_routed_experts moe_num_experts "
     "zero_expert_num",
     2: "num_key_value_heads num_kv_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok moe_k "
-    "moe_topk num_experts_per_token top_k_experts index_n_heads indexer_n_heads o_groups depth "
+    "moe_topk num_experts_per_token top_k_experts o_groups depth "
     "num_global_key_value_heads",
     1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups num_dense_layers",
     WINDOW: "sliding_window window_size attention_window_size attention_chunk_size sliding_window_size",

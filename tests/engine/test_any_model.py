@@ -1,5 +1,6 @@
 """FSDP trains whatever causal model transformers has, or refuses it. Run the sweep with -rP for its report."""
 
+import gc
 import random
 import shutil
 from collections import defaultdict
@@ -71,19 +72,22 @@ def assert_step(folder, theirs, expected, episodes):
                 own = logprobs(theirs, prompt, completion.ids)
             torch.testing.assert_close(torch.from_numpy(completion.logprobs), own, atol=1e-3, rtol=0)
 
+    # The largest entry of the gradient becomes 1, which the weights can hold beside their own values.
+    scale = 1 / max(own.grad.abs().max() for own in theirs.parameters() if own.grad is not None)
+    assert scale < 100
     result = engine.forward_backward(
-        [episodes], Head(temperature=TEMPERATURE), lambda batch: (batch["logprobs"] @ batch["weights"], {})
+        [episodes],
+        Head(temperature=TEMPERATURE),
+        lambda batch: (scale * batch["logprobs"] @ batch["weights"], {}),
     )
     torch.testing.assert_close([own["logprobs"] for own in result.outputs], expected, atol=1e-4, rtol=1e-5)
     engine.step(DESCENT.lr)
     engine.save_pretrained(folder / "after", torch.float32)
     after = dict(oracle.load(folder / "after").named_parameters())
-    largest = max(own.grad.abs().max() for own in theirs.parameters() if own.grad is not None)
-    assert largest > 0.01
     for name, before in theirs.named_parameters():
-        gradient = torch.zeros_like(before) if before.grad is None else before.grad
+        gradient = torch.zeros_like(before) if before.grad is None else scale * before.grad
         error = (before - after[name] - gradient).abs().max()
-        assert error < 2e-6 * max(1, largest) + 2e-4 * gradient.abs().max(), (name, error)
+        assert error < 2e-6 + 2e-4 * gradient.abs().max(), (name, error)
 
     mode = engine.model.mode
     trained = "packed" if mode.is_packed else "padded" if mode.padded else "one at a time"
@@ -122,6 +126,7 @@ def test_a_model_that_nobody_wrote_code_for(tmp_path, architecture, how):
 def test_every_causal_model_agrees_or_is_refused(tmp_path):
     outcomes = defaultdict(dict)
     for architecture in ARCHITECTURES:
+        gc.freeze()  # or each engine's collection would walk every model class that was ever imported
         try:
             kind, detail = outcome_of(architecture, tmp_path / architecture)
         except Exception as error:
@@ -129,6 +134,7 @@ def test_every_causal_model_agrees_or_is_refused(tmp_path):
         shutil.rmtree(tmp_path / architecture, ignore_errors=True)
         outcomes[kind][architecture] = detail
         print(f"{architecture}: {kind}: {detail:.300}", flush=True)
+    gc.unfreeze()
     print({kind: len(names) for kind, names in outcomes.items()})
     assert not outcomes["wrong"]
     assert "NemotronHForCausalLM" in outcomes["agrees"]

@@ -12,7 +12,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import DP2, ONE, assert_same_tensors, flags, slow, tensors
+from simulated import on_device
+from support import DP2, ONE, Job, assert_same_tensors, flags, slow, tensors
 from trainer.test_vision import PICTURES, pictured  # noqa: F401
 
 from archspan.batch.episode import Branch, Episode, Prompt
@@ -96,6 +97,14 @@ def test_ppo_in_bfloat16_resumes_and_exports(job):
     assert resumed.column("critic/value")[1] != 0
     to_hugging_face(AutoBridge.from_pretrained(resumed.checkpoint(2), any_family=True), job.folder / "out")
     assert_same_tensors(job.folder / "out", resumed.model)
+
+
+@pytest.mark.slow
+@on_device(eager=True)
+def test_a_step_on_a_gpu(tmp_path, model):
+    job, source = Job(tmp_path, model), write("Lfm2ForCausalLM", tmp_path / "source")
+    run = job.train(FSDP, f"model.path={source}", OFFLOAD, *oracle.PLAIN_DESCENT)
+    oracle.assert_grpo_step(run, source)
 
 
 @pytest.mark.slow

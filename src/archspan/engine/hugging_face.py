@@ -15,7 +15,7 @@ from archspan.engine.hugging_face_experts import add_expert_adapters
 from archspan.types import HfConfig, HfModel
 
 # Counts of tokens in a config, past which attention works differently.
-WINDOW_KEYS = re.compile(r".*window(_size|_length|_len)?|attention_chunk_size|index_topk|floor_scale")
+WINDOW_KEYS = re.compile(r".*window(_size|_length|_len)?s?|attention_chunk_size|index_topk|floor_scale")
 
 
 class _ReachedHead(Exception):
@@ -116,6 +116,23 @@ def _without_storage(module: nn.Module, name: str, parameter: nn.Parameter | Non
     if parameter is None or parameter.is_meta:
         return None
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def long_windows(config: HfConfig, limit: int) -> set[str]:
+    """The fields that `max_window` cannot shorten, since they lie in a list or in a section of the config."""
+    config = copy.deepcopy(config)
+    _shorten_windows(config, limit)
+    positions = getattr(config, "max_position_embeddings", None) or math.inf
+
+    def find(key: str, value: object) -> set[str]:
+        if isinstance(value, dict):
+            return set().union(*(find(str(name), own) for name, own in value.items()))
+        if isinstance(value, list | tuple):
+            return set().union(*(find(key, own) for own in value))
+        is_long = isinstance(value, int) and limit < value < positions
+        return {key} if is_long and WINDOW_KEYS.fullmatch(key) else set()
+
+    return find("", config.to_dict())
 
 
 def _shorten_windows(config: HfConfig, limit: int) -> None:

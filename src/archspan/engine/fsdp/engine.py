@@ -81,7 +81,7 @@ class FsdpEngine:
         bridge.load_weights(self.chunks)
         state: list[Tensor] = []
         if optim and not trial:
-            self.optimizer = _build_optimizer(list(self.trained.values()), optim)
+            self.optimizer = _build_optimizer(self.trained, optim)
             state = [own[moment] for own in self.optimizer.state.values() for moment in MOMENTS]
 
         # A kind that is not offloaded has an empty set. Gradients last only from a backward pass to its step.
@@ -220,16 +220,19 @@ def _plain_budget(config: EngineConfig) -> int:
     return min(budget, CPU_FILL) if current_device().type == "cpu" else budget
 
 
-def _build_optimizer(parameters: list[Tensor], config: OptimConfig) -> torch.optim.AdamW:
+def _build_optimizer(parameters: dict[str, Tensor], config: OptimConfig) -> torch.optim.AdamW:
     """Its state is there from the start, so that a checkpoint can be loaded into it."""
-    matrices = [parameter for parameter in parameters if parameter.dim() > 1]
-    vectors = [parameter for parameter in parameters if parameter.dim() <= 1]
+    # Sparse attention's indexer only chooses tokens, so it has no gradient to balance a decay.
+    decays = {name: own.dim() > 1 and ".indexer." not in name for name, own in parameters.items()}
     groups = [
-        {"params": matrices, "weight_decay": config.weight_decay},
-        {"params": vectors, "weight_decay": 0.0},
+        {
+            "params": [own for name, own in parameters.items() if decays[name]],
+            "weight_decay": config.weight_decay,
+        },
+        {"params": [own for name, own in parameters.items() if not decays[name]], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
-    for parameter in parameters:
+    for parameter in parameters.values():
         state = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
         state["step"] = parameter.new_zeros(())
         optimizer.state[parameter] = state

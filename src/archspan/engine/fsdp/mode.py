@@ -27,6 +27,8 @@ class Mode:
             costs.append("any attention takes memory quadratic in length")
         if not self.fused_head:
             costs.append("each batch's logits are held whole")
+        if self.in_root:
+            costs.append(f"{len(self.in_root)} of its layers stay gathered throughout a pass")
         return (
             f"runs as plain sequences, {batches}, through its own forward, because {self.why_not_packed}. "
             f"That is slower: {'; '.join(costs)}."

@@ -20,7 +20,7 @@ from archspan.bridge.unbridged import Unbridged
 from archspan.device import current_device
 from archspan.engine.fsdp.mode import PACKED, Mode
 from archspan.engine.fsdp.units import find_layers
-from archspan.engine.hugging_face import HuggingFaceModel
+from archspan.engine.hugging_face import HuggingFaceModel, long_windows
 from archspan.engine.protocol import Head, Tensors
 from archspan.errors import UserError
 
@@ -100,6 +100,8 @@ def _why_not_packable(architecture: Architecture) -> str | None:
         return "it has recurrent or convolutional layers"
     if not skeleton._supports_attention_backend:
         return "its attention cannot be replaced"
+    if fields := long_windows(skeleton.config.get_text_config(), WINDOW):
+        return f"the check cannot shorten its {' and '.join(sorted(fields))}"
     if architecture.blueprint.vision:
         return "its images have not been tested on packs"
     return None
