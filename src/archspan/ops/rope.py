@@ -7,7 +7,7 @@ from archspan.ops.fusion import fused
 from archspan.ops.norm import normalize
 
 
-def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     pairs = cos.shape[-1]
     halves = heads[..., : 2 * pairs].float().unflatten(-1, (2, pairs))
     sign = torch.arange(-1, 2, 2, device=heads.device).unsqueeze(1)
@@ -32,7 +32,7 @@ def split_and_rotate(
     query, key, value = qkv.split([qkv.shape[2] - 2, 1, 1], dim=2)
     if query_norm is not None and key_norm is not None:
         query, key = normalize(query, query_norm, eps), normalize(key, key_norm, eps)
-    query, key = (_rotated(heads, cos.unsqueeze(1), sin.unsqueeze(1)) for heads in (query, key))
+    query, key = (rotated(heads, cos.unsqueeze(1), sin.unsqueeze(1)) for heads in (query, key))
     query, key, value = (heads.to(qkv.dtype).contiguous().flatten(1, 2) for heads in (query, key, value))
     return query, key, value
 
@@ -52,7 +52,7 @@ def expand_and_rotate(
     plain = query.shape[-1] - shared_key.shape[-1]
 
     def turned(rotary: Tensor) -> Tensor:
-        return _rotated(_as_halves(rotary, interleaved), cos, sin).to(query.dtype)
+        return rotated(_as_halves(rotary, interleaved), cos, sin).to(query.dtype)
 
     key = torch.cat([key_value[..., :plain], turned(shared_key).expand(-1, query.shape[1], -1)], dim=-1)
     query = torch.cat([query[..., :plain], turned(query[..., plain:])], dim=-1)
@@ -63,7 +63,7 @@ def expand_and_rotate(
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """For separate projections. Here `cos` and `sin` are as transformers has them: [tokens, 2 * pairs]."""
     cos, sin = (angles.float().chunk(2, dim=-1)[0].unsqueeze(1) for angles in (cos, sin))
-    return _rotated(query, cos, sin).to(query.dtype), _rotated(key, cos, sin).to(key.dtype)
+    return rotated(query, cos, sin).to(query.dtype), rotated(key, cos, sin).to(key.dtype)
 
 
 @fused({"qkv": 1, "cos": 1, "sin": 1})
@@ -80,7 +80,7 @@ def rotate_for_cache(
     query, key, value = qkv.split([qkv.shape[1] - 2 * key_heads, key_heads, key_heads], dim=1)
     if query_norm is not None and key_norm is not None:
         query, key = normalize(query, query_norm, eps), normalize(key, key_norm, eps)
-    query, key = (_rotated(heads, cos, sin).to(qkv.dtype) for heads in (query, key))
+    query, key = (rotated(heads, cos, sin).to(qkv.dtype) for heads in (query, key))
     return query, torch.cat([key, value], dim=-1)
 
 
@@ -101,7 +101,7 @@ def rotate_latent_for_cache(
     """
     rotary = compressed.shape[-1] - len(norm)
     latent, key = compressed.unsqueeze(1).split([len(norm), rotary], dim=-1)
-    turned = [_rotated(_as_halves(part, interleaved), cos, sin) for part in (query[..., -rotary:], key)]
+    turned = [rotated(_as_halves(part, interleaved), cos, sin) for part in (query[..., -rotary:], key)]
     return (
         torch.cat([in_latent, turned[0].to(query.dtype)], dim=-1),
         torch.cat([normalize(latent, norm, eps), turned[1]], dim=-1).to(query.dtype),

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from archspan.ops.fusion import fused
 from archspan.ops.norm import normalize
-from archspan.ops.rope import _rotated
+from archspan.ops.rope import rotated
 
 
 @fused({"residual": 1, "hidden": 1}, differentiable=("residual", "hidden", "weight"))
@@ -27,8 +27,8 @@ def split_and_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`split_and_rotate` with a norm of the values. Where `qkv` has no value, the key is one."""
     cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
-    query = _rotated(normalize(qkv[:, :, :sharing], query_norm, eps), cos, sin)
-    key = _rotated(normalize(qkv[:, :, sharing : sharing + 1], key_norm, eps), cos, sin)
+    query = rotated(normalize(qkv[:, :, :sharing], query_norm, eps), cos, sin)
+    key = rotated(normalize(qkv[:, :, sharing : sharing + 1], key_norm, eps), cos, sin)
     value = _normed_values(qkv[:, :, -1:], eps)
     query, key, value = (heads.to(qkv.dtype).contiguous().flatten(1, 2) for heads in (query, key, value))
     return query, key, value
@@ -36,7 +36,7 @@ def split_and_norm(
 
 @fused({"query": 1, "cos": 1, "sin": 1}, differentiable=("query", "norm"), part="rope")
 def norm_and_rotate(query: Tensor, cos: Tensor, sin: Tensor, norm: Tensor, eps: float) -> Tensor:
-    return _rotated(normalize(query, norm, eps), cos, sin).to(query.dtype)
+    return rotated(normalize(query, norm, eps), cos, sin).to(query.dtype)
 
 
 @fused({"qkv": 1, "cos": 1, "sin": 1})
@@ -51,7 +51,7 @@ def norm_for_cache(
     key_heads: int,
 ) -> tuple[Tensor, Tensor]:
     """`rotate_for_cache` with a norm of the values. Where `qkv` has no values, the keys are."""
-    query = _rotated(normalize(qkv[:, :heads], query_norm, eps), cos, sin)
-    key = _rotated(normalize(qkv[:, heads : heads + key_heads], key_norm, eps), cos, sin)
+    query = rotated(normalize(qkv[:, :heads], query_norm, eps), cos, sin)
+    key = rotated(normalize(qkv[:, heads : heads + key_heads], key_norm, eps), cos, sin)
     value = _normed_values(qkv[:, -key_heads:], eps)
     return query.to(qkv.dtype), torch.cat([key, value], dim=-1).to(qkv.dtype)

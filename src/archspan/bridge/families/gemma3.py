@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from archspan.bridge.families.llama import Llama, _activation
+from archspan.bridge.families.llama import Llama, activation_named
 from archspan.bridge.family import Family, register
 from archspan.bridge.mappings import QKV, GateUp, Mapping, Same
 from archspan.errors import UserError
@@ -51,7 +51,7 @@ class Gemma(Family):
         return super().configure() | {
             "num_query_groups": first["key_heads"],
             "kv_channels": first["head_dim"],
-            "activation_func": _activation(self.config.hidden_activation),
+            "activation_func": activation_named(self.config.hidden_activation),
         }
 
     def attention_fields(self, layer: int) -> dict[str, Any]:

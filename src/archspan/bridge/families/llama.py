@@ -9,7 +9,7 @@ from archspan.bridge.mappings import QKV, GateUp, Mapping, Same
 
 
 @cache
-def _activation(name: str) -> nn.Module:
+def activation_named(name: str) -> nn.Module:
     """One object for all models, since a fused form is compiled and checked for each that it meets."""
     return ACT2FN[name]
 
@@ -54,5 +54,5 @@ class Llama(Family):
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return super().configure() | {
             "kv_channels": head_dim,
-            "activation_func": _activation(config.hidden_act),
+            "activation_func": activation_named(config.hidden_act),
         }
