@@ -37,6 +37,7 @@ from archspan.gpu_check.rows import DECODING_ROWS, GRPO_ROWS, MODELLED, ROWS
 from archspan.ops import forms
 
 NAMES = [*ROWS, *DECODING_ROWS, *GRPO_ROWS, *SYNC_ROWS]
+SLOW_FORMS = (forms.DEFINITION, "matmuls", "chunked matmuls")
 H100_BYTES = 85 * 10**9
 ONCE_AN_UPDATE = ("distributed/param_and_grad_buffer.py", "distributed/finalize_model_grads.py")
 
@@ -58,7 +59,7 @@ def count(name: str, top: int) -> dict[str, Any]:
         figures = count_grpo(name, H100_BYTES)
     else:
         figures = count_training(name, top)
-    if slow := [choice.operation for choice in forms.choices if choice.form in (forms.DEFINITION, "matmuls")]:
+    if slow := [choice.operation for choice in forms.choices if choice.form in SLOW_FORMS]:
         raise RuntimeError(f"{name} has no fast form for {', '.join(slow)}.")
     return figures
 

@@ -20,6 +20,7 @@ from archspan.workers.flops import FlopCounter
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "simulated_h100.py"
 PUBLISHED = json.loads(MODELLED.read_text())
 LEAST_MFU = {"1.7b-4k": 0.48, "1.7b-16k": 0.48, "8b-16k": 0.47, "30b-16k": 0.25}
+LEAST_MFU["qwen3.5-35b-16k"] = 0.19  # short of its goal of 0.24, as docs/performance.md explains
 LEAST_TOKENS_PER_S = {"decode-1.7b": 2300, "decode-8b": 1400}
 
 

@@ -57,6 +57,8 @@ ROWS = {
     "1.7b-16k": Row(configs.QWEN3_1_7B, _one_response(16384)),
     "8b-16k": Row(configs.QWEN3_8B, _one_response(16384), Layout(dp=4, tp=2)),
     "30b-16k": Row(configs.QWEN3_30B_A3B, _one_response(16384), Layout(dp=16, tp=4, ep=8)),
+    "qwen3.5-35b-16k": Row(configs.QWEN3_5_35B_A3B, _one_response(16384), Layout(dp=32, tp=2, ep=8)),
+    "gpt-oss-20b-16k": Row(configs.GPT_OSS_20B, _one_response(16384), Layout(dp=16, tp=4, ep=8)),
     # Nothing was tuned to the rest.
     "1.7b-group": Row(configs.QWEN3_1_7B, (Group(4096, (512,) * 16),)),
     "1.7b-short": Row(configs.QWEN3_1_7B, _ragged(12, 8, range(60, 200), range(20, 250))),
