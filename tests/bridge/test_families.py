@@ -11,17 +11,26 @@ from archspan.verify import verify_model
 WITH_EXPERTS = [*tiny.SPARSE, *(name for name in tiny.VISION if name.endswith("-moe"))]
 AWKWARD = ["llama-tied", "llama-odd-heads", "deepseek-v3", "qwen3-vl-moe"]
 OTHERS = [name for name in tiny.MODELS if name not in AWKWARD]
+WITH_TWO_EXPERT_RANKS = (EP2, Layout(tp=2, etp=2))
 FOUR = (Layout(tp=2, pp=2), Layout(tp=4), Layout(cp=2, pp=2))
 FOUR_WITH_EXPERTS = (Layout(tp=2, cp=2, ep=2, etp=2), Layout(dp=2, pp=2, vpp=2, ep=2))
+LAYER_KINDS = [
+    "qwen3.5-vl-moe",
+    "gemma3-vision",
+    "minimax-m2",
+]  # tests/trainer/test_layer_kinds.py has the others
+TWO_STAGES_AT_MOST = ("gemma4-small",)
 CASES = [
     *((name, ONE) for name in tiny.MODELS),
-    *((name, layout) for name in AWKWARD for layout in (TP2, PP2, CP2, DP2)),
-    *in_turn(OTHERS, (TP2, PP2, CP2)),
-    *in_turn(WITH_EXPERTS, (EP2, Layout(tp=2, etp=2))),
-    *(slow(name, DP2) for name in OTHERS),
+    *((name, layout) for name in AWKWARD for layout in (TP2, PP2, CP2)),
+    *(slow(name, layout) for name in OTHERS for layout in (TP2, PP2, CP2) if name not in LAYER_KINDS),
+    *in_turn(LAYER_KINDS, (TP2, PP2, CP2)),
+    *(slow(name, layout) for name in WITH_EXPERTS if name not in AWKWARD for layout in WITH_TWO_EXPERT_RANKS),
+    *in_turn(["deepseek-v3", "qwen3-vl-moe"], WITH_TWO_EXPERT_RANKS),
+    *(slow(name, DP2) for name in tiny.MODELS),
     *(slow(name, layout) for name in WITH_EXPERTS for layout in FOUR_WITH_EXPERTS),
-    *((name, Layout(pp=2, vpp=2)) for name in AWKWARD),
-    *(slow(name, Layout(pp=2, vpp=2)) for name in OTHERS),
+    *((name, Layout(pp=2, vpp=2)) for name in AWKWARD[1::2]),
+    *(slow(name, Layout(pp=2, vpp=2)) for name in OTHERS + AWKWARD[::2] if name not in TWO_STAGES_AT_MOST),
     *(slow(name, layout) for name in tiny.MODELS for layout in FOUR),
 ]
 

@@ -136,7 +136,8 @@ def test_compiled_on_a_cpu(model, monkeypatch, name):
 def test_on_the_simulated_device(model, name):
     forms.forget()
     everything_at_once(model(name))
-    assert {choice.form for choice in forms.choices if choice.operation == "paged attention"} == {"Triton"}
+    over_the_cache = ("paged attention", "index scores")
+    assert {choice.form for choice in forms.choices if choice.operation in over_the_cache} == {"Triton"}
     assert not forms.new_failures()
 
 
