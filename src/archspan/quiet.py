@@ -18,6 +18,8 @@ def silence_libraries() -> None:
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }.items():
         os.environ.setdefault(name, value)
-    for name in ("megatron", "torch.utils.cpp_extension"):
+    for name in ("fla", "megatron", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module=r"(torch|torchvision|transformers|megatron|ray|datasets)(\.|$)")
+    warnings.filterwarnings(
+        "ignore", module=r"(torch|torchvision|transformers|megatron|fla|ray|datasets)(\.|$)"
+    )

@@ -17,7 +17,7 @@ def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([turned, heads[..., 2 * pairs :].float()], dim=-1)
 
 
-def _as_halves(rotary: Tensor, interleaved: bool) -> Tensor:
+def as_halves(rotary: Tensor, interleaved: bool) -> Tensor:
     return rotary.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) if interleaved else rotary
 
 
@@ -52,7 +52,7 @@ def expand_and_rotate(
     plain = query.shape[-1] - shared_key.shape[-1]
 
     def turned(rotary: Tensor) -> Tensor:
-        return rotated(_as_halves(rotary, interleaved), cos, sin).to(query.dtype)
+        return rotated(as_halves(rotary, interleaved), cos, sin).to(query.dtype)
 
     key = torch.cat([key_value[..., :plain], turned(shared_key).expand(-1, query.shape[1], -1)], dim=-1)
     query = torch.cat([query[..., :plain], turned(query[..., plain:])], dim=-1)
@@ -101,7 +101,7 @@ def rotate_latent_for_cache(
     """
     rotary = compressed.shape[-1] - len(norm)
     latent, key = compressed.unsqueeze(1).split([len(norm), rotary], dim=-1)
-    turned = [rotated(_as_halves(part, interleaved), cos, sin) for part in (query[..., -rotary:], key)]
+    turned = [rotated(as_halves(part, interleaved), cos, sin) for part in (query[..., -rotary:], key)]
     return (
         torch.cat([in_latent, turned[0].to(query.dtype)], dim=-1),
         torch.cat([normalize(latent, norm, eps), turned[1]], dim=-1).to(query.dtype),
