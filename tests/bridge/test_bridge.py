@@ -297,14 +297,29 @@ def test_verify_finds_a_later_layer_across_ranks_in_a_users_family(model, tmp_pa
     assert json.loads(output)["checks"][1]["where"] == "first differs in layer 2, attention"
 
 
-def test_the_example_family_of_the_docs(job, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("file", "architecture", "name"),
+    [
+        ("seed_oss.py", "SeedOssForCausalLM", "SeedOssForCausalLM"),
+        ("hybrid.py", "Qwen3_5ForCausalLM", "qwen3.5"),
+    ],
+)
+def test_the_example_families_of_the_docs(job, tmp_path, monkeypatch, file, architecture, name):
     text = (Path(__file__).parents[2] / "docs/bridge.md").read_text()
-    family = job.file("family.py", text.split("```python\n# seed_oss.py\n")[1].split("```")[0])
-    monkeypatch.setitem(FAMILIES, "SeedOssForCausalLM", None)
-    source = tiny.write("SeedOssForCausalLM", tmp_path / "source", head_dim=12)
+    family = job.file(file, text.split(f"```python\n# {file}\n")[1].split("```")[0])
+    monkeypatch.setitem(FAMILIES, architecture, None)
+    source = tiny.write(name, tmp_path / "source", head_dim=16)
     oracle.assert_grpo_step(
         job.train(f"model.path={source}", f"model.families=[{family}]", *oracle.PLAIN_DESCENT), source
     )
+
+
+def test_a_field_that_the_family_never_reads_is_refused_by_name(model, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "GraniteForCausalLM", families.llama.Llama)
+    with pytest.raises(
+        UserError, match=r"embedding_multiplier=2\.0.*logits_scaling=3\.0.*engine\.backend=fsdp"
+    ):
+        AutoBridge.from_pretrained(model("granite"))
 
 
 @pytest.mark.slow
