@@ -59,6 +59,7 @@ CHANGES = {
     "roc_bert": {"pronunciation_embed_dim": 8, "shape_embed_dim": 8},
     "gemma3n_text": {"intermediate_size": 48, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 300.0, "clip_qkv": 8.0}},
+    "youtu": {"pad_token_id": None},  # transformers zeroes that row of its head at each load
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
@@ -114,11 +115,7 @@ def build(architecture, **changes):
         raise ValueError(f"it still has {parameters:,} parameters")
     torch.manual_seed(0)
     model = kind._from_config(config, dtype=torch.float32).eval()
-    # Tables of indices, and constants, stay as they are.
-    kept = {
-        name: own.clone()
-        for name, own in model.state_dict().items()
-        if own.dim() == 0 or not own.is_floating_point()
-    }
+    # Tables and constants stay as they are.
+    kept = {name: own.clone() for name, own in model.named_buffers() if not name.endswith("correction_bias")}
     randomize(model).load_state_dict(kept, strict=False)
     return model

@@ -24,6 +24,7 @@ from archspan.config.schema import EngineConfig, OptimConfig
 from archspan.distributed import init_distributed
 from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.fsdp import model as fsdp_model
+from archspan.errors import UserError
 from archspan.rollout.own_cache import engine as own_cache
 
 FSDP = "engine.backend=fsdp"
@@ -156,6 +157,19 @@ def test_a_difference_in_the_gradient_alone_is_found(model, monkeypatch):
 def test_sequences_that_affect_each_other_run_one_at_a_time(model, monkeypatch):
     change_logits(monkeypatch, lambda logits: logits * len(logits))
     assert not mode_of(model("olmo2")).padded
+
+
+def test_a_forward_that_changes_the_weights_is_refused(model, monkeypatch):
+    forward = transformers.Olmo2Model.forward
+
+    def halving(self, *args, **kwargs):
+        with torch.no_grad():
+            self.layers[0].mlp.up_proj.weight.div_(2)
+        return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(transformers.Olmo2Model, "forward", halving)
+    with pytest.raises(UserError, match="changes its own weights"):
+        mode_of(model("olmo2"))
 
 
 def test_a_long_window_that_packing_misses_is_found(tmp_path, monkeypatch):

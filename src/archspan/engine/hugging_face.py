@@ -32,6 +32,10 @@ class HuggingFaceModel(nn.Module):
         self.decoder_name = architecture.family.prefix.rstrip(".")
         self.head_name = "score" if architecture.is_classifier else architecture.family.head
         config = copy.deepcopy(skeleton.config)
+        if hasattr(
+            config, "rescale_every"
+        ):  # RWKV would divide its weights in place, as it is not in training mode
+            config.rescale_every = 0
         if max_window:
             _shorten_windows(config.get_text_config(), max_window)
         with (

@@ -148,6 +148,7 @@ class _Proof:
         """A layer can be a unit if text runs it, and nothing else reads its weights."""
         idle = _watch_layers(self._engine().model)
         names = frozenset(idle)
+        sums = _sums(self._engine())
         reference = self._measure(self.plain)
         self.plain = Mode(in_root=frozenset(idle))
         if isinstance(reference, str):
@@ -155,6 +156,8 @@ class _Proof:
             reference = self._measure(self.plain)
         if isinstance(reference, str):
             raise UserError(f"{self.name} cannot be trained here: on a sequence of text {reference}.")
+        if _largest((_sums(self._engine()) - sums).abs().max()) > 0:
+            raise UserError(f"{self.name} cannot be trained here: its forward changes its own weights.")
         return reference
 
     def _measure(self, mode: Mode) -> Measured | str:
@@ -218,6 +221,10 @@ def _watch_layers(model: HuggingFaceModel) -> set[str]:
     for name, layer in layers.items():
         layer.register_forward_pre_hook(lambda *_, name=name: idle.discard(name))
     return idle
+
+
+def _sums(engine: FsdpEngine) -> Tensor:
+    return torch.stack([local.float().nan_to_num(0, 0, 0).sum() for local in engine.local.values()])
 
 
 def _joined(outputs: list[Tensors]) -> Tensor:

@@ -27,7 +27,7 @@ _logger = logging.getLogger(__name__)
 
 def agreement(dtype: torch.dtype) -> float:
     """The mean difference between two ways to a token's log-prob that rounding explains."""
-    return 1e-3 if dtype == torch.float32 else 0.1
+    return 2e-4 if dtype == torch.float32 else 0.1
 
 
 class OwnCacheSampler(Sampler):
