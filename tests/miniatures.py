@@ -60,6 +60,8 @@ CHANGES = {
     "gemma3n_text": {"intermediate_size": 48, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 300.0, "clip_qkv": 8.0}},
     "youtu": {"pad_token_id": None},  # transformers zeroes that row of its head at each load
+    # Its attention is not scaled, so more random layers amplify rounding.
+    "gemma4_unified_text": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
