@@ -10,8 +10,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as reference
 from archspan.ops import delta_rule as rule
 from archspan.ops import forms
 from archspan.ops.attention.trees import Tree, nodes
-from archspan.ops.convolution import causal_convolution
 from archspan.ops.delta_rule import Lengths, forks
+from archspan.ops.delta_rule.convolution import causal_convolution
 
 CPU = torch.device("cpu")
 KEY, VALUE = torch.empty(0, 2, 8), torch.empty(0, 6, 4)

@@ -85,13 +85,13 @@ def parameter_name(stack: str, letter: str) -> str:
 
 
 def _expert(part: Part) -> int:
-    assert part.index
+    assert part.index and part.index[0] is not None
     return part.index[0]
 
 
 def find_stacks(language_model: nn.Module, prefix: str, parts_of: dict[str, list[Part]]) -> dict[str, Stack]:
     """Those that can take an adapter: of gated experts that say how they compute, as transformers' shared ones do."""
-    stacks = {}
+    stacks: dict[str, Stack] = {}
     for path, module in language_model.named_modules(prefix=prefix.rstrip(".")):
         if not getattr(module, "has_gate", False) or getattr(module, "has_post_expert_norm", False):
             continue

@@ -31,7 +31,7 @@ class Llama(Family):
         "attn_logit_softcapping": None,
         "final_logit_softcapping": None,
     }
-    outer = (
+    outer: tuple[Mapping, ...] = (
         Same("embedding.word_embeddings.weight", "embed_tokens.weight"),
         Same("decoder.final_layernorm.weight", "norm.weight"),
     )

@@ -23,6 +23,8 @@ mappings = compat.tensor_parallel.mappings
 class StackedLinear(nn.Module):
     """One matrix for each of this rank's experts, split across the expert-tensor ranks along `dim`."""
 
+    bias: nn.Parameter  # set by the experts that have one
+
     def __init__(
         self, shape: tuple[int, int, int], config: compat.TransformerConfig, dim: int, stride: int
     ) -> None:

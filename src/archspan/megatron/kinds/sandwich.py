@@ -37,7 +37,7 @@ class SandwichLayer(compat.TransformerLayer):
             self.own_input_projection = token_linear(kind.own_input.width, config.hidden_size, config)
             self.post_own_input_layernorm = RMSNorm(*norm)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         hidden: Tensor,
         *,

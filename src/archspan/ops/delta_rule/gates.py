@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from archspan.ops.convolution import convolved
+from archspan.ops.delta_rule.convolution import convolved
 from archspan.ops.fusion import fused
 from archspan.ops.norm import normalize
 

@@ -126,7 +126,8 @@ class StateManager(BlockManager):
     def _copy_of(self, source: int) -> int:
         """A slot, which is filled before the next step. All copies read before any writes."""
         if not self.empty_slots:
-            self._drop(next(iter(max(self.response_slots, self.prompt_slots, key=len))))
+            larger = max(self.response_slots, self.prompt_slots, key=len)
+            self._drop(next(iter(larger)))
         slot = self.empty_slots.pop()
         self.state_sources[slot] = self.state_sources.get(source, source)
         return slot

@@ -104,8 +104,8 @@ def check(like: Tensor, score: Score) -> None:
     lengths = torch.tensor([[1], [150]], device=like.device)
     for context in (Context.of_sequence(rows[:137], 35), Context(rows.view(2, -1), lengths)):
         shapes = [(*context.counts.shape, heads, head_dim), (*context.counts.shape, heads), (300, head_dim)]
-        inputs = forms.random_tensors(shapes, like.dtype, like.device)
-        found, expected = score(*inputs, context), definition(*inputs, context)
+        query, weights, keys = forms.random_tensors(shapes, like.dtype, like.device)
+        found, expected = score(query, weights, keys, context), definition(query, weights, keys, context)
         if not torch.equal(found.isneginf(), expected.isneginf()):
             raise forms.Mismatch("it sees other keys")
         # Products of bfloat16 numbers are exact, and both add them in float32.

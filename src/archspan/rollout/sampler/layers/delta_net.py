@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.errors import UserError
-from archspan.ops.convolution import causal_convolution
 from archspan.ops.delta_rule import Lengths, delta_rule
+from archspan.ops.delta_rule.convolution import causal_convolution
 from archspan.ops.delta_rule.gates import decay_and_beta, gated_norm, split_heads
 from archspan.ops.delta_rule.step import convolve_step, delta_step
 from archspan.rollout.sampler.cache import LayerState, StateSlots

@@ -11,8 +11,8 @@ Replace = Callable[[Builder, HfModule, Callable[[], LayerState]], None]
 KNOWN_LAYERS: dict[str, Replace] = {}
 
 
-def replaces(*layer_classes: str) -> Callable[[Replace], Replace]:
-    def add(replace: Replace) -> Replace:
+def replaces[R: Replace](*layer_classes: str) -> Callable[[R], R]:
+    def add(replace: R) -> R:
         KNOWN_LAYERS.update(dict.fromkeys(layer_classes, replace))
         return replace
 
