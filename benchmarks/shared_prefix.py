@@ -14,8 +14,9 @@ from archspan.algorithms.objectives import likelihood_objective
 from archspan.batch.episode import Episode, Prompt
 from archspan.batch.pack import pack
 from archspan.batch.planning import plan
+from archspan.config.engine import EngineConfig
 from archspan.config.layout import Layout
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.schema import OptimConfig
 from archspan.device import resolve_dtype
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head

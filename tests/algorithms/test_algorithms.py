@@ -12,7 +12,8 @@ from archspan.algorithms.advantages import ESTIMATORS, Rollouts
 from archspan.algorithms.aggregation import token_weights
 from archspan.algorithms.estimation import estimate
 from archspan.algorithms.losses import LOSSES, Tokens, importance_weights, value_loss
-from archspan.config.schema import AlgorithmConfig, OptimConfig
+from archspan.config.algorithm import AlgorithmConfig
+from archspan.config.schema import OptimConfig
 from archspan.errors import UserError
 from archspan.trainer.updates import learning_rate
 

@@ -8,7 +8,7 @@ from archspan.algorithms import segments
 from archspan.algorithms.advantages import Rollouts, discounted_sums
 from archspan.algorithms.estimation import estimate
 from archspan.algorithms.ragged import Ragged
-from archspan.config.schema import GROUP_ESTIMATORS, AlgorithmConfig
+from archspan.config.algorithm import GROUP_ESTIMATORS, AlgorithmConfig
 from archspan.errors import UserError
 
 LENGTHS = [1, 31, 32, 33, 5, 1024, 1100, 64]

@@ -356,7 +356,8 @@ def test_the_real_smollm2():
 
 
 def measured_memory(folder, backend, layout):
-    from archspan.config.schema import EngineConfig, OptimConfig
+    from archspan.config.engine import EngineConfig
+    from archspan.config.schema import OptimConfig
     from archspan.engine.protocol import Head
     from archspan.megatron import ranks
     from archspan.workers.engines import build_engine

@@ -11,7 +11,8 @@ from support import ONE, TP2, slow
 from archspan.bridge import AutoBridge
 from archspan.bridge.lora import Lora, factor_name
 from archspan.bridge.state_dict_adapter import Stored
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.engine import EngineConfig
+from archspan.config.schema import OptimConfig
 from archspan.engine.protocol import Head
 from archspan.errors import UserError
 from archspan.verify.episodes import random_episodes

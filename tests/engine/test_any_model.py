@@ -13,7 +13,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.bridge.base import Bridge
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.engine import EngineConfig
+from archspan.config.schema import OptimConfig
 from archspan.distributed import init_distributed
 from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.protocol import Head

@@ -24,9 +24,10 @@ from archspan.algorithms.objectives import likelihood_objective
 from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
 from archspan.bridge.architecture import Architecture
+from archspan.config.engine import CHEAP_PARTS, EngineConfig
 from archspan.config.layout import Layout
 from archspan.config.load import dump_config, load_config, parse_yaml
-from archspan.config.schema import CHEAP_PARTS, ClusterConfig, Config, EngineConfig, OptimConfig
+from archspan.config.schema import ClusterConfig, Config, OptimConfig
 from archspan.engine import auto, offload
 from archspan.engine.auto import choose, choose_for_model
 from archspan.engine.memory import GIB, BuiltinSampler, Device, MemoryModel, Model, Workload

@@ -20,7 +20,8 @@ from archspan.batch.episode import Branch, Episode, Prompt
 from archspan.batch.plain import rows_of
 from archspan.bridge import AutoBridge
 from archspan.bridge.convert import to_hugging_face, to_peft
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.engine import EngineConfig
+from archspan.config.schema import OptimConfig
 from archspan.distributed import init_distributed
 from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.fsdp import model as fsdp_model

@@ -11,7 +11,8 @@ from support import ONE
 from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
 from archspan.checkpoint import reports, torch_dist
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.engine import EngineConfig
+from archspan.config.schema import OptimConfig
 from archspan.engine.memory import Device, MemoryModel, Model, Workload
 from archspan.engine.protocol import Head
 from archspan.megatron import ranks

@@ -15,7 +15,8 @@ from archspan.batch.pack import pack
 from archspan.batch.size import MIN_SHARED
 from archspan.bridge import AutoBridge
 from archspan.bridge.state_dict_adapter import Stored
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.engine import EngineConfig
+from archspan.config.schema import OptimConfig
 from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.microbatch import LossInputs

@@ -7,7 +7,7 @@ from support import write_lines
 
 import archspan
 from archspan.checkpoint import manifest
-from archspan.config.schema import RewardConfig
+from archspan.config.reward import RewardConfig
 from archspan.rewards import builtin
 from archspan.rewards.pool import RewardPool
 

@@ -4,7 +4,7 @@ import oracle
 import psutil
 import pytest
 
-from archspan.config.schema import RewardConfig
+from archspan.config.reward import RewardConfig
 from archspan.errors import RunError, UserError
 from archspan.rewards import builtin
 from archspan.rewards.pool import RewardPool

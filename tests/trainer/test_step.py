@@ -12,8 +12,9 @@ from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
 from archspan.bridge.family import find_family
 from archspan.bridge.state_dict_adapter import Stored
+from archspan.config.engine import EngineConfig
 from archspan.config.layout import Layout
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.schema import OptimConfig
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head
 from archspan.errors import UserError

@@ -10,7 +10,7 @@ from torch import Tensor
 from archspan.algorithms.ragged import Ragged, Repeated
 from archspan.algorithms.scan import following, over_trained_tokens, suffix_sums
 from archspan.algorithms.segments import Segments
-from archspan.config.schema import AlgorithmConfig
+from archspan.config.algorithm import AlgorithmConfig
 
 Load = Callable[[], Tensor]  # gives all episodes' tokens in one row, in any dtype
 

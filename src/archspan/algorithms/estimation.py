@@ -8,7 +8,7 @@ from torch import Tensor
 
 from archspan.algorithms.advantages import ESTIMATORS, Rollouts, raw_gae
 from archspan.algorithms.ragged import Ragged, Repeated, as_ragged, gather
-from archspan.config.schema import AlgorithmConfig
+from archspan.config.algorithm import AlgorithmConfig
 from archspan.errors import UserError
 from archspan.files import find_function
 

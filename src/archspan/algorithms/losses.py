@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from archspan.config.schema import AlgorithmConfig
+from archspan.config.algorithm import AlgorithmConfig
 
 MAX_LOG_RATIO = 20.0
 

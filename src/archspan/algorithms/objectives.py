@@ -7,7 +7,7 @@ from torch import Tensor
 
 from archspan.algorithms import kl
 from archspan.algorithms.losses import LOSSES, Tokens, importance_weights, value_loss
-from archspan.config.schema import AlgorithmConfig
+from archspan.config.algorithm import AlgorithmConfig
 from archspan.files import find_function
 
 Tensors = dict[str, Tensor]

@@ -1,18 +1,17 @@
 """The settings of a run, with their defaults and meanings."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from archspan.config.algorithm import GROUP_ESTIMATORS, AlgorithmConfig
+from archspan.config.engine import EngineConfig, RoleConfig
 from archspan.config.fields import (
     Amount,
     Beta,
     Count,
     Fraction,
-    Function,
     LocalPath,
-    Number,
     Positive,
     Section,
     Size,
@@ -21,13 +20,8 @@ from archspan.config.fields import (
     Text,
 )
 from archspan.config.layout import Layout
+from archspan.config.reward import RewardConfig
 from archspan.config.rollout import RolloutConfig
-
-GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "reinforce_pp_baseline", "opo", "gpg")
-
-CheapPart = Literal["activation", "rope", "norm"]
-CHEAP_PARTS: tuple[CheapPart, ...] = get_args(CheapPart)  # the cheapest to recompute first
-RecomputeSetting = Literal["auto"] | StrictBool | Count | list[CheapPart]
 
 
 class LoraConfig(Section):
@@ -36,7 +30,8 @@ class LoraConfig(Section):
     alpha: Positive = 16
     """The adapters' output is scaled by alpha / rank."""
     targets: Annotated[list[Text], Field(min_length=1)] | None = None
-    """The projections that get adapters, such as `[q_proj, v_proj]`. By default, all of attention and MLP."""
+    """The projections that get adapters, such as `[q_proj, v_proj]`. By default, all of attention and MLP.
+    `experts` adds the routed experts."""
 
 
 class ModelConfig(Section):
@@ -88,130 +83,9 @@ class DataConfig(Section):
     """Allow images to be fetched from the http(s) addresses that rows name."""
 
 
-class EngineConfig(Section):
-    backend: Literal["megatron", "fsdp"] = "megatron"
-    """What trains the model. `fsdp` needs no family in the bridge, and has only `parallel.dp`."""
-    max_tokens_per_microbatch: Literal["auto"] | Size = "auto"
-    """Bounds activation memory and changes no result. A longer sequence gets a micro-batch to itself.
-    `auto` is the fastest size that fits."""
-    recompute: RecomputeSetting = "auto"
-    """What the backward pass computes again instead of keeping: `false`; a list of cheap parts among
-    `activation`, `rope` and `norm`; a number n, for those parts and n whole layers of each pipeline stage; or
-    `true`, for all layers. `auto` is the least that fits."""
-    offload: list[Literal["parameters", "gradients", "optimizer"]] = []
-    """What waits in host memory while the sampler or another role has the device."""
-    optimizer_on: Literal["auto", "device", "host"] = "auto"
-    """Where the optimizer's state lives and is updated. `auto` is `host` only if nothing else fits."""
-    megatron: dict[str, Any] = {}
-    """Further settings for Megatron's `TransformerConfig`."""
-
-    @field_validator("max_tokens_per_microbatch", "recompute", mode="wrap")
-    @classmethod
-    def _explain_choices(
-        cls, value: object, check: Callable[[object], object], info: ValidationInfo
-    ) -> object:
-        """One message, in place of one for each member of the union."""
-        try:
-            return check(value)
-        except ValidationError:
-            if info.field_name == "recompute":
-                raise ValueError(
-                    f"expected auto, false, true, a number of layers, or a list among {', '.join(CHEAP_PARTS)}"
-                ) from None
-            raise ValueError("expected auto, or a number of tokens that is 1 or more") from None
-
-
-class RoleConfig(Section):
-    """Where a model other than the actor runs."""
-
-    parallel: Layout | None = None
-    """This model's [own layout](cluster.md#roles); by default the actor's. Sizes that it leaves out are 1."""
-    engine: EngineConfig | None = None
-    """This model's own `engine` section; by default the actor's. Keys that it leaves out have their defaults."""
-    placement: Literal["shared", "separate"] = "shared"
-    """`shared` takes turns on the actor's devices. `separate` reserves further ones."""
-
-
 class ReferenceConfig(RoleConfig):
     path: Source | None = None
     """The model that the KL is measured from; by default the initial policy. It must share its vocabulary."""
-
-
-class RewardConfig(RoleConfig):
-    function: Function | dict[Function, Annotated[float, Number]] | None = None
-    """`file.py:function` or a built-in's name; or several, each with its weight: `{gsm8k: 1, format: 0.1}`."""
-    model: Source | None = None
-    """A sequence classifier whose score is added to the reward."""
-    model_weight: Annotated[float, Number] = 1.0
-    """The weight of that score."""
-    kwargs: dict[str, Any] = {}
-    """Further keyword arguments for the function."""
-    timeout_s: Positive = 60
-    """A call that takes longer is killed, and its episode left out."""
-    workers: Size = 4
-    """Processes that run the function, for each rollout worker. Raise it for rewards that wait on a network."""
-    max_failed: Fraction = 0.5
-    """The run stops when more than this share of a batch's rewards fail."""
-
-    @model_validator(mode="after")
-    def _check_source(self) -> Self:
-        if not self.function and not self.model:
-            raise ValueError("reward.function is not set. Give file.py:function or a built-in's name")
-        return self
-
-    @property
-    def functions(self) -> dict[str, float]:
-        return {self.function: 1.0} if isinstance(self.function, str) else self.function or {}
-
-
-class AlgorithmConfig(Section):
-    advantage: Function = "grpo"
-    """`grpo`, `grpo_passk`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`, `remax`, `opo`, `gpg`, `gae`
-    (which adds a critic), or `file.py:function`."""
-    loss: Function = "ppo"
-    """`ppo`, `gspo`, `cispo`, `sapo`, `geo_mean`, `pg`, or `file.py:function`."""
-    aggregation: Literal[
-        "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean"
-    ] = "token-mean"
-    """How token losses become one number."""
-    normalize_by_std: bool = True
-    """Divide `grpo` and `grpo_passk` advantages by the group's standard deviation."""
-    gamma: Fraction = 1.0
-    """The discount of `gae` and `reinforce_pp`."""
-    lam: Fraction = 1.0
-    """GAE's lambda."""
-    clip_low: Amount = 0.2
-    """The importance ratio is clipped below at 1 minus this."""
-    clip_high: Amount = 0.2
-    """The importance ratio is clipped above at 1 plus this."""
-    dual_clip: Annotated[Positive, Field(gt=1)] | None = 3.0
-    """`ppo` ignores ratios above this where the advantage is negative."""
-    sapo_tau: tuple[Positive, Positive] = (1.0, 1.05)
-    """SAPO's temperatures for positive and negative advantages."""
-    entropy_coef: Amount = 0.0
-    """The weight of the entropy bonus."""
-    kl_coef: Amount = 0.0
-    """The weight of the KL from the initial model. Above 0, it adds a reference policy."""
-    kl_estimator: Literal["k1", "abs", "k2", "k3"] = "k3"
-    """How the KL is estimated from sampled tokens."""
-    kl_in: Literal["loss", "reward"] = "loss"
-    """Where the KL term goes."""
-    kl_target: Positive | None = None
-    """If set, the coefficient adapts to hold the KL per token near this."""
-    kl_horizon: Size = 10_000
-    """The number of episodes over which the coefficient adapts."""
-    importance: Literal["auto", "none", "token", "sequence"] = "auto"
-    """Weights that correct for the sampler's log-probs. `auto` is `token` if sampling runs ahead or is in FP8."""
-    importance_cap: Positive = 2.0
-    """The limit on such a weight."""
-    dynamic_sampling: Text | None = None
-    """Sample until the batch is full of groups that differ in this: `score`, or a key of the reward's dict."""
-    max_sampling_rounds: Size = 10
-    """With dynamic sampling, a step trains on what it has after this many batches."""
-    overlong_buffer: Count = 0
-    """Responses that reach into the last this many of `max_new_tokens` are penalised, rising linearly."""
-    overlong_penalty: Amount = 1.0
-    """That penalty at `max_new_tokens`."""
 
 
 class OptimConfig(Section):

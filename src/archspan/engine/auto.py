@@ -9,8 +9,8 @@ import torch
 
 from archspan.batch.planning import CPU_FILL
 from archspan.bridge.architecture import Architecture
+from archspan.config.engine import CHEAP_PARTS, EngineConfig, RecomputeSetting
 from archspan.config.layout import Layout
-from archspan.config.schema import CHEAP_PARTS, EngineConfig, RecomputeSetting
 from archspan.engine.memory import GIB, Device, MemoryModel, Model, Workload
 
 AUTOMATIC = ("max_tokens_per_microbatch", "recompute", "optimizer_on")

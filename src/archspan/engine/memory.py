@@ -8,8 +8,8 @@ import torch
 
 from archspan.batch.planning import CPU_FILL
 from archspan.bridge.architecture import Architecture
+from archspan.config.engine import EngineConfig
 from archspan.config.layout import Layout
-from archspan.config.schema import EngineConfig
 from archspan.engine import sampler_memory
 from archspan.engine.activations import Activations
 from archspan.engine.model_memory import FLOAT32, StateBytes, rank_memory

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 from typing import Self
 
-from archspan.config.schema import CHEAP_PARTS, RecomputeSetting
+from archspan.config.engine import CHEAP_PARTS, RecomputeSetting
 
 ALL_LAYERS = sys.maxsize
 

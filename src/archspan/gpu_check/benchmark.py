@@ -15,7 +15,9 @@ from archspan.bridge.architecture import Architecture
 from archspan.bridge.auto import AutoBridge
 from archspan.bridge.base import Chunks
 from archspan.bridge.shards import Shard
-from archspan.config.schema import AlgorithmConfig, EngineConfig, OptimConfig
+from archspan.config.algorithm import AlgorithmConfig
+from archspan.config.engine import EngineConfig
+from archspan.config.schema import OptimConfig
 from archspan.engine.auto import choose
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.memory import Device, MemoryModel, Model, Workload

@@ -12,8 +12,9 @@ import torch
 from archspan.algorithms.objectives import likelihood_objective
 from archspan.batch.episode import Episode, Prompt
 from archspan.bridge import AutoBridge
+from archspan.config.engine import EngineConfig
 from archspan.config.layout import Layout
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.schema import OptimConfig
 from archspan.device import resolve_dtype
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head

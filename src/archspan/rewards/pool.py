@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 from archspan.children import Service
-from archspan.config.schema import RewardConfig
+from archspan.config.reward import RewardConfig
 from archspan.errors import UserError
 from archspan.types import JsonObject
 

@@ -14,8 +14,9 @@ from archspan.batch.planning import plan
 from archspan.bridge import AutoBridge
 from archspan.bridge.exchange import gather_objects, together
 from archspan.bridge.state_dict_adapter import Stored
+from archspan.config.engine import EngineConfig
 from archspan.config.layout import Layout
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.schema import OptimConfig
 from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head, Tensors
 from archspan.megatron import ranks

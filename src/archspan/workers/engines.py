@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection
 import torch
 
 from archspan.bridge import AutoBridge
+from archspan.config.engine import EngineConfig
 from archspan.config.layout import Layout
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.schema import OptimConfig
 from archspan.distributed import init_distributed
 from archspan.engine.protocol import Engine
 

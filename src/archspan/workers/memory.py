@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from archspan.bridge import AutoBridge
-from archspan.config.schema import Config, EngineConfig, RunConfig
+from archspan.config.engine import EngineConfig
+from archspan.config.schema import Config, RunConfig
 from archspan.engine.auto import Choice, choose
 from archspan.engine.memory import (
     GIB,

@@ -11,7 +11,7 @@ from archspan.algorithms.measures import Measure, Numbers
 from archspan.algorithms.stored import ScoredBatch
 from archspan.batch.episode import Episode
 from archspan.batch.handles import Columns, Fetcher, Handle, Put, Ref
-from archspan.config.schema import AlgorithmConfig
+from archspan.config.algorithm import AlgorithmConfig
 from archspan.engine.protocol import Head, Microbatches, Result
 from archspan.workers.flops import FlopCounter
 

@@ -8,8 +8,9 @@ from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.folder import read_json
 from archspan.bridge.lora import Lora
 from archspan.bridge.source import Source
+from archspan.config.engine import EngineConfig, RoleConfig
 from archspan.config.layout import Layout
-from archspan.config.schema import Config, EngineConfig, OptimConfig, ReferenceConfig, RoleConfig, RunConfig
+from archspan.config.schema import Config, OptimConfig, ReferenceConfig, RunConfig
 from archspan.errors import UserError
 
 ACTOR, REFERENCE, CRITIC, REWARD_MODEL = "actor", "reference", "critic", "reward model"

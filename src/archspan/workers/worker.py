@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from archspan.algorithms.stored import ScoredBatch
 from archspan.batch.handles import Put, Ref
-from archspan.config.schema import AlgorithmConfig, Config, RunConfig
+from archspan.config.algorithm import AlgorithmConfig
+from archspan.config.schema import Config, RunConfig
 from archspan.device import current_device, dtype_name
 from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.protocol import Engine, Loss

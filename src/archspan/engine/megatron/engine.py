@@ -13,7 +13,8 @@ from archspan.bridge.export import Export
 from archspan.bridge.megatron_shards import find_tensors
 from archspan.bridge.shards import Shard
 from archspan.bridge.state_dict_adapter import Stored
-from archspan.config.schema import EngineConfig, OptimConfig
+from archspan.config.engine import EngineConfig
+from archspan.config.schema import OptimConfig
 from archspan.device import current_device
 from archspan.engine.megatron.host_optimizer import HostOptimizer
 from archspan.engine.megatron.optimizer import Optimizer, gradient_buffers
