@@ -72,7 +72,7 @@ def test_each_trained_token_is_scored_once_after_its_ancestors(episode):
         (HYBRID, ONE, ["engine.recompute=true"]),
         # The budget gives the ranks different numbers of forwards.
         slow(HYBRID, DP2, ["engine.max_tokens_per_microbatch=70", "engine.recompute=1"]),
-        slow("DbrxForCausalLM", DP2, []),
+        slow("JambaForCausalLM", DP2, []),
         slow("RecurrentGemmaForCausalLM", DP2, [OFFLOAD]),
     ],
     ids=str,
