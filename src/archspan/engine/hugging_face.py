@@ -12,7 +12,7 @@ from transformers.initialization import no_init_weights
 from archspan.bridge.architecture import Architecture
 from archspan.device import choose_experts
 from archspan.engine.hugging_face_experts import add_expert_adapters
-from archspan.types import HfConfig, HfModel
+from archspan.types import HfConfig, HfModel, HfModule
 
 # Counts of tokens in a config, past which attention works differently.
 WINDOW_KEYS = re.compile(r".*window(_size|_length|_len)?s?|attention_chunk_size|index_topk|floor_scale")
@@ -57,7 +57,7 @@ class HuggingFaceModel(nn.Module):
         return self.model.get_submodule(self.decoder_name)
 
     @property
-    def head(self) -> nn.Module:
+    def head(self) -> HfModule:
         return self.model.get_submodule(self.head_name)
 
     def _add_adapters(self, architecture: Architecture, dtype: torch.dtype) -> None:

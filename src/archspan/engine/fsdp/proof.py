@@ -8,7 +8,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,16 +16,15 @@ from torch import Tensor, nn
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.bridge.architecture import Architecture
+from archspan.bridge.base import Bridge
 from archspan.bridge.unbridged import Unbridged
 from archspan.device import current_device
 from archspan.engine.fsdp.mode import PACKED, Mode
+from archspan.engine.fsdp.model import FsdpModel
 from archspan.engine.fsdp.units import find_layers
 from archspan.engine.hugging_face import HuggingFaceModel, long_windows
-from archspan.engine.protocol import Head, Tensors
+from archspan.engine.protocol import Engine, Head, Tensors
 from archspan.errors import UserError
-
-if TYPE_CHECKING:
-    from archspan.engine.fsdp.engine import FsdpEngine
 
 # The tests compare these with transformers on packs, for every config that their families accept.
 TESTED_ON_PACKS = frozenset(
@@ -54,7 +53,17 @@ WINDOW = 8  # the model's windows are cut to this, so that short episodes go pas
 LONGEST = 48
 RESPONSE = 8
 
-Build = Callable[[Mode], "FsdpEngine"]  # in float32, with short windows and no optimizer state
+
+class Trial(Engine, Protocol):
+    """An FSDP engine in float32, with short windows and no optimizer state."""
+
+    bridge: Bridge
+    model: FsdpModel
+    local: dict[str, Tensor]  # this rank's shards
+    trained: dict[str, Tensor]
+
+
+Build = Callable[[Mode], Trial]
 
 
 class Measured(NamedTuple):
@@ -128,14 +137,14 @@ class _Proof:
         longest = int(min(LONGEST, architecture.max_positions, architecture.fixed_up_to))
         prompts = [Prompt(self._text(length)) for length in (max(1, longest - RESPONSE), 5)]
         self.episodes = [Episode(prompts[index], self._text(RESPONSE - index)) for index in (0, 0, 1)]
-        self.engine: FsdpEngine | None = None
+        self.engine: Trial | None = None
         self.plain = Mode()
         self.reference = self._measure_reference()
 
     def _text(self, length: int) -> list[int]:
         return self.rng.choices(self.words, k=length)
 
-    def _engine(self) -> FsdpEngine:
+    def _engine(self) -> Trial:
         if self.engine is None:
             self.engine = self.build(self.plain)
             generator = torch.Generator().manual_seed(0)
@@ -223,7 +232,7 @@ def _watch_layers(model: HuggingFaceModel) -> set[str]:
     return idle
 
 
-def _sums(engine: FsdpEngine) -> Tensor:
+def _sums(engine: Trial) -> Tensor:
     return torch.stack([local.float().nan_to_num(0, 0, 0).sum() for local in engine.local.values()])
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -56,9 +57,11 @@ class ShardMap:
                     yield from self._shards_of_part(part, local_rows, held, first_copy)
                     continue
                 # One of a stack of experts. The stack's rows are experts, so a rank has all of it or none.
-                expert_index = part.index[0] - offset
+                # A scalar never comes here: the engine has given it a row.
+                in_stack, rows = cast(tuple[int, slice], part.index)
+                expert_index = in_stack - offset
                 if 0 <= expert_index < len(local_rows):
-                    expert = replace(part, index=(expert_index, *part.index[1:])).of(local_rows)
+                    expert = replace(part, index=(expert_index, rows)).of(local_rows)
                     yield from self._shards_of_part(part, expert, whole, first_copy)
 
     def _shards_of_part(self, part: Part, data: Tensor, held: Box, first_copy: bool) -> Iterator[Shard]:
