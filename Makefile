@@ -37,7 +37,7 @@ gpu-check: $(if $(PYTHON),,install)
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing .venv
-	$(INSTALL) --editable ".[tensorboard,wandb,mlflow]" --group dev
+	$(INSTALL) --editable ".[mcp,tensorboard,wandb,mlflow]" --group dev
 	touch $@
 
 .engines/.installed: tests/install_engines.sh | $(UV)
