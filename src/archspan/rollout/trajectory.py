@@ -1,6 +1,6 @@
-"""An episode's arrays while it is being played."""
+"""An episode's arrays while it is being played: a tree of sequences, any of which may be gone on from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy
 
@@ -10,83 +10,55 @@ from archspan.rollout.request import Completion
 NO_IDS = numpy.zeros(0, dtype=numpy.int32)
 
 
-@dataclass(frozen=True)
-class _Context:
-    """What the model reads."""
+@dataclass(frozen=True, eq=False)
+class _Sequence:
+    """A path from a root of the tree to a leaf."""
 
-    prompt: Prompt
+    context: Prompt
     places: numpy.ndarray  # for each of its ids, the index in the episode's prompt and response together
-
-    def extended(self, ids: numpy.ndarray, first_place: int) -> "_Context":
-        places = numpy.arange(first_place, first_place + len(ids), dtype=numpy.int32)
-        return _Context(self.prompt.followed_by(ids), numpy.concatenate([self.places, places]))
-
-
-@dataclass(frozen=True)
-class _Unread:
-    """What the agent has added since the last sampled token. It joins the episode once the model reads it."""
-
-    ids: numpy.ndarray
-    context: _Context
-    branch: Branch | None = None
 
 
 class Trajectory:
+    """A context joins it only together with what was sampled in it. What contexts share is held once."""
+
     def __init__(self, prompt: Prompt) -> None:
         self.prompt = prompt
         self.runs: list[tuple[numpy.ndarray, Completion]] = []  # the ids that were given, and those sampled
         self.branches: list[Branch] = []
-        self.sampled_up_to = 0
-        self.first = _Context(prompt, numpy.arange(len(prompt.ids), dtype=numpy.int32))
-        self.read = self.first  # up to the last sampled token
-        self.unread = _Unread(NO_IDS, self.read)
+        self.length = 0  # of the response
+        self.sequences = [_Sequence(prompt, numpy.arange(len(prompt.ids), dtype=numpy.int32))]
 
-    @property
-    def length(self) -> int:
-        """Of the response, with what is unread."""
-        return self.sampled_up_to + len(self.unread.ids)
+    def _closest(self, context: Prompt) -> tuple[_Sequence, int]:
+        """The newest of the sequences that share most with `context`, and how many tokens that is.
 
-    @property
-    def context(self) -> Prompt:
-        return self.unread.context.prompt
-
-    def add_sampled(self, completion: Completion) -> None:
-        self.runs.append((self.unread.ids, completion))
-        if self.unread.branch:
-            self.branches.append(self.unread.branch)
-        self.read = self.unread.context.extended(completion.ids, len(self.prompt.ids) + self.length)
-        self.sampled_up_to = self.length + len(completion.ids)
-        self.unread = _Unread(NO_IDS, self.read)
-
-    def follow_with(self, ids: list[int], limit: int) -> bool:
-        """Put `ids` after the last sampled token, if the response then stays under `limit`."""
-        given = numpy.asarray(ids, dtype=numpy.int32)
-        return self._offer(_Unread(given, self.read.extended(given, self._next_place)), limit)
-
-    def switch_to(self, prompt: Prompt, limit: int) -> bool:
-        """Begin another sequence. What it shares with the last one or the first does not lengthen the response.
-
-        So its images are the first one's: only there does a placeholder stand for an image.
+        Only ids are compared, so a context's images must be the prompt's.
         """
-        earlier = max(
-            self.read, self.first, key=lambda context: common_length(context.prompt.ids, prompt.ids)
-        )
-        shared = common_length(earlier.prompt.ids, prompt.ids)
-        parent = int(earlier.places[shared - 1]) if shared else -1
-        given = prompt.ids[shared:]
-        kept = _Context(replace(prompt, ids=prompt.ids[:shared]), earlier.places[:shared])
-        branch = Branch(self.sampled_up_to, parent) if parent != self._next_place - 1 else None
-        return self._offer(_Unread(given, kept.extended(given, self._next_place), branch), limit)
+        shares = [(other, common_length(other.context.ids, context.ids)) for other in self.sequences]
+        return max(reversed(shares), key=lambda share: share[1])
 
-    @property
-    def _next_place(self) -> int:
-        return len(self.prompt.ids) + self.sampled_up_to
+    def length_with(self, context: Prompt) -> int:
+        """How long the response would be before the first token that is sampled in `context`."""
+        _, shared = self._closest(context)
+        return self.length + len(context.ids) - shared
 
-    def _offer(self, unread: _Unread, limit: int) -> bool:
-        fits = self.sampled_up_to + len(unread.ids) < limit
-        if fits:
-            self.unread = unread
-        return fits
+    def add(self, context: Prompt, completion: Completion) -> Prompt:
+        """Gives the context with the completion after it."""
+        closest, shared = self._closest(context)
+        given = context.ids[shared:].copy()  # a view would keep the whole context alive
+        next_place = len(self.prompt.ids) + self.length
+        parent = int(closest.places[shared - 1]) if shared else -1
+        if parent != next_place - 1:
+            self.branches.append(Branch(self.length, parent))
+        self.runs.append((given, completion))
+        added = len(given) + len(completion.ids)
+        self.length += added
+
+        new_places = numpy.arange(next_place, next_place + added, dtype=numpy.int32)
+        extended = context.followed_by(completion.ids)
+        if shared == len(closest.places):
+            self.sequences.remove(closest)
+        self.sequences.append(_Sequence(extended, numpy.concatenate([closest.places[:shared], new_places])))
+        return extended
 
     def response_ids(self) -> numpy.ndarray:
         """They end at the last sampled token."""
@@ -95,8 +67,8 @@ class Trajectory:
         )
 
     def episode(self) -> Episode:
-        mask = numpy.zeros(self.sampled_up_to, dtype=bool)
-        logprobs = numpy.zeros(self.sampled_up_to, dtype=numpy.float32)
+        mask = numpy.zeros(self.length, dtype=bool)
+        logprobs = numpy.zeros(self.length, dtype=numpy.float32)
         versions: list[tuple[int, int]] = []
         stop = 0
         for given, sampled in self.runs:

@@ -1,0 +1,174 @@
+"""The turns of an episode and its limits, whether the agent asks for them itself or through the gateway."""
+
+import asyncio
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy
+
+from archspan.batch.episode import Prompt
+from archspan.batch.summary import FinishReason
+from archspan.chat import Messages, Turn
+from archspan.chat.messages import Options, text_of
+from archspan.data.encoder import Encoder
+from archspan.rollout.reply import Reply
+from archspan.rollout.request import Completion, Generator, Request
+from archspan.rollout.trajectory import Trajectory
+
+OPENED_REASONING = re.compile(r"(<think>|<\|channel>thought|\[THINK\])\s*\Z")
+TAIL_TOKENS = 24  # enough for any of those
+
+
+@dataclass(frozen=True, eq=False)
+class Cue:
+    """A place where the model may speak."""
+
+    context: Prompt
+    messages: Messages  # those since `after`, or the whole chat. With none, that turn goes on.
+    after: "Exchange | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """One of the model's turns, and the messages that it answers."""
+
+    after: "Exchange | None"
+    messages: Messages
+    prefill: str  # the start of reasoning that was written for the model
+    ids: numpy.ndarray
+    reply: Reply
+    context: Prompt  # up to its last token
+
+    @property
+    def stop_id(self) -> int | None:
+        return int(self.ids[-1]) if self.reply.finish_reason == "stop" else None
+
+    def chat(self) -> Messages:
+        """Its branch, from the first message to this turn."""
+        backwards: Messages = []
+        exchange: Exchange | None = self
+        while exchange:
+            backwards += [exchange.reply.message(), *reversed(exchange.messages)]
+            exchange = exchange.after
+        return backwards[::-1]
+
+
+class History:
+    """It is made and changed on the agents' event loop."""
+
+    def __init__(self, opening: Request, generator: Generator, encoder: Encoder, max_turns: int) -> None:
+        self.opening, self.generator, self.encoder, self.max_turns = opening, generator, encoder, max_turns
+        self.loop = asyncio.get_running_loop()
+        self.deadline = asyncio.timeout(None)
+        self.trajectory = Trajectory(opening.prompt)
+        self.exchanges: list[Exchange] = []  # in the order in which they ended
+        self.turn_ends: list[int] = []  # the index in the response of each turn's last token
+        self.finish_reason: FinishReason = "stop"
+        self.waiting = 0  # turns that are being sampled
+        self._clock_stops = 0
+        self._time_left: float | None = None
+
+    @property
+    def has_turns_left(self) -> bool:
+        return len(self.turn_ends) + self.waiting < self.max_turns
+
+    def room(self, context: Prompt) -> int:
+        """How many tokens may be sampled in this context."""
+        return self.opening.max_new_tokens - self.trajectory.length_with(context)
+
+    def cue_after(self, exchange: Exchange, replies: Messages) -> Cue:
+        """It goes on from the sampled ids. Only the replies are rendered and encoded."""
+        context = exchange.context
+        ids = self.encoder.after_turn(context, exchange.reply.turn, exchange.stop_id, replies)
+        return Cue(context.followed_by(numpy.asarray(ids, dtype=numpy.int32)), replies, exchange)
+
+    def cue_of(self, messages: Messages, options: Options) -> Cue:
+        """A whole chat, with these arguments for its template."""
+        row = replace(self.opening.prompt, template_kwargs=options)
+        return Cue(self.encoder.rewritten(row, messages), messages)
+
+    def request(self, context: Prompt, max_new_tokens: int, seed: tuple[int, ...]) -> Request:
+        still_needed = self.opening.min_new_tokens - self.trajectory.length_with(context)
+        return replace(
+            self.opening,
+            prompt=context,
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=min(max_new_tokens, max(0, still_needed)),
+            seed=(*self.opening.seed, *seed),
+        )
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Holds a turn. Waiting for the sampler is not the agent's time."""
+        self.waiting += 1
+        try:
+            with self.clock_stopped():
+                yield
+        finally:
+            self.waiting -= 1
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """Stops may overlap, and the clock runs again after the last."""
+        self._clock_stops += 1
+        if self._clock_stops == 1:
+            due = self.deadline.when()
+            self._time_left = None if due is None else due - self.loop.time()
+            self._reschedule(None)
+        try:
+            yield
+        finally:
+            self._clock_stops -= 1
+            if not self._clock_stops and self._time_left is not None:
+                self._reschedule(self.loop.time() + self._time_left)
+
+    def _reschedule(self, due: float | None) -> None:
+        with suppress(RuntimeError):  # the agent has ended, or has no deadline
+            self.deadline.reschedule(due)
+
+    def record(self, cue: Cue, completion: Completion, number: int, stop_string: str = "") -> Exchange:
+        """`number` goes into the ids of the turn's tool calls. Its text ends before `stop_string`."""
+        after, messages, ids = cue.after, cue.messages, completion.ids
+        if after and not messages:  # the same turn goes on
+            prefill, ids = after.prefill, numpy.concatenate([after.ids, ids])
+            if after in self.exchanges:
+                self.exchanges.remove(after)
+            after, messages = after.after, after.messages
+        else:
+            prefill = self._prefill(cue)
+        end = -1 if completion.finish_reason == "stop" else None
+        reply = Reply(
+            completion.finish_reason,
+            completion.ids,
+            partial(self.encoder.decode, completion.ids[:end], special=True),
+            partial(
+                _parse, self.encoder, prefill, ids[:end], cue.context.template_kwargs, number, stop_string
+            ),
+        )
+        exchange = Exchange(
+            after, messages, prefill, ids, reply, self.trajectory.add(cue.context, completion)
+        )
+        self.exchanges.append(exchange)
+        self.turn_ends.append(self.trajectory.length - 1)
+        self.finish_reason = "stop" if stop_string else completion.finish_reason
+        return exchange
+
+    def _prefill(self, cue: Cue) -> str:
+        if cue.messages and cue.messages[-1]["role"] == "assistant":
+            words = text_of(cue.messages[-1])
+            if words.rfind("<think>") > words.rfind("</think>"):
+                return "<think>"
+        opened = OPENED_REASONING.search(self.encoder.decode(cue.context.ids[-TAIL_TOKENS:], special=True))
+        return opened[0] if opened else ""
+
+
+def _parse(
+    encoder: Encoder, prefill: str, ids: numpy.ndarray, options: Options, number: int, stop_string: str
+) -> Turn:
+    text = encoder.decode(ids, special=True)
+    if stop_string:
+        text = text.partition(stop_string)[0]
+    return encoder.chat.parse(text, prefill, options, number)
