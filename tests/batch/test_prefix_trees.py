@@ -118,7 +118,7 @@ def test_images_are_shared_only_if_they_are_the_same():
     prompts = [pictured(0.0, 10), pictured(1.0, 10), pictured(0.0, 11)]
     packed = pack([Episode(prompt, [IMAGE, 1]) for prompt in prompts], vision=Vision())
     assert packed.trees == [Tree(100, (Tree(4, (Tree(1, (Tree(1),)),) * 2), Tree(5, (Tree(1),))))]
-    assert packed.images == prompts[:2]
+    assert [image.images_hash for image in packed.images] == [own.images_hash for own in prompts[:2]]
     assert packed.tokens[packed.is_image].tolist() == [IMAGE] * 8
     assert len({prompt.content_hash for prompt in prompts}) == 3
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, overload
@@ -11,6 +12,7 @@ import numpy
 from numpy.typing import ArrayLike, NDArray
 
 from archspan.batch.size import Size, hash_bytes, hash_prefixes
+from archspan.errors import UserError
 from archspan.types import JsonObject
 
 if TYPE_CHECKING:
@@ -46,31 +48,94 @@ class ArrayField[T: numpy.generic]:
         vars(instance)[self.name] = numpy.ascontiguousarray(values, dtype=self.dtype)
 
 
+class PlacedImage(NamedTuple):
+    """What the vision tower takes in one call, and where its tokens lie. All of a row's own images are one."""
+
+    start: int
+    content: Prompt  # the ids from its first placeholder to its last, and the tower's inputs
+    key: int  # a hash of those
+    thumbnail: bytes = b""  # a JPEG, for the run folder
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.content.ids)
+
+    def moved(self, offset: int) -> PlacedImage:
+        return self._replace(start=self.start + offset)
+
+
 @dataclass(eq=False)
 class Prompt:
-    """A data row, encoded once. The episodes of a group share one Prompt. To change it, use `replace`."""
+    """A data row, encoded once, or a later turn's context. To change it, use `replace`.
+
+    The episodes of a group share one Prompt.
+    """
 
     ids: ArrayField[numpy.int32] = ArrayField(numpy.int32)
-    images: dict[str, Tensor] = field(default_factory=dict)  # what the model's processor made of them
+    images: dict[str, Tensor] = field(default_factory=dict)  # the row's own, from the model's processor
     row: int = 0
     messages: list[JsonObject] = field(default_factory=list)
     task: JsonObject = field(default_factory=dict)  # what the reward function is told about the row
     template_kwargs: JsonObject = field(default_factory=dict)
-    pictures: list[Image] = field(default_factory=list)  # the images as decoded, for those who need them so
-    # The row's ids with one mark for each image.
+    pictures: list[Image] = field(default_factory=list)  # all images as decoded, for those who need them so
+    # The ids with one mark for each image, at least up to the last image.
     unexpanded: ArrayField[numpy.int32] = ArrayField(numpy.int32, optional=True)
     added_by_images: int = 0
+    later_images: tuple[PlacedImage, ...] = ()  # those that came after the row's, in order
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images or self.later_images)
 
     def model_inputs(self) -> Prompt:
         """Without what only agents, rewards and servers read."""
-        return Prompt(self.ids, self.images, self.row)
+        return Prompt(self.ids, self.images, self.row, later_images=self.later_images)
 
     def followed_by(self, ids: Ids) -> Prompt:
         return replace(self, ids=numpy.concatenate([self.ids, ids]))
 
+    def joined(self, piece: Prompt) -> Prompt:
+        """Followed by what comes after a turn, with any images in it."""
+        if not piece.later_images:
+            return self.followed_by(piece.ids)
+        return replace(
+            self.followed_by(piece.ids),
+            pictures=self.pictures + piece.pictures,
+            unexpanded=self.ids_with_marks() + piece.ids_with_marks(),
+            added_by_images=self.added_by_images + piece.added_by_images,
+            later_images=self.later_images + piece.later_images_from(0, len(self.ids)),
+        )
+
+    def later_images_from(self, start: int, first: int) -> tuple[PlacedImage, ...]:
+        """Those in `ids[start:]`, placed as if these ids began at `first`."""
+        return tuple(image.moved(first - start) for image in self.later_images if image.start >= start)
+
+    def shared_with(self, other: Prompt) -> int:
+        """How many tokens two contexts of one row start with. Equal ids with other pixels are other tokens."""
+        shared = common_length(self.ids, other.ids)
+        own, others = ({(image.start, image.key) for image in side.later_images} for side in (self, other))
+        return min([shared, *(start for start, _ in own ^ others)])
+
+    def placed_images(self, placeholder: int) -> tuple[PlacedImage, ...]:
+        """The row's, and then the later ones."""
+        if not self.images:
+            return self.later_images
+        before_later = self.ids[: self.later_images[0].start if self.later_images else None]
+        found = numpy.flatnonzero(before_later == placeholder)
+        if len(found) == 0:
+            raise UserError(f"Row {self.row}: it has images, and no image tokens.")
+        content = Prompt(self.ids[found[0] : found[-1] + 1], self.images, self.row)
+        key = _hash_with_ids([self.images_hash], content.ids)
+        return PlacedImage(int(found[0]), content, key), *self.later_images
+
     def ids_with_marks(self) -> list[int]:
         """For a server, which expands the images itself."""
         return self.unexpanded.tolist() + self.ids[len(self.unexpanded) + self.added_by_images :].tolist()
+
+    @property
+    def image_hashes(self) -> list[int]:
+        """Of the row's images, and of each later one."""
+        return [self.images_hash, *(image.key for image in self.later_images)]
 
     @cached_property
     def images_hash(self) -> int:
@@ -82,12 +147,16 @@ class Prompt:
 
     @cached_property
     def content_hash(self) -> int:
-        return hash_bytes(self.images_hash.to_bytes(8, signed=True), self.ids.data)
+        return _hash_with_ids(self.image_hashes, self.ids)
 
     @cached_property
     def prefix_hashes(self) -> tuple[int, ...]:
         """None with images, where equal ids need not be equal tokens."""
-        return () if self.images else hash_prefixes(self.ids)
+        return () if self.has_images else hash_prefixes(self.ids)
+
+
+def _hash_with_ids(hashes: list[int], ids: Ids) -> int:
+    return hash_bytes(*(value.to_bytes(8, signed=True) for value in hashes), ids.data)
 
 
 class Branch(NamedTuple):
@@ -116,6 +185,7 @@ class Episode:
     per_token: dict[str, numpy.ndarray] = field(default_factory=dict)
     # Each run of sampled tokens under one version of the weights: its first index in the response, and that version.
     versions: tuple[tuple[int, int], ...] = ()
+    images: tuple[PlacedImage, ...] = ()  # those among response_ids, in order; they are outside the loss
 
     def __post_init__(self) -> None:
         length = len(self.response_ids)
@@ -129,6 +199,33 @@ class Episode:
                 )
         self.branches = tuple(Branch(int(start), int(parent)) for start, parent in self.branches)
         self._check_branches()
+        self._check_images()
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images) or self.prompt.has_images
+
+    def _check_images(self) -> None:
+        previous_stop = self.overlap
+        for image in self.images:
+            span = slice(image.start, image.stop)
+            if image.start < previous_stop or not numpy.array_equal(
+                self.response_ids[span], image.content.ids
+            ):
+                raise ValueError(f"The response does not hold an image's tokens at {image.start}.")
+            if self.response_mask[span].any():
+                raise ValueError(f"The image at {image.start} was not sampled, so its mask must be 0.")
+            previous_stop = image.stop
+
+    def placed_images(self, of_prompt: Sequence[PlacedImage]) -> list[PlacedImage]:
+        """The prompt's and then its own, placed in prompt + response. A sequence has all of one, or none of it."""
+        prompt_tokens = len(self.prompt.ids)
+        images = [*of_prompt, *(image.moved(prompt_tokens - self.overlap) for image in self.images)]
+        for branch in self.branches:
+            cuts = (branch.parent + 1, prompt_tokens + branch.start)
+            if any(image.start < cut < image.stop for image in images for cut in cuts):
+                raise UserError(f"Row {self.prompt.row}: {branch} cuts an image. Branch before or after it.")
+        return images
 
     def _check_branches(self) -> None:
         if self.branches and self.overlap:

@@ -1,7 +1,8 @@
 """A micro-batch without padding: a row of prefix trees, which holds what its sequences share only once."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -34,8 +35,8 @@ class Pack:
     trees: list[Tree]
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens], or [3, tokens] for three-axis positions
-    is_image: Tensor  # [tokens]; only a prompt's placeholders stand for images
-    images: list[Prompt]  # those whose images fill the placeholders, in that order
+    is_image: Tensor  # [tokens]; a placeholder that was sampled stands for no image
+    images: list[Prompt]  # each `PlacedImage.content` that fills the placeholders, in that order
     image_runs: list[range]  # the placeholders of each image
     # One entry for each response token, in the order of the episodes:
     sources: Tensor  # the index of the token whose output predicts it
@@ -57,7 +58,7 @@ def pack(
 
     `score_last` asks for the output at each episode's last token alone. `PrefixTrees` explains `shared_up_to`.
     """
-    if vision is None and any(episode.prompt.images for episode in episodes):
+    if vision is None and any(episode.has_images for episode in episodes):
         raise UserError("Images were given to a text model.")
     placeholder = vision.placeholder if vision else None
     positions_of = vision.positions if vision else text_positions
@@ -66,17 +67,16 @@ def pack(
 
     prompts = dict.fromkeys(episode.prompt for episode in episodes)
     prompt_positions = {prompt: positions_of(prompt).numpy() for prompt in prompts}
-    positions = [_positions(episode, prompt_positions[episode.prompt]) for episode in episodes]
+    positions = [_positions(episode, prompt_positions[episode.prompt], positions_of) for episode in episodes]
     axes = positions_of(Prompt([0])).shape[:-1]
     row_positions = [positions[episode][..., span] for episode, span in merged.pieces]
     row_positions.append(numpy.zeros((*axes, filler), numpy.int64))
 
     row_keys = [merged.keys[episode][span] for episode, span in merged.pieces]
     tokens = _joined([*row_keys, numpy.zeros(filler, numpy.int32)])
-    is_image, images = tokens < 0, []
-    image_runs = runs_of(tokens.clamp(max=0))
-    if vision and merged.image_prompts:
-        images = [merged.image_prompts[~key] for key in tokens[is_image].unique_consecutive().tolist()]
+    is_image = tokens < 0
+    images, image_runs = _images_in(tokens, merged)
+    if vision:
         tokens[is_image] = vision.placeholder
 
     if score_last:
@@ -101,13 +101,28 @@ def _joined(parts: Sequence[NDArray[numpy.integer]]) -> Tensor:
     return torch.from_numpy(numpy.concatenate([numpy.empty(0, numpy.int64), *parts]))
 
 
-def _positions(episode: Episode, of_prompt: Indices) -> Indices:
-    """Text goes on, on every axis, from the largest position before it in its sequence."""
+def _images_in(keys: Tensor, merged: PrefixTrees) -> tuple[list[Prompt], list[range]]:
+    """The row's images, and each one's runs of placeholders. Equal images in different contexts each count."""
+    images: list[Prompt] = []
+    runs: list[range] = []
+    places, done = numpy.flatnonzero(keys.numpy() < 0), 0
+    while done < len(places):
+        start = int(places[done])
+        images.append(merged.images[~int(keys[start])])
+        is_placeholder = torch.from_numpy(images[-1].ids == merged.placeholder)
+        runs += [range(start + run.start, start + run.stop) for run in runs_of(is_placeholder)]
+        done += int(is_placeholder.sum())
+    return images, runs
+
+
+def _positions(episode: Episode, of_prompt: Indices, positions_of: Callable[[Prompt], Tensor]) -> Indices:
+    """Text and images go on, on every axis, from the largest position before them in their sequence."""
     prompt_tokens = of_prompt.shape[-1]
     total = prompt_tokens + max(0, len(episode.response_ids) - episode.overlap)
     positions = numpy.empty((*of_prompt.shape[:-1], total), numpy.int64)
     positions[..., :prompt_tokens] = of_prompt
 
+    images = deque(episode.placed_images(()))
     starts = [prompt_tokens, *(prompt_tokens + branch.start for branch in episode.branches)]
     parents = [prompt_tokens - 1, *(branch.parent for branch in episode.branches)]
     for start, stop, parent in zip(starts, [*starts[1:], total], parents, strict=True):
@@ -115,6 +130,12 @@ def _positions(episode: Episode, of_prompt: Indices) -> Indices:
             first = of_prompt[..., : parent + 1].max(initial=-1) + 1
         else:
             first = positions[..., parent].max() + 1
+        while images and images[0].start < stop:
+            image = images.popleft()
+            positions[..., start : image.start] = numpy.arange(first, first + image.start - start)
+            own = positions_of(image.content).numpy() + first + image.start - start
+            positions[..., image.start : image.stop] = own
+            start, first = image.stop, own.max() + 1
         positions[..., start:stop] = numpy.arange(first, first + stop - start)
     return positions
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy
 from numpy.typing import NDArray
 
-from archspan.batch.episode import Episode, Ids, Prompt
+from archspan.batch.episode import Episode, Ids, PlacedImage, Prompt
 
 Indices = NDArray[numpy.int64]
 
@@ -16,7 +16,7 @@ class Row:
     """One sequence, and the outputs that are read from it."""
 
     ids: Ids
-    images: Prompt | None  # the prompt whose images it shows
+    images: Prompt | None  # the sequence with its images, if it shows any
     sources: Indices  # places in `ids`
     targets: Ids  # the token that each of them predicts
     outputs: Indices  # where each result goes, among its episode's
@@ -36,15 +36,26 @@ def rows_of(episode: Episode, placeholder: int | None = None, score_last: bool =
             sources[branch.start] = branch.parent
         is_wanted = episode.response_mask & (sources >= 0)
 
+    images = [] if placeholder is None else episode.placed_images(prompt.placed_images(placeholder))
     rows = []
     for path in reversed(_paths(episode, len(tokens))):  # a path comes before any that it goes on from
         outputs = numpy.flatnonzero(is_wanted & numpy.isin(sources, path))
         if len(outputs):
             is_wanted[outputs] = False
-            has_images = prompt.images and placeholder in tokens[path[path < len(prompt.ids)]]
+            ids, shown = tokens[path], _on_path(images, path)
+            with_images = Prompt(ids, row=prompt.row, later_images=shown) if shown else None
             places = numpy.searchsorted(path, sources[outputs])
-            rows.append(Row(tokens[path], prompt if has_images else None, places, targets[outputs], outputs))
+            rows.append(Row(ids, with_images, places, targets[outputs], outputs))
     return rows
+
+
+def _on_path(images: list[PlacedImage], path: Indices) -> tuple[PlacedImage, ...]:
+    """Those that the sequence shows, placed in it."""
+    return tuple(
+        image._replace(start=int(numpy.searchsorted(path, image.start)))
+        for image in images
+        if image.start in path
+    )
 
 
 def _paths(episode: Episode, total: int) -> list[Indices]:
@@ -86,7 +97,7 @@ def into_passes(episodes: Sequence[Episode], budget: int) -> list[list[Episode]]
     for episode in episodes:
         rows = len(episode.branches) + 1
         length = episode.longest_sequence()
-        is_alone = bool(episode.prompt.images)
+        is_alone = episode.has_images
         if not is_open or is_alone or (count + rows) * max(longest, length) > budget:
             passes.append([])
             count = longest = 0

@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy
 from numpy.typing import NDArray
 
-from archspan.batch.episode import Episode, Ids, Prompt
+from archspan.batch.episode import Episode, Ids, PlacedImage, Prompt
 from archspan.batch.size import MIN_SHARED
 from archspan.errors import UserError
 from archspan.ops.attention import Tree
@@ -43,7 +43,7 @@ class PrefixTrees:
 
     A run's last token predicts nothing, so it is left out, unless `keep_last` asks for it. An episode longer than
     `shared_up_to` has a tree of its own and keeps its last token, because some RoPE scalings make every position
-    depend on the whole length. `placeholder` is the id that stands for a part of an image in a prompt.
+    depend on the whole length. `placeholder` is the id that stands for a part of an image.
     """
 
     def __init__(
@@ -54,16 +54,17 @@ class PrefixTrees:
         keep_last: bool = False,
     ) -> None:
         self.placeholder = placeholder
-        # For each episode, its ids. A placeholder is `~index`, for an index in `image_prompts`.
+        # For each episode, its ids. An image's placeholder is `~index`, for an index in `images`.
         self.keys: list[Ids] = []
-        self.image_prompts: list[Prompt] = []
-        self._image_indices: dict[tuple[int, bytes], int] = {}
+        self.images: list[Prompt] = []  # each different one
+        self._image_indices: dict[int, int] = {}  # by their keys
+        self._prompt_images: dict[Prompt, tuple[PlacedImage, ...]] = {}
         self._segments: list[list[tuple[int, int, _Node]]] = []  # for each episode: start, stop and last node
 
         roots = [_Node()]
         for episode in episodes:
             if episode.longest_sequence() <= shared_up_to:
-                self._add(episode, roots[0], keep_last, shares=True)
+                self._add(episode, roots[0], keep_last)
                 continue
             if episode.branches:
                 raise UserError(
@@ -71,7 +72,7 @@ class PrefixTrees:
                     "so a longer episode cannot have branches."
                 )
             roots.append(_Node())
-            self._add(episode, roots[-1], keep_last=True, shares=False)
+            self._add(episode, roots[-1], keep_last=True)
 
         self.pieces: list[tuple[int, slice]] = []  # the row: whose tokens, and which of them
         self.tokens = 0
@@ -103,11 +104,11 @@ class PrefixTrees:
                 node = node.parent
         return places
 
-    def _add(self, episode: Episode, root: _Node, keep_last: bool, shares: bool) -> None:
+    def _add(self, episode: Episode, root: _Node, keep_last: bool) -> None:
         prompt_tokens = len(episode.prompt.ids)
         keys = numpy.concatenate([episode.prompt.ids, episode.response_ids[episode.overlap :]])
-        if episode.prompt.images:
-            self._mark_images(episode, keys[:prompt_tokens], shares)
+        if episode.has_images:
+            self._mark_images(episode, keys)
         self.keys.append(keys)
         self._segments.append([])
 
@@ -117,7 +118,8 @@ class PrefixTrees:
         cuts = sorted(followed)
         ending_at = {0: root}
         for (start, stop), parent in zip(pairwise([*starts, len(keys)]), parents, strict=True):
-            if not keep_last and stop not in followed:
+            # An image stays whole.
+            if not keep_last and stop not in followed and keys[stop - 1] >= 0:
                 stop -= 1
             if start == stop:
                 continue
@@ -128,23 +130,17 @@ class PrefixTrees:
                 node.always_shared |= segment_stop in followed
                 self._segments[-1].append((segment_start, segment_stop, node))
 
-    def _mark_images(self, episode: Episode, prompt_keys: Ids, shares: bool) -> None:
-        """Prompts share all of their images or none, so that a vision tower is given whole prompts."""
-        prompt = episode.prompt
-        is_image = prompt.ids == self.placeholder
-        found = numpy.flatnonzero(is_image)
-        if len(found) == 0:
-            raise UserError(f"Row {prompt.row}: it has images, and no image tokens.")
-        for branch in episode.branches:
-            if 0 <= branch.parent < len(is_image) - 1 and is_image[branch.parent : branch.parent + 2].all():
-                raise UserError(f"Row {prompt.row}: {branch} cuts an image. Branch before or after it.")
-        index = len(self.image_prompts)
-        if shares:
-            content = (prompt.images_hash, prompt.ids[: found[-1] + 1].tobytes())
-            index = self._image_indices.setdefault(content, index)
-        if index == len(self.image_prompts):
-            self.image_prompts.append(prompt)
-        prompt_keys[found] = ~index
+    def _mark_images(self, episode: Episode, keys: Ids) -> None:
+        """Then placeholders are equal only if their pixels are."""
+        prompt, placeholder = episode.prompt, self.placeholder
+        assert placeholder is not None
+        if prompt not in self._prompt_images:
+            self._prompt_images[prompt] = prompt.placed_images(placeholder)
+        for image in episode.placed_images(self._prompt_images[prompt]):
+            index = self._image_indices.setdefault(image.key, len(self.images))
+            if index == len(self.images):
+                self.images.append(image.content)
+            keys[image.start : image.stop][image.content.ids == placeholder] = ~index
 
     def _keys_of(self, node: _Node) -> Ids:
         return self.keys[node.episode][node.start : node.stop]
@@ -187,7 +183,7 @@ class PrefixTrees:
             pending += [([*run, child], parent) for child in reversed(children)]
 
     def _has_images(self, node: _Node) -> bool:
-        return bool(self.image_prompts) and bool(self._keys_of(node).min() < 0)
+        return bool(self.images) and bool(self._keys_of(node).min() < 0)
 
     def _append(self, run: list[_Node]) -> None:
         for node in run:

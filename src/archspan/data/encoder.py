@@ -4,7 +4,11 @@ import copy
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy
 import torch
@@ -12,12 +16,21 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from archspan.batch.episode import Prompt, common_length
+from archspan.batch.episode import Ids, PlacedImage, Prompt, common_length
 from archspan.chat import Messages, Rendered, Renderer, Turn
 from archspan.chat.grammar import TAG
-from archspan.chat.messages import text_of
-from archspan.chat.template import Template
+from archspan.chat.messages import Message, text_of
+from archspan.chat.template import ASKED, CALLED, PROBE_TOOL, REPLIED, Template
 from archspan.config.schema import DataConfig
+from archspan.data.later_images import (
+    IMAGE_PART,
+    count_images,
+    digest,
+    is_image,
+    pictures_in,
+    thumbnail,
+    with_tool_images_apart,
+)
 from archspan.data.rows import Row
 from archspan.errors import UserError, suggest
 from archspan.model_config import load_model_config
@@ -25,6 +38,11 @@ from archspan.types import HfConfig, HfProcessor, HfTokenizer
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 REASONING_TAGS = ("<think>", "</think>")
+
+
+class _Processed(NamedTuple):
+    text: str  # what its mark becomes
+    image: PlacedImage  # at 0
 
 
 class Encoder:
@@ -78,6 +96,9 @@ class Encoder:
             if token.special and token.content not in REASONING_TAGS and token_id < self.vocab_size:
                 self._is_unspoken[token_id] = True
         self._image_tokens: dict[tuple[int, int], int] = {}
+        # The later images that are in use: by their pixels' digest, and each one's text and thumbnail.
+        self._contents: WeakValueDictionary[bytes, Prompt] = WeakValueDictionary()
+        self._descriptions: WeakKeyDictionary[Prompt, tuple[str, bytes]] = WeakKeyDictionary()
 
     def _single_id(self, text: str) -> int | None:
         token_id = self.tokenizer.convert_tokens_to_ids(text)
@@ -151,36 +172,144 @@ class Encoder:
         return Rendered(row.text)
 
     def after_turn(self, prompt: Prompt, turn: Turn, stop_id: int | None, replies: Messages) -> list[int]:
-        """The ids between a sampled turn and the model's next. Without a `stop_id`, the turn was cut off."""
-        # A reply that spells out a special token must not be able to end its turn, or to stand for an image.
-        replies = [reply | {"content": self.defused(text_of(reply))} for reply in replies]
+        return self.continuation(prompt, turn, stop_id, replies).ids.tolist()
+
+    def continuation(self, prompt: Prompt, turn: Turn, stop_id: int | None, replies: Messages) -> Prompt:
+        """What lies between a sampled turn and the model's next. Without a `stop_id`, the turn was cut off."""
+        pictures = self._pictures_in(replies, prompt)
+        replies = self._with_images_shown([self._defused_message(reply) for reply in replies])
         system = [message for message in prompt.messages[:1] if message["role"] in ("system", "developer")]
         ended_with = None if stop_id is None else self.decode([stop_id], special=True)
         before, text = self.chat.after_turn(system, turn, ended_with, replies, prompt.template_kwargs)
-        # Some tokenizers put a space before a text's first word, so it is encoded after the tag that it follows.
-        tag_ids, ids = self.tokenize([before, before + text])
+        return self._encoded(text, pictures, prompt.row, before)
+
+    def rewritten(self, prompt: Prompt, messages: Messages) -> Prompt:
+        """A prompt for another chat on the row of `prompt`."""
+        pictures = self._pictures_in(messages, prompt)
+        defused = [
+            message if message in prompt.messages else self._defused_message(message) for message in messages
+        ]
+        text = self.chat.prompt(self._with_images_shown(defused), prompt.template_kwargs).text
+        context = self._encoded(text, pictures, prompt.row, row_prompt=prompt)
+        return replace(context, messages=messages, task=prompt.task, template_kwargs=prompt.template_kwargs)
+
+    def _pictures_in(self, messages: Messages, prompt: Prompt) -> list[Image.Image]:
+        if not any([count_images(message) for message in messages]):  # noqa: C419 - it checks every part
+            return []
+        if self.processor is None:
+            raise UserError(
+                "A message has an image, but the model is a text model. Use a vision-language model, or send text."
+            )
+        return pictures_in(messages, prompt, self.config)
+
+    def _defused_message(self, message: Message) -> Message:
+        """Text that spells out a special token must not be able to end its turn, or to stand for an image.
+
+        The model's own turns keep theirs, but for an image's.
+        """
+        tokens = self._image_marks if message["role"] == "assistant" else self.special
+        if count_images(message):
+            parts = []
+            for are_images, run in groupby(message["content"], is_image):
+                if are_images:
+                    parts += [IMAGE_PART for _ in run]
+                else:
+                    text = "".join(part["text"] for part in run)
+                    parts.append({"type": "text", "text": _defused(text, tokens)})
+            return message | {"content": parts}
+        text = _defused(text_of(message), tokens)
+        if message["role"] == "assistant" and text == text_of(message):
+            return message
+        return message | {"content": text}
+
+    @cached_property
+    def _image_marks(self) -> tuple[str, ...]:
+        """What a template writes for an image, and the placeholder that it becomes."""
+        if self.processor is None:
+            return ()
+        placeholder = self.tokenizer.convert_ids_to_tokens(self.model_config.image_token_id)
+        return str(self.processor.image_token), placeholder
+
+    def _with_images_shown(self, messages: Messages) -> Messages:
+        in_results = any(message["role"] == "tool" and count_images(message) for message in messages)
+        return with_tool_images_apart(messages) if in_results and not self._shows_tool_images else messages
+
+    @cached_property
+    def _shows_tool_images(self) -> bool:
+        chat = [ASKED, CALLED, REPLIED | {"content": [IMAGE_PART]}]
+        return self._image_marks[0] in self.chat.template.probe(chat, True, {"tools": [PROBE_TOOL]})
+
+    def _encoded(
+        self,
+        text: str,
+        pictures: list[Image.Image],
+        row: int,
+        before: str = "",
+        row_prompt: Prompt | None = None,
+    ) -> Prompt:
+        """`text` has a mark for each picture. If it starts as `row_prompt` does, it shares that one's images."""
+        marked = self._tokenize_after(before, text)
+        if self.processor is None:
+            return Prompt(marked, row=row)
+        first, *after_marks = text.split(self._image_marks[0])
+        if len(after_marks) != len(pictures):
+            raise UserError(
+                f"{self.template_name} writes {len(after_marks)} image marks for {len(pictures)} images, so the "
+                "model would not see them as they were given. Put images in a user's or a tool's message."
+            )
+        if not pictures:
+            return Prompt(marked, row=row)
+        # As a processor does, since an image's tokens can merge with the white space around them.
+        processed = [self._processed(picture) for picture in pictures]
+        expanded = first + "".join(own.text + rest for own, rest in zip(processed, after_marks, strict=True))
+        ids = self._tokenize_after(before, expanded)
+        context = Prompt(
+            ids, row=row, pictures=pictures, unexpanded=marked, added_by_images=len(ids) - len(marked)
+        )
+        placed = self._placed(context.ids, [own.image for own in processed])
+        if row_prompt and _starts_with_images_of(row_prompt, context, placed):
+            return replace(context, images=row_prompt.images, later_images=placed[len(row_prompt.pictures) :])
+        return replace(context, later_images=placed)
+
+    def _tokenize_after(self, tag: str, text: str) -> list[int]:
+        """Some tokenizers put a space before a text's first word, so it is encoded after the tag that it follows."""
+        tag_ids, ids = self.tokenize([tag, tag + text])
         if ids[: len(tag_ids)] == tag_ids:
             return ids[len(tag_ids) :]
         return self.tokenize([text])[0]
 
-    def rewritten(self, prompt: Prompt, messages: Messages) -> Prompt:
-        """A prompt for another chat on the same row. It keeps all of the row's images in their places, or none."""
-        defused = [
-            message
-            if message["role"] == "assistant" or message in prompt.messages
-            else message | {"content": self.defused(text_of(message))}
-            for message in messages
-        ]
-        text = self.chat.prompt(defused, prompt.template_kwargs).text
-        ids = numpy.array(self.tokenize([text])[0], dtype=numpy.int32)
-        if self.processor is None or str(self.processor.image_token) not in text:
-            return Prompt(ids, {}, prompt.row, messages, prompt.task, prompt.template_kwargs)
-        mark = self.tokenizer.convert_tokens_to_ids(str(self.processor.image_token))
-        shared = common_length(ids, prompt.unexpanded)
-        if mark in ids[shared:] or mark in prompt.unexpanded[shared:]:
-            raise ValueError("A chat with images must start as the row's does, up to its last image.")
-        expanded = numpy.concatenate([prompt.ids[: shared + prompt.added_by_images], ids[shared:]])
-        return replace(prompt, ids=expanded, messages=messages, unexpanded=ids[:shared])
+    def _processed(self, picture: Image.Image) -> _Processed:
+        """Once for as long as any episode holds it, so that a picture which is sent again costs no memory."""
+        name = digest(picture)
+        if (content := self._contents.get(name)) is not None:
+            text, small = self._descriptions[content]
+            return _Processed(text, PlacedImage(0, content, content.content_hash, small))
+        ids, inputs = self.with_images(self._image_marks[0], [picture])
+        text = self.decode(ids, special=True)
+        found = numpy.flatnonzero(numpy.array(ids) == self.model_config.image_token_id)
+        is_per_token = any(key in TOKEN_TYPES or key == "cross_attention_mask" for key in inputs)
+        if is_per_token or len(found) == 0 or self.tokenize([text])[0] != ids:
+            raise UserError(
+                "This model's processor cannot encode an image apart from its text, so it takes images only in "
+                "a row's prompt."
+            )
+        content = self._contents[name] = Prompt(ids[found[0] : found[-1] + 1], inputs)
+        self._descriptions[content] = text, thumbnail(picture)
+        return _Processed(text, PlacedImage(0, content, content.content_hash, self._descriptions[content][1]))
+
+    def _placed(self, ids: Ids, images: list[PlacedImage]) -> tuple[PlacedImage, ...]:
+        """Each image at its tokens, with no placeholder left over."""
+        places = numpy.flatnonzero(ids == self.model_config.image_token_id)
+        placed = []
+        for image in images:
+            image = image.moved(int(places[0]) if len(places) else len(ids))
+            if not numpy.array_equal(ids[image.start : image.stop], image.content.ids):
+                break
+            placed.append(image)
+            places = places[places >= image.stop]
+        if len(places) or len(placed) < len(images):
+            raise UserError("The chat's image tokens are not those of its images. Remove any from its text.")
+        return tuple(placed)
 
     def spoken(self, ids: numpy.ndarray) -> str:
         """Sampled ids as text, without any special tokens but those around reasoning."""
@@ -188,9 +317,7 @@ class Encoder:
 
     def defused(self, text: str) -> str:
         """The text with a zero-width space inside each special token, which makes it plain text."""
-        for token in self.special:
-            text = text.replace(token, f"{token[0]}\u200b{token[1:]}")
-        return text
+        return _defused(text, self.special)
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         return self._encode(texts)["input_ids"]
@@ -271,6 +398,25 @@ class Encoder:
             raise UserError(
                 f"it has {count} images for {max(text.count(mark), text.count('<image>'))} image marks."
             )
+
+
+def _defused(text: str, tokens: Sequence[str]) -> str:
+    for token in tokens:
+        text = text.replace(token, f"{token[0]}\u200b{token[1:]}")
+    return text
+
+
+def _starts_with_images_of(row: Prompt, context: Prompt, placed: Sequence[PlacedImage]) -> bool:
+    """Whether the context is the row's prompt, in ids and pixels, up to the end of the row's last image."""
+    count = len(row.pictures)
+    return (
+        0 < count <= len(placed)
+        and common_length(row.ids, context.ids) >= placed[count - 1].stop
+        and all(
+            first.size == second.size and first.tobytes() == second.tobytes()
+            for first, second in zip(row.pictures, context.pictures, strict=False)
+        )
+    )
 
 
 def _as_tensor(name: str, value: object) -> Tensor:

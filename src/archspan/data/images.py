@@ -18,6 +18,7 @@ Reference = bytes | Path  # an encoded image, or its file
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 MAX_DOWNLOAD_BYTES = 64 << 20
+IN_ROW = "in the row"  # how errors name an image that has no file
 SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 
@@ -69,8 +70,7 @@ def _fetch(url: str, config: DataConfig) -> bytes:
 
 
 @contextmanager
-def _explained_errors(image: Reference) -> Iterator[None]:
-    name = _name(image)
+def _explained_errors(name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
@@ -83,19 +83,19 @@ def _explained_errors(image: Reference) -> Iterator[None]:
         raise UserError(f"the image {name} cannot be read: {error}") from None
 
 
-def _name(image: Reference) -> str:
-    return str(image) if isinstance(image, Path) else "in the row"
+def check_size(picture: Image.Image, name: str, config: DataConfig) -> None:
+    if picture.width * picture.height > config.max_image_pixels:
+        raise UserError(
+            f"the image {name} is {picture.width}x{picture.height}, over the limit of "
+            f"{config.max_image_pixels:,} pixels. Shrink it, or raise data.max_image_pixels."
+        )
 
 
 @contextmanager
-def _opened(image: Reference, config: DataConfig) -> Iterator[Image.Image]:
-    file = io.BytesIO(image) if isinstance(image, bytes) else image
-    with _explained_errors(image), Image.open(file, formats=FORMATS) as picture:
-        if picture.width * picture.height > config.max_image_pixels:
-            raise UserError(
-                f"the image {_name(image)} is {picture.width}x{picture.height}, over the limit of "
-                f"{config.max_image_pixels:,} pixels. Shrink it, or raise data.max_image_pixels."
-            )
+def _opened(image: Reference, config: DataConfig, where: str = IN_ROW) -> Iterator[Image.Image]:
+    file, name = (io.BytesIO(image), where) if isinstance(image, bytes) else (image, str(image))
+    with _explained_errors(name), Image.open(file, formats=FORMATS) as picture:
+        check_size(picture, name, config)
         yield picture
 
 
@@ -103,7 +103,7 @@ def read_bytes(image: Reference) -> bytes:
     """The image, still encoded."""
     if isinstance(image, bytes):
         return image
-    with _explained_errors(image):
+    with _explained_errors(str(image)):
         return image.read_bytes()
 
 
@@ -127,8 +127,8 @@ def measure(image: Reference, config: DataConfig) -> tuple[int, int]:
     return (height, width) if sideways else (width, height)
 
 
-def decode(image: Reference, config: DataConfig) -> Image.Image:
-    with _opened(image, config) as picture:
+def decode(image: Reference, config: DataConfig, where: str = IN_ROW) -> Image.Image:
+    with _opened(image, config, where) as picture:
         return as_seen(picture)
 
 

@@ -10,6 +10,11 @@ class Gemma3Vision(Vision):
     """Every image has the same number of tokens, which see each other in all layers."""
 
     @property
+    def reserved_ids(self) -> list[int]:
+        """With the token that opens an image, in whose place a server would put the next one."""
+        return [*super().reserved_ids, self.skeleton.config.boi_token_id]
+
+    @property
     def patches_per_token(self) -> int:
         config, tower = self.skeleton.config, self.skeleton.config.vision_config
         return (tower.image_size // tower.patch_size) ** 2 // config.mm_tokens_per_image

@@ -1,6 +1,7 @@
-"""What transformers' own forward takes beside the ids, for a sequence that goes on from a prompt with images."""
+"""What transformers' own forward takes beside the ids, for a sequence with images."""
 
 import inspect
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,8 +18,9 @@ def own_inputs(model: HfModel, ids: Tensor, prompt: Prompt | None, device: torch
     if hasattr(model.base_model, "rope_deltas"):
         model.base_model.rope_deltas = None
     inputs = {}
-    if prompt is not None and prompt.images:
-        for name, tensor in prompt.images.items():
+    if prompt is not None:
+        parts = [prompt.images, *(image.content.images for image in prompt.later_images)]
+        for name, tensor in joined_images([part for part in parts if part]).items():
             if name.endswith(("token_type_ids", "cross_attention_mask")):
                 tensor = _fitted(tensor, ids.shape[1], repeats_last=name.endswith("mask"))
             inputs[name] = torch.cat([tensor] * len(ids))
@@ -27,6 +29,26 @@ def own_inputs(model: HfModel, ids: Tensor, prompt: Prompt | None, device: torch
             inputs.setdefault(name, (ids == placeholder).long())
     inputs["input_ids"] = ids
     return {name: to_device(tensor, device) for name, tensor in inputs.items()}
+
+
+def joined_images(parts: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Several outputs of a processor as one. Where their shapes differ they are padded with 0, as it would do."""
+    if len(parts) <= 1:
+        return dict(*parts)
+    joined = {}
+    for name in parts[0]:
+        tensors = [part[name] for part in parts]
+        shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+        joined[name] = torch.cat([_padded(tensor, shape) for tensor in tensors])
+    return joined
+
+
+def _padded(tensor: Tensor, shape: list[int]) -> Tensor:
+    """To `shape` on all axes but the first."""
+    padding: list[int] = []
+    for size, wanted in zip(tensor.shape[1:], shape, strict=True):
+        padding = [0, wanted - size, *padding]
+    return torch.nn.functional.pad(tensor, padding) if any(padding) else tensor
 
 
 def _fitted(per_token: Tensor, length: int, repeats_last: bool) -> Tensor:

@@ -97,13 +97,14 @@ class GridVision(Vision):
         return len(getattr(self.skeleton.config.vision_config, "deepstack_visual_indexes", ()))
 
     def positions(self, prompt: Prompt) -> Tensor:
-        if not prompt.images:
+        if not prompt.has_images:
             return text_positions(prompt).expand(3, -1)
+        grids = [image.content.images["image_grid_thw"] for image in prompt.placed_images(self.placeholder)]
         ids = torch.tensor(prompt.ids, dtype=torch.long)[None]
         positions, _ = self.skeleton.get_rope_index(
             ids,
             mm_token_type_ids=(ids == self.placeholder).int(),
-            image_grid_thw=prompt.images["image_grid_thw"].cpu(),
+            image_grid_thw=torch.cat(grids).cpu(),
         )
         return positions[:, 0]
 

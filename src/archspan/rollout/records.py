@@ -1,21 +1,18 @@
 """Episodes as a run folder keeps them. A rollout worker writes the lines, so the controller only copies bytes."""
 
 import hashlib
-import io
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy
-from PIL import Image
 
 from archspan.batch.handles import Fetcher
 from archspan.batch.summary import Summary
 from archspan.data import images
 from archspan.data.dataset import Record
 from archspan.data.encoder import Encoder
-
-THUMBNAIL = (256, 256)
+from archspan.data.later_images import thumbnail
 
 
 @dataclass(frozen=True)
@@ -27,14 +24,14 @@ class GroupRecords:
 def group_records(record: Record, group: Sequence[Summary], encoder: Encoder) -> GroupRecords:
     fetch = Fetcher()
     episodes = [fetch(summary.handle.with_columns(["old_logprobs"])) for summary in group]
-    thumbnails = [_thumbnail(images.decode(image, encoder.config)) for image in record.row.images]
+    thumbnails = [thumbnail(images.decode(image, encoder.config)) for image in record.row.images]
     prompt_ids = episodes[0].prompt.ids.tolist()
     shared = {
         "row": group[0].row,
         "data_source": group[0].data_source,
         "prompt_ids": prompt_ids,
         "prompt": encoder.decode(prompt_ids, special=True),
-        "images": [name for name, _ in thumbnails],
+        "images": list(map(_name, thumbnails)),
     }
     lines = []
     for summary, episode in zip(group, episodes, strict=True):
@@ -57,8 +54,14 @@ def group_records(record: Record, group: Sequence[Summary], encoder: Encoder) ->
         }
         if episode.branches:
             values["branches"] = [branch._asdict() for branch in episode.branches]
+        if episode.images:
+            values["response_images"] = [
+                {"start": image.start, "stop": image.stop, "image": _name(image.thumbnail)}
+                for image in episode.images
+            ]
+            thumbnails += [image.thumbnail for image in episode.images]
         lines.append(json.dumps(values) + "\n")
-    return GroupRecords("".join(lines).encode(), dict(thumbnails))
+    return GroupRecords("".join(lines).encode(), {_name(jpeg): jpeg for jpeg in thumbnails})
 
 
 def _numbers(column: numpy.ndarray | None) -> list[float | None] | None:
@@ -70,9 +73,6 @@ def _numbers(column: numpy.ndarray | None) -> list[float | None] | None:
     return numbers.tolist()
 
 
-def _thumbnail(picture: Image.Image) -> tuple[str, bytes]:
-    """Named by its content, so that a picture is kept once however often it is trained on."""
-    encoded = io.BytesIO()
-    picture.thumbnail(THUMBNAIL)
-    picture.save(encoded, "JPEG")
-    return f"images/{hashlib.sha256(encoded.getvalue()).hexdigest()[:20]}.jpg", encoded.getvalue()
+def _name(jpeg: bytes) -> str:
+    """By its content, so that a picture is kept once however often it is trained on."""
+    return f"images/{hashlib.sha256(jpeg).hexdigest()[:20]}.jpg"

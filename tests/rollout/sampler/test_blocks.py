@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 
-from archspan.batch.episode import Prompt
+from archspan.batch.episode import PlacedImage, Prompt
 from archspan.engine.sampler_memory import FEWEST_SLOTS
 from archspan.rollout.request import Request, Sampling
 from archspan.rollout.sampler.blocks import PADDING_BLOCK, BlockManager
@@ -17,13 +17,19 @@ from archspan.rollout.sampler.sequence import Sequence
 from archspan.rollout.sampler.settings import Limits
 from archspan.rollout.sampler.states import ZERO_SLOT, StateManager, most_running
 
-STOP = 0
+STOP, IMAGE = 0, 3
 
 
 def meaning(sequence, ids, index):
     """All that a token's keys depend on."""
-    pixels = sequence.request.prompt.images.get("pixels")
-    return None if pixels is None else int(pixels), tuple(ids[: index + 1])
+    shown = [(image.start, int(image.content.images["pixels"])) for image in sequence.images]
+    return [pair for pair in shown if pair[0] <= index], tuple(ids[: index + 1])
+
+
+def with_image(prompt, rng):
+    """One of few, which all have the same ids."""
+    content = Prompt([IMAGE] * rng.choice([1, 6]), {"pixels": torch.tensor(rng.randrange(2))})
+    return prompt.joined(Prompt(content.ids, later_images=(PlacedImage(0, content, content.content_hash),)))
 
 
 class Machine:
@@ -51,14 +57,14 @@ class Machine:
     def step(self):
         step = self.scheduler.schedule()
         assert step.decoding or step.chunks
-        assert sum(chunk.has_images for chunk in step.chunks) <= 1
+        assert sum(len(chunk.images) for chunk in step.chunks) <= 1
         before = dict(self.cache)
         for source, target in step.copies:
             self.cache |= {(target, offset): before.get((source, offset)) for offset in range(self.size)}
         texts = {sequence: sequence.ids.tolist() for sequence in self.scheduler.running}
         for chunk in step.chunks:
-            span = chunk.sequence.image_span
-            assert not any(span.start < edge < span.stop for edge in chunk[1:]), "an image is cut"
+            for image in chunk.sequence.images:
+                assert not any(image.start < edge < image.stop for edge in chunk[1:]), "an image is cut"
             for index in range(chunk.start, chunk.stop):
                 self.write(chunk.sequence, texts[chunk.sequence], index)
         drawn = [self.rng.choices([STOP, 1, 2], [1, 8, 2], k=step.repeats) for _ in step.drawing]
@@ -136,13 +142,13 @@ def test_no_block_is_leaked_written_while_shared_or_read_stale(seed, kind):
             if prompts and rng.random() < 0.6:
                 prompt = rng.choice(prompts)
             else:
-                images = {"pixels": torch.tensor(rng.randrange(2))} if rng.random() < 0.3 else {}
-                prompt = Prompt(rng.choices([1, 2], [9, 1], k=rng.randint(8 if images else 1, 20)), images)
-            span = range(2, 8) if prompt.images else range(0)
+                prompt = Prompt(rng.choices([1, 2], [9, 1], k=rng.choice([2, rng.randint(1, 20)])))
+            while rng.random() < 0.3 and len(prompt.ids) < 22:
+                prompt = with_image(prompt, rng).followed_by([1] * rng.randint(0, 2))
             request = Request(
                 prompt, Sampling(stop_ids=frozenset([STOP])), rng.randint(1, 25), group=(id(prompt),)
             )
-            machine.scheduler.waiting.append(Sequence(added, request, span))
+            machine.scheduler.waiting.append(Sequence(added, request, prompt.later_images))
             prompts.append(prompt)
             added += 1
         if machine.scheduler.waiting or machine.scheduler.running:

@@ -18,7 +18,7 @@ from archspan.engine.fsdp.mode import PACKED, Mode
 from archspan.engine.hugging_face import HuggingFaceModel
 from archspan.engine.protocol import Head, Tensors
 from archspan.errors import UserError
-from archspan.modeling.own_inputs import own_inputs
+from archspan.modeling.own_inputs import joined_images, own_inputs
 from archspan.ops.attention import Plan, attention
 from archspan.ops.attention.transformers_layers import settings_of
 from archspan.ops.head import logprobs_and_entropy
@@ -105,7 +105,7 @@ class FsdpModel(HuggingFaceModel):
         """The rows of each forward, each with the index of its episode's first output."""
         vision, rows, first = self.blueprint.vision, [], 0
         for episode in episodes:
-            if vision is None and episode.prompt.images:
+            if vision is None and episode.has_images:
                 raise UserError("Images were given to a text model.")
             own = rows_of(episode, vision.placeholder if vision else None, head.last_token_only)
             rows += [(row, first) for row in own]
@@ -180,11 +180,6 @@ def _scattered(outputs: Tensors, places: Tensor, total: int) -> Tensors:
 
 
 def _images(packed: Pack) -> Tensors:
-    """The pack's images as those of one long prompt. Tiled models keep a leading axis for the batch."""
-    if not packed.images:
-        return {}
-    inputs = {}
-    for name, first in packed.images[0].images.items():
-        parts = [prompt.images[name] for prompt in packed.images]
-        inputs[name] = torch.cat(parts, dim=1 if first.dim() > 2 else 0).to(current_device())
-    return inputs
+    """The pack's images as those of one long prompt."""
+    inputs = joined_images([image.images for image in packed.images])
+    return {name: to_device(tensor, current_device()) for name, tensor in inputs.items()}

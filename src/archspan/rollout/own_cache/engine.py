@@ -75,11 +75,11 @@ class OwnCacheSampler(Sampler):
         first = self.arrivals[0]
         longest = min(first.max_length, first.length + ROUND_TOKENS)
         room = min(self.limits.sequences, max(1, BATCH_TOKENS[self.model.device.type] // longest))
-        images = first.request.prompt.images_hash
+        images = first.request.prompt.image_hashes
         alike = [
             sequence
             for sequence in self.arrivals
-            if sequence.length == first.length and sequence.request.prompt.images_hash == images
+            if sequence.length == first.length and sequence.request.prompt.image_hashes == images
         ]
         for sequence in alike[:room]:
             self.arrivals.remove(sequence)

@@ -22,7 +22,7 @@ Key = tuple[int, bytes]  # all that comes before a block, and ids that it starts
 @dataclass(frozen=True)
 class Content:
     block: int
-    ids: numpy.ndarray  # those whose state it holds
+    ids: numpy.ndarray  # those whose state it holds, as `Sequence.keys` gives them
     before: int  # a name for all that comes before them
     prefix: int  # a new name for that and these ids together
 
@@ -67,26 +67,22 @@ class BlockManager:
     def blocks_for(self, tokens: int) -> int:
         return (tokens + self.block_size - 1) // self.block_size
 
-    def _before(self, sequence: Sequence, prefixes: list[int]) -> int:
-        """The first block follows the images, since equal ids are equal tokens only with equal images."""
-        if prefixes:
-            return prefixes[-1]
-        prompt = sequence.request.prompt
-        return -1 - prompt.images_hash % 2**64 if prompt.images else 0
+    def _before(self, prefixes: list[int]) -> int:
+        return prefixes[-1] if prefixes else 0
 
     def _block_ids(self, sequence: Sequence, index: int, stop: int) -> numpy.ndarray:
-        return sequence.ids[index * self.block_size : min(stop, (index + 1) * self.block_size)]
+        return sequence.keys(index * self.block_size, min(stop, (index + 1) * self.block_size))
 
     def look_up(self, sequence: Sequence) -> Hit:
-        """Never its last token, whose logits are wanted; and all of its images or none."""
+        """Never its last token, whose logits are wanted; and all of an image or none."""
         hit = self._longest_hit(sequence, sequence.length - 1)
-        if not sequence.can_be_cut_at(hit.tokens):
-            return self._longest_hit(sequence, sequence.image_span.start)
+        while not sequence.can_be_cut_at(hit.tokens):
+            hit = self._longest_hit(sequence, sequence.last_cut(hit.tokens))
         return hit
 
     def _longest_hit(self, sequence: Sequence, stop: int) -> Hit:
         full: list[Content] = []
-        before = self._before(sequence, [])
+        before = self._before([])
         while True:
             ids = self._block_ids(sequence, len(full), stop)
             content = self.by_ids.get((before, ids.tobytes()))
@@ -138,7 +134,7 @@ class BlockManager:
         """Let others use what it has computed."""
         for index in range(len(sequence.prefixes), self.blocks_for(sequence.computed)):
             block, ids = sequence.blocks[index], self._block_ids(sequence, index, sequence.computed)
-            content = Content(block, ids.copy(), self._before(sequence, sequence.prefixes), next(self.names))
+            content = Content(block, ids, self._before(sequence.prefixes), next(self.names))
             self._forget(block)  # it may have been published when it held less
             if len(ids) == self.block_size:
                 first = self.by_ids.setdefault(content.full_key, content)

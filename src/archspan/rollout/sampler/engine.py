@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 
 from archspan.engine.sampler_memory import FEWEST_SLOTS
-from archspan.errors import RunError
+from archspan.errors import RunError, UserError
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.sampler.blocks import BlockManager
 from archspan.rollout.sampler.model import SamplingModel
@@ -72,13 +71,14 @@ class Sampler:
 
     def add(self, request: Request) -> int:
         """Gives the number under which `step` will give its completion."""
-        sequence, vision = Sequence(next(self.numbers), request), self.model.vision
-        if vision and request.prompt.images:
-            placeholders = numpy.flatnonzero(request.prompt.ids == vision.placeholder)
-            sequence.image_span = range(placeholders[0], placeholders[-1] + 1)
-            if vision.position_axes > 1:
-                positions = sequence.prompt_positions = vision.positions(request.prompt).numpy()
-                sequence.position_offset = int(positions.max()) + 1 - sequence.length
+        prompt, vision = request.prompt, self.model.vision
+        if prompt.has_images and vision is None:
+            raise UserError("Images were given to a text model.")
+        images = prompt.placed_images(vision.placeholder) if vision else ()
+        sequence = Sequence(next(self.numbers), request, images)
+        if vision and images and vision.position_axes > 1:
+            positions = sequence.prompt_positions = vision.positions(prompt).numpy()
+            sequence.position_offset = int(positions.max()) + 1 - sequence.length
         (self.scheduler.waiting if self.scheduler else self.arrivals).append(sequence)
         return sequence.number
 

@@ -137,10 +137,11 @@ class ModelRunner:
         options = {"logits_to_keep": self._upload(last_tokens[is_drawing] if draw else last_tokens[:1])}
         vision = self.model.vision
         for number, chunk in enumerate(step.chunks, batch.decoding):
-            if vision and chunk.has_images:
-                prompt = chunk.sequence.request.prompt
-                options |= {name: to_device(tensor, self.device) for name, tensor in prompt.images.items()}
-                is_image = prompt.ids == vision.placeholder
+            if vision and chunk.images:
+                (image,) = chunk.images
+                content = image.content
+                options |= {name: to_device(tensor, self.device) for name, tensor in content.images.items()}
+                is_image = numpy.pad(content.ids == vision.placeholder, (image.start, 0))
                 self.cache.images = WholeImages(
                     batch, number, is_image, vision.sees_whole_images, self.device
                 )

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from archspan.batch.episode import PlacedImage
 from archspan.errors import RunError
 from archspan.rollout.sampler.blocks import BlockManager, Key
 from archspan.rollout.sampler.sequence import Sequence
@@ -16,9 +17,9 @@ class Chunk(NamedTuple):
     stop: int
 
     @property
-    def has_images(self) -> bool:
-        images = self.sequence.image_span
-        return bool(images) and self.start <= images.start < self.stop
+    def images(self) -> list[PlacedImage]:
+        """Those that start in it."""
+        return [image for image in self.sequence.images if self.start <= image.start < self.stop]
 
     @property
     def is_last(self) -> bool:
@@ -85,14 +86,15 @@ class Scheduler:
             )
 
     def _next_chunk(self, sequence: Sequence, start: int, chunks: list[Chunk]) -> Chunk | None:
-        """None if it must wait for another step. Images are never cut, and a step has one sequence's at most."""
+        """None if it must wait for another step. Images are never cut, and a step has one at most."""
         room = self.limits.chunk_tokens - sum(chunk.stop - chunk.start for chunk in chunks)
         pause = min((stop for stop in sequence.pauses if stop > start), default=sequence.length)
         chunk = Chunk(sequence, start, min(pause, start + room))
-        if chunk.has_images:
-            if any(other.has_images for other in chunks):
+        if images := chunk.images:
+            if any(other.images for other in chunks):
                 return None
-            return chunk._replace(stop=max(chunk.stop, sequence.image_span.stop))
+            stop = images[1].start if len(images) > 1 else max(chunk.stop, images[0].stop)
+            return chunk._replace(stop=stop)
         return chunk if room > 0 else None
 
     def _admit(self, chunks: list[Chunk]) -> None:
@@ -103,7 +105,7 @@ class Scheduler:
             sequence = self.waiting[0]
             self._require_room_alone(sequence)
             hit = blocks.look_up(sequence)
-            needs_chunk = hit.tokens < max(sequence.length - 1, sequence.image_span.stop)
+            needs_chunk = hit.tokens < max(sequence.length - 1, sequence.images_stop)
             if needs_chunk and hit.work in claimed:
                 deferred.append(self.waiting.popleft())
                 continue

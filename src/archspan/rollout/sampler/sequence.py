@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy
 
+from archspan.batch.episode import PlacedImage
 from archspan.rollout.request import Completion, Request
 
 
@@ -11,7 +12,7 @@ from archspan.rollout.request import Completion, Request
 class Sequence:
     number: int  # in the order of arrival
     request: Request
-    image_span: range = range(0)  # from its first image token to its last, which are computed in one step
+    images: tuple[PlacedImage, ...] = ()  # each is computed in one step
     blocks: list[int] = field(default_factory=list)  # its block table
     # The block manager's name for each full block, with all that comes before it.
     prefixes: list[int] = field(default_factory=list)
@@ -32,10 +33,21 @@ class Sequence:
         # Where positions have several axes: the prompt's, and how far later ones are from their index.
         self.prompt_positions: numpy.ndarray | None = None
         self.position_offset = 0
+        self.images_stop = self.images[-1].stop if self.images else 0
+        self._image_keys = self._ids[: self.images_stop].astype(numpy.int64)
+        for image in self.images:
+            self._image_keys[image.start : image.stop] = ~(image.key % 2**63)
 
     @property
     def ids(self) -> numpy.ndarray:
         return self._ids[: self.length]
+
+    def keys(self, start: int, stop: int) -> numpy.ndarray:
+        """Its ids, with a negative hash for an image's, since equal ids with other pixels are other tokens."""
+        keys = self.ids[start:stop].astype(numpy.int64)
+        if start < self.images_stop:
+            keys[: self.images_stop - start] = self._image_keys[start:stop]
+        return keys
 
     @property
     def drawn(self) -> int:
@@ -48,10 +60,14 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         """Whether only its last token is still to be computed, and that is no image's."""
-        return self.computed == self.length - 1 and self.computed >= self.image_span.stop
+        return self.computed == self.length - 1 and self.computed >= self.images_stop
+
+    def last_cut(self, index: int) -> int:
+        """`index`, or the start of the image that a cut there would part."""
+        return next((image.start for image in self.images if image.start < index < image.stop), index)
 
     def can_be_cut_at(self, index: int) -> bool:
-        return not self.image_span.start < index < self.image_span.stop
+        return self.last_cut(index) == index
 
     def forget_cache(self) -> None:
         self.blocks, self.prefixes, self.computed, self.state, self.pauses = [], [], 0, 0, ()

@@ -40,7 +40,7 @@ class StateManager(BlockManager):
     def look_up(self, sequence: Sequence) -> Hit:
         """The longest prefix of which there are both the blocks and the state."""
         cached = super().look_up(sequence)
-        names = [self._before(sequence, []), *(content.prefix for content in cached.full)]
+        names = [self._before([]), *(content.prefix for content in cached.full)]
         hit = Hit([], None, 0, cached.work)
         for index in reversed(range(len(names))):
             if found := self._hit_after(sequence, cached, index, names[index]):
@@ -105,7 +105,7 @@ class StateManager(BlockManager):
 
     def _keep(self, sequence: Sequence, slot: int, queue: OrderedDict[int, None]) -> None:
         """As the snapshot of what it has published, in place of any earlier one, whose block may be gone."""
-        name = self._before(sequence, sequence.prefixes)
+        name = self._before(sequence.prefixes)
         ids = self._block_ids(sequence, len(sequence.prefixes), sequence.computed).tobytes()
         if earlier := self.slots_after.get(name, {}).get(ids):
             queue = self.prompt_slots if earlier in self.prompt_slots else queue
