@@ -7,6 +7,21 @@ from functools import partial
 
 from archspan.types import JsonObject
 
+GOODS = """
+anchor apple apron axe bag ball balloon banana banjo barrel basket battery bed bell belt bench bicycle blanket
+blender boat book boot bottle bowl box bracelet brick broom brush bucket button cabinet cable cake calendar
+camera candle canoe carpet carrot chain chair cheese clock coat comb compass computer cookie couch crayon
+curtain cushion desk doll door dress drill drum envelope eraser fan fence flag flute folder fork fridge glove
+guitar hammer hammock harp hat helmet hook hose jacket jar kettle key keyboard kite knife ladder lamp lantern
+laptop lemon lock magnet map mask mattress melon microscope mirror mop mug nail napkin necklace needle
+notebook onion orange oven paddle pan peach pear pen pencil phone piano pie pillow pipe pizza plate poster pot
+printer pump pumpkin purse puzzle radio rake razor ribbon ring rope rug ruler saddle sandwich scarf shelf
+shirt shoe shovel sink skirt sled soap sock sofa sponge spoon stamp stool stove suitcase sweater table teapot
+telescope tent ticket tire toaster tomato towel tractor tray trumpet umbrella vase violin wagon wallet watch
+wheel whistle window wrench
+""".split()  # noqa: SIM905 (as a list, it would take a line a word)
+PRICES = dict(zip(GOODS, random.Random(0).sample(range(100, 1000), len(GOODS)), strict=True)) | {"cup": 512}
+
 
 def sums(split: str) -> Iterator[JsonObject]:
     """Sums of two numbers from 10 to 49. A held-out pair is in the training set in neither order."""
@@ -39,6 +54,23 @@ def choices(split: str) -> Iterator[JsonObject]:
         yield {"prompt": [{"role": "user", "content": question}], "answer": str(wanted)}
 
 
+def prices(split: str) -> Iterator[JsonObject]:
+    """Ask for a price, which is random and is in no prompt. A held-out item is in no training row."""
+    opening = [
+        {"role": "system", "content": "You work in a shop."},
+        {"role": "user", "content": "What does the cup cost?"},
+        {"role": "assistant", "content": "lookup(cup)"},
+        {"role": "user", "content": "Result: 512"},
+        {"role": "assistant", "content": "The cup costs 512."},
+        {"role": "user", "content": "What does the cup cost?"},
+        {"role": "assistant", "content": "The cup costs 512."},
+    ]
+    items = random.Random(1).sample(GOODS, len(GOODS))
+    for item in items[64:] if split == "train" else items[:64]:
+        question = {"role": "user", "content": f"What does the {item} cost?"}
+        yield {"prompt": [*opening, question], "answer": str(PRICES[item])}
+
+
 def shapes(split: str) -> Iterator[JsonObject]:
     """One to five shapes to count. The question is always the same, so only the picture can answer it."""
     from PIL import Image, ImageDraw
@@ -66,6 +98,6 @@ def shapes(split: str) -> Iterator[JsonObject]:
 
 TASKS: dict[str, Callable[[], Iterator[JsonObject]]] = {
     f"{task.__name__}/{split}": partial(task, split)
-    for task in (sums, sum_chats, choices, shapes)
+    for task in (sums, sum_chats, choices, prices, shapes)
     for split in ("train", "val")
 }
