@@ -29,6 +29,10 @@ class _Loader:
             raise RuntimeError(message)
 
     def end(self) -> list[str]:
+        # Gemma 4's router folds its scale into a buffer at its first forward, and never again.
+        for module in self.model.modules():
+            if hasattr(module, "fuse_scale"):
+                module.fuse_scale()
         return []
 
 

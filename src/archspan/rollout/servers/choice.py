@@ -54,6 +54,12 @@ def require_reloadable(architecture: Architecture, backend: str, transport: Tran
             "vLLM does not reload this model's experts and attention sinks from a folder. Use servers that have "
             "Archspan's plug-in, without rollout.servers.weights=folder, or set rollout.backend=sglang."
         )
+    has_router_scales = any(name.endswith(".router.scale") for name in architecture.shapes)
+    if isinstance(transport, Folder) and backend == "sglang" and has_router_scales:
+        raise UserError(
+            "SGLang does not reload this model's router scales from a folder. Use servers that have Archspan's "
+            "plug-in, without rollout.servers.weights=folder, or set rollout.backend=vllm."
+        )
 
 
 def require_quantizable(architecture: Architecture, servers: ServersConfig) -> None:
