@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from archspan.bridge.families.gemma3 import DENSE_MLP, PROJECTIONS, Gemma
-from archspan.bridge.family import register
+from archspan.bridge.family import FSDP_ADVICE, FamilyError, register
 from archspan.bridge.mappings import QKV, Experts, GateUp, Mapping, Same, Shape, Weight
 from archspan.errors import UserError
 from archspan.modeling.gemma_vision import Gemma4Vision
@@ -89,9 +89,9 @@ class Gemma4(Gemma):
         if not config.enable_moe_block:
             return settings
         if config.use_double_wide_mlp and config.num_kv_shared_layers:
-            raise UserError(
+            raise FamilyError(
                 "The model's config sets both use_double_wide_mlp and enable_moe_block. The Gemma4 family "
-                "implements only one at a time. Train the model as it is, with engine.backend=fsdp."
+                f"implements only one at a time. {FSDP_ADVICE}"
             )
         return settings | {
             "num_moe_experts": config.num_experts,
