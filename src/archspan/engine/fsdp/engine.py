@@ -220,10 +220,14 @@ def _plain_budget(config: EngineConfig) -> int:
     return min(budget, CPU_FILL) if current_device().type == "cpu" else budget
 
 
+def _decays(name: str, parameter: Tensor) -> bool:
+    """Experts' biases have two dimensions. Sparse attention's indexer has no gradient to balance a decay."""
+    return parameter.dim() > 1 and not name.endswith("bias") and ".indexer." not in name
+
+
 def _build_optimizer(parameters: dict[str, Tensor], config: OptimConfig) -> torch.optim.AdamW:
     """Its state is there from the start, so that a checkpoint can be loaded into it."""
-    # Sparse attention's indexer only chooses tokens, so it has no gradient to balance a decay.
-    decays = {name: own.dim() > 1 and ".indexer." not in name for name, own in parameters.items()}
+    decays = {name: _decays(name, own) for name, own in parameters.items()}
     groups = [
         {
             "params": [own for name, own in parameters.items() if decays[name]],

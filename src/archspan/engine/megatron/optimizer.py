@@ -84,7 +84,7 @@ class Optimizer:
             master=master,
             exp_avg=torch.zeros_like(master),
             exp_avg_sq=torch.zeros_like(master),
-            decays=parameter.dim() > 1,
+            decays=parameter.dim() > 1 and not getattr(parameter, "is_bias", False),
         )
 
     def _master(self, weights: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ def _stacked_bias(linear: StackedLinear, size: int, stride: int) -> nn.Parameter
     bias = nn.Parameter(linear.weight.new_empty(len(linear.weight), size))
     set_split(bias, True, 1, stride)
     vars(bias)["allreduce"] = vars(linear.weight)["allreduce"]
+    vars(bias)["is_bias"] = True  # though it has two dimensions
     return bias
 
 
