@@ -9,6 +9,7 @@ from archspan.bridge.unbridged import Unbridged
 from archspan.engine.fsdp import FsdpEngine
 from archspan.engine.fsdp.proof import is_tested
 from archspan.engine.protocol import Engine, Head
+from archspan.errors import UserError
 from archspan.rollout.own_cache import OwnCacheModel, OwnCacheSampler
 from archspan.rollout.own_cache.engine import agreement
 from archspan.rollout.request import Request, Sampling
@@ -33,8 +34,13 @@ def build_sampler(
         )
         return Sampler(model, settings)
 
-    if not isinstance(engine, FsdpEngine) or is_tested(architecture) or tp > 1:
+    if not isinstance(engine, FsdpEngine) or is_tested(architecture):
         return paged()
+    if tp > 1:
+        sampler = paged()
+        if not _agrees(sampler, engine):
+            raise UserError("The paged sampler does not give this model's log-probs. Set rollout.tp to 1.")
+        return sampler
     mode = engine.model.mode
     # Packs show strictly that attention is all that mixes tokens, and that we read its settings right.
     if mode.is_packed or not isinstance(architecture.family, Unbridged):
@@ -55,6 +61,7 @@ def _agrees(sampler: Sampler, engine: Engine) -> bool:
     requests = [Request(prompt, Sampling(), max_new_tokens=6, seed=(0,)) for prompt in prompts]
     try:
         sampler.load_weights(engine.export_weights(sampler.model.wanted()))
+        engine.offload()
         completions = dict(ended for step in sampler.generate(requests) for ended in step)
     except torch.OutOfMemoryError:
         raise
@@ -62,6 +69,7 @@ def _agrees(sampler: Sampler, engine: Engine) -> bool:
         completions = {}
     sampler.take_computed()
     sampler.release()
+    sampler.cache_blocks = sampler.cache_states = None  # a run's cache can be larger than this one
     if not all(gather_objects(bool(completions))):
         return False
     episodes = [Episode(prompts[index], own.ids) for index, own in completions.items()]
