@@ -43,6 +43,15 @@ class Location(NamedTuple):
     part: Part
 
 
+def _first_without_family(checkpoints: Sequence[Path | None]) -> Path | None:
+    for folder in filter(None, checkpoints):
+        from archspan.bridge.checkpoint import is_without_family  # torch's checkpoints are slow to import
+
+        if is_without_family(folder):
+            return folder
+    return None
+
+
 class Bridge:
     def __init__(self, source: Source, architecture: Architecture) -> None:
         self.source, self.architecture = source, architecture
@@ -72,11 +81,26 @@ class Bridge:
 
     @classmethod
     def from_pretrained(
-        cls, name: str | Path, value_head: bool = False, lora: Lora | None = None, any_family: bool = False
+        cls,
+        name: str | Path,
+        value_head: bool = False,
+        lora: Lora | None = None,
+        any_family: bool = False,
+        resumed: Sequence[Path] = (),
     ) -> Self:
-        """Open a hub model, a folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet."""
+        """Open a hub model, a folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet.
+
+        `resumed` are checkpoints that the model will go on from.
+        """
         source = Source(name)
         describe = partial(Architecture, source.folder, value_head, lora, any_family, source.adapter)
+        if older := _first_without_family([source.checkpoint, *resumed]):
+            if not any_family:
+                raise UserError(
+                    f"{older} was trained without a family. Go on with engine.backend=fsdp, or start from what "
+                    "`archspan export` makes of it."
+                )
+            return cls(source, describe(family=Unbridged))
         try:
             architecture = describe()
         except FamilyError:

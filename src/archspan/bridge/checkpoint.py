@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archspan.bridge.mappings import Weight
 from archspan.bridge.shards import Box
-from archspan.checkpoint import reports, torch_dist
+from archspan.checkpoint import pickles, reports, torch_dist
 
 
 class Block(NamedTuple):
@@ -33,6 +33,15 @@ class Block(NamedTuple):
 def load(blocks: Iterable[Block], folder: Path) -> torch_dist.Common:
     """Fills each block, whatever the layout that saved it, and gives the common values."""
     return torch_dist.load((block.as_chunk() for block in blocks), folder)
+
+
+def is_without_family(folder: Path) -> bool:
+    """Whether it has transformers' names, as FSDP writes for a model that had no family at the time."""
+    try:
+        keys = pickles.read_metadata(folder / torch_dist.METADATA).state_dict_metadata
+    except Exception:  # whatever loads it says what is wrong with it
+        return False
+    return not any(key.startswith("decoder.layers.") for key in keys)
 
 
 def save_lazily(

@@ -15,6 +15,7 @@ from archspan.errors import UserError
 
 ACTOR, REFERENCE, CRITIC, REWARD_MODEL = "actor", "reference", "critic", "reward model"
 HUB_COMMITS = "hub_commits.json"  # in a run folder
+ROUTERS = (".router.", ".gate.")  # parts of their keys
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,15 @@ class Role:
     frozen: tuple[str, ...] = ()  # parts of the keys of tensors that are not trained
     spare_ids: tuple[int, ...] = ()  # embeddings that the tokenizer has no token for
     chat_defaults: ChatDefaults | None = None
+    resumed: tuple[Path, ...] = ()  # its checkpoints in the run folder, as the run starts
 
     def open(self) -> AutoBridge:
         any_family = self.engine.backend == "fsdp"
-        bridge = AutoBridge.from_pretrained(self.path, self.value_head, self.lora, any_family)
+        bridge = AutoBridge.from_pretrained(self.path, self.value_head, self.lora, any_family, self.resumed)
         bridge.chat_defaults = self.chat_defaults
+        keys = "\n".join(weight.key for weight in bridge.architecture.weights)
+        if ROUTERS[0] in self.frozen and ".experts." in keys and not any(part in keys for part in ROUTERS):
+            raise UserError(f"model.freeze_router: {self.path} has no module named router or gate to freeze.")
         return bridge
 
     def is_frozen(self, key: str) -> bool:
@@ -47,7 +52,11 @@ def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
     """The actor comes first. A resumed run keeps the hub commits that it began with."""
     began_with = Path(config.trainer.output_dir, HUB_COMMITS)
     hub.begin_run(read_json(began_with) if training and began_with.is_file() else {})
-    actor = _actor(config, training)
+
+    def checkpoints_of(name: str) -> tuple[Path, ...]:
+        return tuple(Path(config.trainer.output_dir).glob(f"checkpoints/step_*/{name}")) if training else ()
+
+    actor = replace(_actor(config, training), resumed=checkpoints_of(ACTOR))
     roles = {ACTOR: actor}
     if not isinstance(config, Config):
         return roles
@@ -61,7 +70,13 @@ def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
         roles[REFERENCE] = replace(role(path, "reference", config.reference), lora=_adapter_of(path))
     if training and config.has_critic:
         critic = role(config.critic.path or config.model.path, "critic", config.critic)
-        roles[CRITIC] = replace(critic, optim=config.critic.optim, value_head=True, frozen=actor.frozen)
+        roles[CRITIC] = replace(
+            critic,
+            optim=config.critic.optim,
+            value_head=True,
+            frozen=actor.frozen,
+            resumed=checkpoints_of(CRITIC),
+        )
     if config.reward.model:
         roles[REWARD_MODEL] = role(config.reward.model, "reward", config.reward)
     return roles
@@ -71,7 +86,7 @@ def _actor(config: RunConfig, training: bool) -> Role:
     model = config.model
     frozen = []
     if model.freeze_router:
-        frozen += [".router.", ".mlp.gate."]
+        frozen += ROUTERS
     if model.freeze_vision:
         frozen.append("vision.")
     lora = _adapter_of(model.path)
