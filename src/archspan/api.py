@@ -1,65 +1,124 @@
 """What the commands do, for Python. A config is a YAML file, a bundled recipe's name, or a dict."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from archspan.errors import UserError, suggest
 from archspan.quiet import silence_libraries
 from archspan.types import JsonObject
 
 if TYPE_CHECKING:
+    from archspan.config.load import Override
     from archspan.config.schema import Config, SftConfig
 
-ConfigSource = str | Path | JsonObject
+ConfigSource = str | Path | JsonObject | None
+Function = str | Callable[..., Any]
 
 
-def _load_rl(config: ConfigSource, overrides: tuple[str, ...]) -> "Config":
+class Keywords(TypedDict, total=False):
+    """Each replaces a key of the config, and takes what that key takes."""
+
+    model: str | Path
+    train_data: str | Path | Iterable[Any]
+    val_data: str | Path | Iterable[Any]
+    reward: Function | Sequence[Function] | Mapping[Function, float]
+    agent: Function
+    tools: Function | Sequence[Function]
+    environments: Function | Mapping[str, Function]
+    callbacks: object
+    group_filter: object
+    sampler: object
+
+
+KEYS = {
+    "model": "model.path",
+    "train_data": "data.train",
+    "val_data": "data.val",
+    "reward": "reward.function",
+    "agent": "rollout.agent",
+    "tools": "rollout.tools",
+    "environments": "rollout.environments",
+    "callbacks": "trainer.callbacks",
+    "group_filter": "trainer.group_filter",
+    "sampler": "data.sampler",
+}
+
+
+def _overrides(overrides: Iterable[str], keywords: Keywords) -> "list[Override]":
+    from archspan.config.load import Setting
+
+    settings = []
+    for name, value in keywords.items():
+        if name not in KEYS:
+            raise UserError(
+                f"Unknown keyword {name}. {suggest(name, KEYS)} Any other setting is an override, "
+                'such as "optim.lr=1e-5".'
+            )
+        settings.append(Setting(KEYS[name], str(value) if isinstance(value, Path) else value))
+    return [*settings, *overrides]
+
+
+def _load_rl(config: ConfigSource, overrides: "list[Override]") -> "Config":
     """Called before torch is imported, so that a typo is answered at once."""
     silence_libraries()
     from archspan.recipes import load_rl
 
-    return load_rl(config, overrides)
+    return load_rl(config or {}, overrides)
 
 
-def _load_sft(config: ConfigSource, overrides: tuple[str, ...]) -> "SftConfig":
+def _load_sft(config: ConfigSource, overrides: "list[Override]") -> "SftConfig":
     silence_libraries()
     from archspan.recipes import load_sft
 
-    return load_sft(config, overrides)
+    return load_sft(config or {}, overrides)
 
 
-def train(config: ConfigSource, *overrides: str) -> Path:
+def train(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywords]) -> Path:
     """Run or resume RL, and give the folder of the final model."""
-    checked = _load_rl(config, overrides)
+    checked = _load_rl(config, _overrides(overrides, keywords))
     from archspan.trainer import rl
 
     return rl.train(checked)
 
 
-def sft(config: ConfigSource, *overrides: str) -> Path:
+def sft(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywords]) -> Path:
     """Run or resume supervised fine-tuning, and give the folder of the final model."""
-    checked = _load_sft(config, overrides)
+    checked = _load_sft(config, _overrides(overrides, keywords))
     from archspan.trainer.sft import fine_tune
 
     return fine_tune(checked)
 
 
-def evaluate(config: ConfigSource, *overrides: str) -> list[JsonObject]:
-    """Sample and score the validation set. Gives a record for each data source and measure."""
-    checked = _load_rl(config, overrides)
+def evaluate(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywords]) -> list[JsonObject]:
+    """Sample and score the validation set. Gives a record for each data source and measure.
+
+    `config` may also be a run folder, or a checkpoint or model in one, which is scored with that run's config.
+    """
+    from archspan.config.load import Setting
+    from archspan.trainer.run_files import model_in, run_config
+
+    # It is never read, so a config may lack it.
+    settings: list[Override] = [Setting("data.train", "unused")]
+    if isinstance(config, str | Path) and (found := run_config(Path(config).expanduser())):
+        settings.append(Setting("model.path", str(config)))
+        config = found
+    checked = _load_rl(config, [*settings, *_overrides(overrides, keywords)])
+    model = checked.model.model_copy(update={"path": model_in(checked.model.path)})
     from archspan.trainer import evaluation
 
-    return evaluation.evaluate(checked)
+    return evaluation.evaluate(checked.model_copy(update={"model": model}))
 
 
 def dry_run(config: ConfigSource, *overrides: str, supervised: bool = False) -> None:
     """Check the config, data, reward and layout without loading weights, and print what a run would do."""
-    checked = _load_sft(config, overrides) if supervised else _load_rl(config, overrides)
+    checked = _load_sft(config, [*overrides]) if supervised else _load_rl(config, [*overrides])
     from archspan.trainer.dry_run import describe_run
 
     describe_run(checked)
 
 
-def preview(config: ConfigSource, *overrides: str, rows: int = 3) -> None:
+def preview(config: str | Path | JsonObject, *overrides: str, rows: int = 3) -> None:
     """Print the first rows of an RL or SFT config as the model will see them, with the trained tokens marked."""
     silence_libraries()
     from archspan.recipes import load_either

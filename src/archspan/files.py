@@ -18,11 +18,11 @@ from types import ModuleType
 from typing import Any
 
 from archspan.errors import UserError, suggest
+from archspan.python_values import PREFIX, RELOCATED, LocalValue, not_kept
 
 PARTIAL = ".partial"
 USER_MODULE = "archspan_user_"
 VISIBLE_S = 30.0  # for what one node has made to show on another
-RELOCATED: dict[Path, Path] = {}  # users' files that this node lacks, and their copies here
 
 
 def write_text(path: Path, text: str) -> None:
@@ -159,9 +159,17 @@ def import_file(path: Path) -> ModuleType:
 
 
 def find_function(
-    spec: str, builtins: Mapping[str, Callable[..., Any]], what: str, default_name: str
+    spec: str,
+    builtins: Mapping[str, Callable[..., Any]],
+    what: str,
+    default_name: str,
+    accepts: Callable[[object], bool] = callable,
 ) -> Callable[..., Any]:
-    """Resolve a built-in's name, `file.py`, `file.py:function` or `package.module:function`."""
+    """Resolve a built-in's name, `file.py`, `file.py:function`, `package.module:function` or a Python value."""
+    if isinstance(spec, LocalValue):
+        return spec.load()
+    if spec.startswith(PREFIX):
+        raise not_kept(spec, what)
     if spec in builtins:
         return builtins[spec]
     path, name = split_function(spec)
@@ -179,7 +187,7 @@ def find_function(
             "For your own, write file.py:function."
         )
     name = name or default_name
-    if not callable(getattr(module, name, None)):
+    if not hasattr(module, name) or not accepts(getattr(module, name)):
         defined = [
             key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
         ]

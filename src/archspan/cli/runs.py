@@ -65,19 +65,25 @@ def preview(
 
 
 @app.command("eval")
-def evaluate(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Sample and score the validation set with model.path."""
+def evaluate(
+    config: Annotated[
+        str, typer.Argument(metavar="CONFIG|RUN", help="A config, a run folder, or one of its checkpoints.")
+    ],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sample and score the validation set, with a run's model or model.path."""
     with contextlib.redirect_stdout(sys.stderr):
         records = api.evaluate(config, *overrides or ())
     if as_json:
         print(json.dumps(records, indent=2))
         return
-    rows = [("data source", "measure", "value", "95% interval", "rows")]
+    rows = [("data source", "measure", "value", "std. error", "95% interval", "rows")]
     for record in records:
         interval = "" if record["low"] is None else f"{record['low']:.3f} to {record['high']:.3f}"
-        rows.append(
-            (record["data_source"], record["measure"], f"{record['value']:.3f}", interval, record["rows"])
-        )
+        value = f"{record['value']:.3f}"
+        error = "" if record["stderr"] is None else f"{record['stderr']:.3f}"
+        rows.append((record["data_source"], record["measure"], value, error, interval, record["rows"]))
     print_table(rows)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -42,10 +42,22 @@ _Loader.add_implicit_resolver(
 )
 
 
-def load_config[C: BaseModel](kind: type[C], source: Path | JsonObject, overrides: Iterable[str] = ()) -> C:
+class Setting(NamedTuple):
+    """An override whose value is Python's, and is not parsed."""
+
+    key: str
+    value: object
+
+
+Override = str | Setting
+
+
+def load_config[C: BaseModel](
+    kind: type[C], source: Path | JsonObject, overrides: Iterable[Override] = ()
+) -> C:
     values = read_sections(source) if isinstance(source, Path) else dict(source)
     for override in overrides:
-        _apply(values, override, kind)
+        _apply(values, override if isinstance(override, Setting) else _parse(override, kind))
     return validate(kind, values)
 
 
@@ -56,7 +68,7 @@ def validate[C: BaseModel](kind: type[C], values: JsonObject) -> C:
         name: value for name, value in values.items() if value is not None or name not in kind.model_fields
     }
     try:
-        return kind.model_validate(values)
+        return kind.model_validate(values, context={})
     except ValidationError as error:
         raise UserError("\n".join(_explain(kind, problem) for problem in error.errors()[:5])) from None
 
@@ -117,21 +129,27 @@ def _walk(node: yaml.Node | None, depth: int) -> Iterator[yaml.Node | None]:
             yield from _walk(item, depth + 1)
 
 
-def _apply(values: JsonObject, override: str, kind: type[BaseModel]) -> None:
-    key, separator, text = override.partition("=")
-    if not separator or not key:
-        raise UserError(f"{override!r} is not an override. Write key=value, such as optim.lr=1e-5.")
+def _parse(override: str, kind: type[BaseModel]) -> Setting:
+    key, separator, text = str(override).partition("=")
+    if not separator or not key or not isinstance(override, str):
+        raise UserError(f"{override!r:.200} is not an override. Write key=value, such as optim.lr=1e-5.")
     *parents, name = key.split(".")
+    # A path is text even if it looks like a number or holds a # or a colon.
+    is_text = _fields(kind, parents).get(name) is str and text[:1] not in "'\""
+    is_prose = key == "data.system_prompt" and text != "null" and text[:1] not in "'\""
+    return Setting(key, text if is_text or is_prose else parse_yaml(text, key))
+
+
+def _apply(values: JsonObject, setting: Setting) -> None:
+    *parents, name = setting.key.split(".")
     section = values
     for parent in parents:
         inner = section.get(parent) or {}
         if not isinstance(inner, dict):
-            raise UserError(f"{key}: {parent} is a value, not a section.")
+            raise UserError(f"{setting.key}: {parent} is a value, not a section.")
         section[parent] = dict(inner)  # a copy, since YAML aliases may share the section
         section = section[parent]
-    # A path is text even if it looks like a number or holds a # or a colon.
-    is_text = _fields(kind, parents).get(name) is str and text[:1] not in "'\""
-    section[name] = text if is_text else parse_yaml(text, key)
+    section[name] = setting.value
 
 
 def _fields(kind: object, location: Sequence[str]) -> dict[str, object]:

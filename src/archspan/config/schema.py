@@ -11,6 +11,8 @@ from archspan.config.fields import (
     Beta,
     Count,
     Fraction,
+    Hook,
+    Listed,
     LocalPath,
     Positive,
     Section,
@@ -67,6 +69,12 @@ class DataConfig(Section):
     """What a longer prompt causes. Skipped rows are counted and reported; none is ever cut."""
     shuffle: bool = True
     """Take the rows in a new seeded order each epoch."""
+    weights: dict[Text, Amount] = {}
+    """How often each `data_source` is drawn, such as `{math: 3, code: 1}`. By default, as often as it has rows."""
+    sampler: Hook | None = None
+    """A function or class that [chooses each step's rows](loop.md#a-sampler-of-rows), as `file.py:name`."""
+    system_prompt: Annotated[str, Field(min_length=1)] | None = None
+    """A system message to put before each row that has none of its own."""
     string_prompts: Literal["chat", "raw"] = "chat"
     """A prompt that is a string becomes a user's message, or is used as it is. It is always used as it is
     if the model has no chat template, or if it starts with a special token. With `chat`, a string that
@@ -81,6 +89,14 @@ class DataConfig(Section):
     """A larger image is refused before it is decoded."""
     fetch_urls: bool = False
     """Allow images to be fetched from the http(s) addresses that rows name."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.weights and self.sampler:
+            raise ValueError("weights and sampler both choose the rows; set one of them")
+        if self.weights and not any(self.weights.values()):
+            raise ValueError("all weights are 0; raise one")
+        return self
 
 
 class ReferenceConfig(RoleConfig):
@@ -148,6 +164,10 @@ class TrainerConfig(Section):
     """The project or experiment name in a tracker."""
     profile_steps: list[Size] = []
     """Steps for which each rank writes a torch profiler trace to `profiles/`."""
+    callbacks: Annotated[list[Hook], Listed] = []
+    """Functions or classes that [hear of steps, validations and saves](loop.md#callbacks), as `file.py:name`."""
+    group_filter: Hook | None = None
+    """A function or class that [chooses the groups to train on](loop.md#a-filter-on-groups), as `file.py:name`."""
 
 
 class CriticConfig(RoleConfig):
@@ -226,6 +246,8 @@ class SftConfig(RunConfig):
     def _check_updates(self) -> Self:
         if self.trainer.updates_per_step > 1 or self.trainer.epochs_per_step > 1:
             raise ValueError("an SFT step is one update; leave updates_per_step and epochs_per_step at 1")
+        if self.trainer.group_filter:
+            raise ValueError("SFT samples no groups; remove trainer.group_filter")
         return self
 
 

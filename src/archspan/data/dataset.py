@@ -6,7 +6,7 @@ import pickle
 import tempfile
 import zlib
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -95,6 +95,8 @@ class Dataset:
         self.template_kwargs = template_kwargs  # further ones, from a row's task
         self.overlong = array("q")  # the numbers of the rows that were skipped
         self.overlong_by_source: Counter[str] = Counter()
+        self.indices_by_source: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
+        self.own_system_prompts = 0  # rows that keep theirs in place of data.system_prompt
         self.wrapped = 0  # string prompts that became a user's message
         self.dropped: Counter[str] = Counter()  # rows, by what the template does not show of them
         self.longest = 0
@@ -123,6 +125,7 @@ class Dataset:
                         where += f" (row {index})"
                     with located(where):
                         row = parse_row(values, part.folder, self.config)
+                        self._add_system_prompt(row)
                         if not self.whole_chats:
                             check_answer(row.task["ground_truth"])
                         row.template_kwargs |= self.template_kwargs(dict(row.task))
@@ -132,6 +135,19 @@ class Dataset:
                     number += 1
             if number == first:
                 raise UserError(f"{source} has no rows.")
+
+    def _add_system_prompt(self, row: Row) -> None:
+        if self.config.system_prompt is None:
+            return
+        if not self.whole_chats and self.encoder.is_raw(row):
+            raise UserError(
+                "its prompt is used as it is, without a chat template, so it has no place for data.system_prompt. "
+                "Give the prompt as messages, or write that text into it."
+            )
+        if row.messages[0]["role"] in ("system", "developer"):
+            self.own_system_prompts += 1
+        else:
+            row.messages.insert(0, {"role": "system", "content": self.config.system_prompt})
 
     def _render(self, row: Row) -> Rendered:
         if self.needs_answer and row.task["ground_truth"] is None:
@@ -176,6 +192,7 @@ class Dataset:
             record.trained = trained
             record.rendered = Rendered(record.rendered.text if sizes else "")  # only images are encoded again
             self.longest = max(self.longest, length)
+            self.indices_by_source[str(record.row.task["data_source"])].append(len(self))
             written = self._spool.write(pickle.dumps(record))
             self._ends.append(self._ends[-1] + written)
             self._add_to_checksum(record, sizes)

@@ -1,7 +1,8 @@
 """From an entry of `data.train` or `data.val` to its rows. All local data goes through the same readers."""
 
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from archspan.data.folders import DataFile, folder_files, glob_files
 from archspan.data.formats import Rows, is_readable, numbered, read_file
 from archspan.data.tasks import TASKS
 from archspan.errors import UserError, suggest
-from archspan.types import JsonObject
+from archspan.python_values import PREFIX, LocalValue, not_kept
+from archspan.types import JsonObject, JsonValue
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:]+){0,2}")
+IN_MEMORY = "data"  # the data source of rows that are given from Python, and name none
 IMAGE_FOLDER_COLUMNS = {"file_name": "image", "file_names": "images"}
 
 
@@ -32,6 +35,10 @@ def read_rows(source: str, key: str, default_split: str) -> Rows:
 
 def read_parts(source: str, key: str, default_split: str) -> list[Part]:
     """`key` is a column that the rows must have."""
+    if isinstance(source, LocalValue):
+        return [Part(str(source), IN_MEMORY, Path.cwd(), numbered(_given_rows(source.value, key)))]
+    if source.startswith(PREFIX):
+        raise not_kept(source, "data.train" if default_split == "train" else "data.val")
     path = Path(source)
     if source.startswith("builtin:"):
         name = source.removeprefix("builtin:")
@@ -100,13 +107,22 @@ def _names_images(value: object) -> bool:
 def _hub(source: str, key: str, default_split: str) -> Iterator[JsonObject]:
     import datasets
 
-    from archspan.data.arrow import arrow_rows
-
     name, config, split = _split_source(source)
     try:
         data = datasets.load_dataset(name, config, split=split or default_split)
     except Exception as error:  # datasets raises many kinds
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{source} is not a file here, and did not load as a data set: {reason}") from None
+    yield from _given_rows(data, key)
+
+
+def _given_rows(data: Iterable[JsonValue], key: str) -> Iterator[JsonValue]:
+    datasets = sys.modules.get("datasets")  # whoever has a Dataset has imported it
+    # Another format would drop a Dataset's transform.
+    if datasets is None or not isinstance(data, datasets.Dataset) or data.format["type"] == "custom":
+        yield from data
+        return
+    from archspan.data.arrow import arrow_rows
+
     for table in data.with_format("arrow").iter(256):  # as Arrow, images stay encoded
         yield from arrow_rows(table.to_batches(), key)

@@ -20,6 +20,7 @@ PASS_MARK = 1.0
 def evaluate(config: Config) -> list[JsonObject]:
     if not config.data.val:
         raise UserError("There is nothing to evaluate. Set data.val.")
+    console.note(f"Scoring {config.model.path}.")
     with (
         RlJob(config, training=False) as job,
         Workers(config, job.roles, job.bridges, planner=job.memory_planner()) as workers,
@@ -57,14 +58,15 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 
 def estimate(values: list[float]) -> JsonObject:
-    """The mean over rows with a 95% interval: Wilson's for zeros and ones, and else the normal one."""
+    """The mean over rows, its standard error, and a 95% interval: Wilson's for zeros and ones, else the normal."""
     count, mean = len(values), fmean(values)
+    error = stdev(values) / math.sqrt(count) if count > 1 else None
     if set(values) <= {0, 1}:
         shrink = 1 + Z**2 / count
         middle = (mean + Z**2 / (2 * count)) / shrink
         half = Z * math.sqrt(mean * (1 - mean) / count + Z**2 / (4 * count**2)) / shrink
-    elif count > 1:
-        middle, half = mean, Z * stdev(values) / math.sqrt(count)
+    elif error is not None:
+        middle, half = mean, Z * error
     else:
-        return {"value": mean, "low": None, "high": None, "rows": count}
-    return {"value": mean, "low": middle - half, "high": middle + half, "rows": count}
+        return {"value": mean, "stderr": None, "low": None, "high": None, "rows": count}
+    return {"value": mean, "stderr": error, "low": middle - half, "high": middle + half, "rows": count}

@@ -152,6 +152,8 @@ class Job:
                     f"The chat template drops {what} from {rows:,} of {len(data):,} {name} rows, so the model does "
                     "not see that. `archspan preview` shows rows; data.chat_template names another template."
                 )
+        if own := self.train.own_system_prompts + self.val.own_system_prompts:
+            console.note(f"{own:,} rows keep their own system message, in place of data.system_prompt.")
         if self.train.wrapped:
             console.note(
                 "String prompts become a user's message. data.string_prompts=raw uses them as they are."
@@ -201,6 +203,7 @@ class Job:
             "model.freeze_vision": config.model.freeze_vision,
             "data.train": self.train.fingerprint(),
             "data.train's other columns": self.train.task_fingerprint(),
+            "data.system_prompt": config.data.system_prompt,
             "data.shuffle": config.data.shuffle,
             "trainer.seed": config.trainer.seed,
         }
@@ -219,8 +222,9 @@ class RlJob(Job):
     config: Config
 
     def __init__(self, config: Config, training: bool = True) -> None:
-        find_function(config.algorithm.advantage, ESTIMATORS, "algorithm.advantage", "advantage")
-        find_function(config.algorithm.loss, LOSSES, "algorithm.loss", "loss")
+        if training:
+            find_function(config.algorithm.advantage, ESTIMATORS, "algorithm.advantage", "advantage")
+            find_function(config.algorithm.loss, LOSSES, "algorithm.loss", "loss")
         with ExitStack() as stack:
             self.user_code = UserCode(config)
             stack.callback(self.user_code.close)

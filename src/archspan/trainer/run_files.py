@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from archspan.errors import UserError
 from archspan.types import JsonObject
 
 RUN_FILE = "run.json"
@@ -20,6 +21,36 @@ def step_name(step: int) -> str:
 def step_of(path: Path) -> int | None:
     digits = path.name.removesuffix(".jsonl").removeprefix("step_")
     return int(digits) if path.name.startswith("step_") and digits.isdecimal() else None
+
+
+def run_config(path: Path) -> Path | None:
+    """That of the run whose folder is `path`, or holds it as its model or a checkpoint. None for no folder."""
+    if not path.is_dir():
+        return None
+    for folder in (path, *path.resolve().parents[:3]):
+        if (folder / RUN_FILE).is_file():
+            if json.loads((folder / RUN_FILE).read_bytes())["identity"].get("command") == "sft":
+                raise UserError(
+                    f"{folder} is an SFT run, which has no reward to score with. "
+                    f"Give an RL config, and model.path={path}."
+                )
+            return folder / CONFIG
+    if any(path.glob("*.json")):
+        raise UserError(f"{path} is not part of a run folder. Give a config, and model.path={path}.")
+    return None  # it may only share its name with a recipe
+
+
+def model_in(name: str) -> str:
+    """A run folder stands for its newest checkpoint, or for its model if it has none. Any other name is kept."""
+    folder = Path(name)
+    if not (folder / RUN_FILE).is_file():
+        return name
+    checkpoints = [path for path in folder.glob("checkpoints/step_*") if step_of(path)]
+    if checkpoints:
+        return str(max(checkpoints, key=lambda path: step_of(path) or 0))
+    if not (folder / "model").is_dir():
+        raise UserError(f"The run in {folder} has no checkpoint yet.")
+    return str(folder / "model")
 
 
 def read_records(path: Path) -> Iterator[JsonObject]:

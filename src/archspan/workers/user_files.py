@@ -18,7 +18,8 @@ from archspan.bridge import hub
 from archspan.config.load import read_sections
 from archspan.config.schema import Config, RunConfig
 from archspan.errors import UserError
-from archspan.files import RELOCATED, split_function
+from archspan.files import split_function
+from archspan.python_values import RELOCATED, PortableValue
 from archspan.scratch import ScratchFolder
 from archspan.types import JsonObject
 from archspan.workers.user_modules import imported_modules, is_readable, nearby_modules
@@ -46,15 +47,18 @@ class UserFiles:
         """In the controller, which has the files."""
         modules = [Path(path) for path in config.model.families]
         tool_lists = {}
+        by_folder = defaultdict(list)
         for spec in _function_specs(config):
-            if spec.endswith(YAML_SUFFIXES):
+            if isinstance(spec, PortableValue):
+                for file, root in spec.pickled.modules.items():
+                    by_folder[root].append(file)
+            elif spec.endswith(YAML_SUFFIXES):
                 tool_list = tool_lists[Path(spec)] = read_sections(Path(spec))
                 for tool in _file_tools(tool_list):
                     modules.append(Path(split_function(_class_spec(Path(spec), tool))[0]))
             elif (path := split_function(spec)[0]).endswith(".py"):
                 modules.append(Path(path))
 
-        by_folder = defaultdict(list)
         for module in modules:
             by_folder[module.parent].append(module)
         try:
@@ -80,7 +84,7 @@ class UserFiles:
         for path, folder in self.folders.items():
             if not folder.is_here():
                 copies |= _unpack(path, folder)
-            for file in folder.needed:
+            for file in (path, *folder.needed):
                 RELOCATED.pop(file, None)
         for path, tool_list in self.tool_lists.items():
             if rewritten := _rewrite_tool_list(path, tool_list, copies):
@@ -135,7 +139,7 @@ def _with_paths[C: RunConfig](config: C, relocate: Callable[[str], str]) -> C:
 
 def _relocate(spec: str, copies: dict[Path, Path]) -> str:
     path, function = split_function(spec)
-    if Path(path) not in copies:
+    if isinstance(spec, PortableValue) or Path(path) not in copies:
         return spec
     return f"{copies[Path(path)]}:{function}" if function else str(copies[Path(path)])
 
@@ -169,13 +173,13 @@ def _rewrite_tool_list(path: Path, tool_list: JsonObject, copies: dict[Path, Pat
 
 
 def _unpack(path: Path, folder: _Folder) -> dict[Path, Path]:
-    """Gives the copy of each needed file."""
+    """Gives the copy of the folder, and of each needed file."""
     root = _new_folder()
     for file, content in (folder.nearby | folder.needed).items():
         copy = root / file.relative_to(path)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content)
-    return {file: root / file.relative_to(path) for file in folder.needed}
+    return {file: root / file.relative_to(path) for file in (path, *folder.needed)}
 
 
 def _new_folder() -> Path:
