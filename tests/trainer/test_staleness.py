@@ -187,9 +187,8 @@ def test_a_round_that_runs_out_of_time_delivers_what_has_ended(model, monkeypatc
 
 def test_versions_count_from_the_start_of_the_response():
     trajectory = Trajectory(Prompt([1, 2]))
-    trajectory.add_sampled(Completion([3, 4, 5], [0] * 3, versions=((0, 4), (2, 5))))
-    trajectory.follow_with([6, 7], limit=99)
-    trajectory.add_sampled(Completion([8, 9], [0] * 2, versions=((0, 5), (1, 6))))
+    trajectory.add(Prompt([1, 2]), Completion([3, 4, 5], [0] * 3, versions=((0, 4), (2, 5))))
+    trajectory.add(Prompt([1, 2, 3, 4, 5, 6, 7]), Completion([8, 9], [0] * 2, versions=((0, 5), (1, 6))))
     assert trajectory.episode().versions == ((0, 4), (2, 5), (6, 6))
 
 

@@ -231,7 +231,18 @@ class RlJob(Job):
             needs_answer = "ground_truth" in self.user_code.rewards.required
             super().__init__(config, training, needs_answer, self.user_code.agents.template_kwargs)
             self._check_models()
+            if config.rollout.agent not in (None, "single_turn", "tools"):
+                self._allow_for_own_prompts()
             stack.pop_all()
+
+    def _allow_for_own_prompts(self) -> None:
+        """An agent's first request to the gateway becomes the prompt, and can be longer than any row."""
+        new_tokens = self.config.rollout.max_new_tokens
+        architectures = [bridge.architecture for bridge in self.bridges.values()]
+        positions = min(min(model.max_positions, model.fixed_up_to) for model in architectures)
+        allowed = int(min(self.config.data.max_prompt_tokens + new_tokens, positions))
+        self.longest_episode = max(self.longest_episode, allowed)
+        self.longest_row = self.longest_episode - new_tokens
 
     def _check_vocabulary(self, name: str) -> None:
         with self.bridges[name].source.tokenizer_folder() as folder:
