@@ -61,6 +61,7 @@ class Workload:
     longest_prompt: int = 0
     longest_group: int | None = None  # a prompt and all its responses, if that is known
     sampler: BuiltinSampler | None = None
+    later_images: bool = False  # whether a response can hold images too
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,8 @@ class MemoryModel:
             return role.activations.forward_peak(stage, tokens) + role.unsharded
         image_tokens = 0.0
         if role.trains_tower:
-            image_tokens = tokens * workload.longest_prompt / workload.longest_episode
+            share = 1.0 if workload.later_images else workload.longest_prompt / workload.longest_episode
+            image_tokens = tokens * share
         peak = role.activations.peak(stage, tokens, Recompute.from_setting(engine.recompute), image_tokens)
         return peak + role.unsharded
 
