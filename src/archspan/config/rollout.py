@@ -1,8 +1,9 @@
 """The settings of sampling: back ends, their servers, agents and tools."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from archspan.config.fields import (
     Amount,
@@ -16,6 +17,19 @@ from archspan.config.fields import (
     Size,
     Text,
 )
+from archspan.config.gateway import GatewayConfig
+
+
+def is_mcp_url(spec: str) -> bool:
+    return spec.startswith(("http://", "https://"))
+
+
+def is_mcp_file(spec: str) -> bool:
+    return spec.endswith(".json") and not is_mcp_url(spec)
+
+
+def _absolute_mcp_file(spec: str) -> str:
+    return str(Path(spec).expanduser().absolute()) if is_mcp_file(spec) else spec
 
 
 class ServersConfig(Section):
@@ -60,6 +74,7 @@ class RolloutConfig(Section):
     backend: Literal["builtin", "vllm", "sglang"] = "builtin"
     """What samples the responses."""
     servers: ServersConfig = ServersConfig()
+    gateway: GatewayConfig = GatewayConfig()
     samples_per_prompt: Size = 8
     """The size of a group."""
     max_new_tokens: Size = 256
@@ -97,8 +112,12 @@ class RolloutConfig(Section):
     agent: Function | None = None
     """`single_turn`, `tools`, or `file.py:function`. By default `tools` if there are any. A row's
     `agent_name` column can choose between the two built-in ones."""
-    tools: Annotated[list[Function], Listed] = []
-    """Typed functions, as `file.py:function` or `calculator`; or YAML files that list tool classes."""
+    environments: Function | dict[Text, Function] | None = None
+    """`file.py:Class` for all rows; or classes by name, of which a row's `environment` column, or else its
+    `data_source`, chooses one."""
+    tools: Annotated[list[Annotated[Function, AfterValidator(_absolute_mcp_file)]], Listed] = []
+    """Typed functions, as `file.py:function` or `calculator`; YAML files that list tool classes; JSON files
+    with `mcpServers`; or MCP servers' URLs."""
     max_turns: Size = 8
     """How often the model may speak in an episode."""
     max_calls_per_turn: Size = 8
@@ -109,6 +128,8 @@ class RolloutConfig(Section):
     """Longer tool output loses its middle."""
     agent_timeout_s: Positive = 600
     """An episode that spends longer outside sampling is left out, as if its reward had failed."""
+    close_timeout_s: Positive = 10
+    """An environment's `close` that takes longer is ended. Its episode still counts."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -128,6 +149,12 @@ class RolloutConfig(Section):
         if self.backend != "builtin" and self.tp > 1:
             raise ValueError("tp is the built-in sampler's; a server's is servers.tp")
         return self
+
+    @property
+    def environment_specs(self) -> list[str]:
+        if isinstance(self.environments, str):
+            return [self.environments]
+        return list((self.environments or {}).values())
 
     @property
     def shares_gpus(self) -> bool:

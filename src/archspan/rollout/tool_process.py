@@ -14,7 +14,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
-import pydantic
 
 from archspan.children import forks_end_here, parent_connection
 from archspan.errors import UserError
@@ -80,11 +79,8 @@ class Server:
             return
         try:
             result = future.result()
-        except pydantic.ValidationError as error:
-            problems = (f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
-            result = ToolResult(f"Error: bad arguments. {'; '.join(problems)}")
         except BaseException as error:
-            result = ToolResult(f"Error: {type(error).__name__}: {error}")
+            result = ToolResult.of_error(error)
         self._send("answer", number, result)
 
     def _end(self, number: int) -> None:
