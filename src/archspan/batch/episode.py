@@ -81,7 +81,7 @@ class Prompt:
     # The ids with one mark for each image, at least up to the last image.
     unexpanded: ArrayField[numpy.int32] = ArrayField(numpy.int32, optional=True)
     added_by_images: int = 0
-    later_images: tuple[PlacedImage, ...] = ()  # those that came after the row's, in order
+    later_images: tuple[PlacedImage, ...] = ()  # in order; in a rewritten chat, the row's are among them
 
     @property
     def has_images(self) -> bool:
@@ -113,8 +113,16 @@ class Prompt:
     def shared_with(self, other: Prompt) -> int:
         """How many tokens two contexts of one row start with. Equal ids with other pixels are other tokens."""
         shared = common_length(self.ids, other.ids)
-        own, others = ({(image.start, image.key) for image in side.later_images} for side in (self, other))
-        return min([shared, *(start for start, _ in own ^ others)])
+        differing = self._later_keys(other) ^ other._later_keys(self)
+        return min([shared, *(start for start, _ in differing)])
+
+    def _later_keys(self, other: Prompt) -> set[tuple[int, int]]:
+        """Without the row's images, where a rewritten chat has them as `other` does."""
+        return {
+            (image.start, image.key)
+            for image in self.later_images
+            if image.content.images is not other.images
+        }
 
     def placed_images(self, placeholder: int) -> tuple[PlacedImage, ...]:
         """The row's, and then the later ones."""

@@ -27,6 +27,7 @@ from archspan.data.later_images import (
     count_images,
     digest,
     is_image,
+    is_same,
     pictures_in,
     thumbnail,
     with_tool_images_apart,
@@ -40,9 +41,12 @@ TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 REASONING_TAGS = ("<think>", "</think>")
 
 
-class _Processed(NamedTuple):
+class _Described(NamedTuple):
+    """A later image, but for the tower's inputs."""
+
     text: str  # what its mark becomes
-    image: PlacedImage  # at 0
+    picture: Image.Image
+    thumbnail: bytes
 
 
 class Encoder:
@@ -96,9 +100,9 @@ class Encoder:
             if token.special and token.content not in REASONING_TAGS and token_id < self.vocab_size:
                 self._is_unspoken[token_id] = True
         self._image_tokens: dict[tuple[int, int], int] = {}
-        # The later images that are in use: by their pixels' digest, and each one's text and thumbnail.
+        # The later images that are in use, by their pixels' digest.
         self._contents: WeakValueDictionary[bytes, Prompt] = WeakValueDictionary()
-        self._descriptions: WeakKeyDictionary[Prompt, tuple[str, bytes]] = WeakKeyDictionary()
+        self._descriptions: WeakKeyDictionary[Prompt, _Described] = WeakKeyDictionary()
 
     def _single_id(self, text: str) -> int | None:
         token_id = self.tokenizer.convert_tokens_to_ids(text)
@@ -171,9 +175,6 @@ class Encoder:
             return Rendered(bos + row.text)
         return Rendered(row.text)
 
-    def after_turn(self, prompt: Prompt, turn: Turn, stop_id: int | None, replies: Messages) -> list[int]:
-        return self.continuation(prompt, turn, stop_id, replies).ids.tolist()
-
     def continuation(self, prompt: Prompt, turn: Turn, stop_id: int | None, replies: Messages) -> Prompt:
         """What lies between a sampled turn and the model's next. Without a `stop_id`, the turn was cut off."""
         pictures = self._pictures_in(replies, prompt)
@@ -181,7 +182,7 @@ class Encoder:
         system = [message for message in prompt.messages[:1] if message["role"] in ("system", "developer")]
         ended_with = None if stop_id is None else self.decode([stop_id], special=True)
         before, text = self.chat.after_turn(system, turn, ended_with, replies, prompt.template_kwargs)
-        return self._encoded(text, pictures, prompt.row, before)
+        return self._encoded(text, pictures, before)
 
     def rewritten(self, prompt: Prompt, messages: Messages) -> Prompt:
         """A prompt for another chat on the row of `prompt`."""
@@ -190,8 +191,44 @@ class Encoder:
             message if message in prompt.messages else self._defused_message(message) for message in messages
         ]
         text = self.chat.prompt(self._with_images_shown(defused), prompt.template_kwargs).text
-        context = self._encoded(text, pictures, prompt.row, row_prompt=prompt)
-        return replace(context, messages=messages, task=prompt.task, template_kwargs=prompt.template_kwargs)
+        context = self._with_images_of(prompt, text, pictures) or self._encoded(text, pictures)
+        return replace(
+            context,
+            row=prompt.row,
+            messages=messages,
+            task=prompt.task,
+            template_kwargs=prompt.template_kwargs,
+        )
+
+    def _with_images_of(self, row: Prompt, text: str, pictures: list[Image.Image]) -> Prompt | None:
+        """The text, if it starts as the row's prompt does until past its last image. Then it shares those images."""
+        count = len(row.pictures)
+        if not 0 < count <= len(pictures) or not all(map(is_same, row.pictures, pictures)):
+            return None
+        mark = self._image_marks[0]
+        marked = numpy.array(self.tokenize([text])[0], dtype=numpy.int32)
+        places = numpy.flatnonzero(marked == self.tokenizer.convert_tokens_to_ids(mark))
+        if len(places) != len(pictures):
+            return None
+        # It is cut before the next mark, or the white space with which that image's tokens may merge.
+        stop = len(marked) if count == len(places) else places[count]
+        while stop < len(marked) and self.decode(marked[stop - 1 : stop], special=True).isspace():
+            stop -= 1
+        shared = common_length(marked[:stop], row.unexpanded)
+        if shared <= places[count - 1] + 1:
+            return None
+        head = Prompt(
+            numpy.concatenate([row.ids[: shared + row.added_by_images], marked[shared:stop]]),
+            pictures=row.pictures,
+            unexpanded=marked[:stop],
+            added_by_images=row.added_by_images,
+            later_images=row.placed_images(self.model_config.image_token_id),
+        )
+        if stop == len(marked):
+            return head
+        rest = self.decode(marked[stop:], special=True)
+        tail = self._encoded(rest, pictures[count:], self.decode(marked[stop - 1 : stop], special=True))
+        return head.joined(tail) if tail.ids_with_marks() == marked[stop:].tolist() else None
 
     def _pictures_in(self, messages: Messages, prompt: Prompt) -> list[Image.Image]:
         if not any([count_images(message) for message in messages]):  # noqa: C419 - it checks every part
@@ -239,18 +276,11 @@ class Encoder:
         chat = [ASKED, CALLED, REPLIED | {"content": [IMAGE_PART]}]
         return self._image_marks[0] in self.chat.template.probe(chat, True, {"tools": [PROBE_TOOL]})
 
-    def _encoded(
-        self,
-        text: str,
-        pictures: list[Image.Image],
-        row: int,
-        before: str = "",
-        row_prompt: Prompt | None = None,
-    ) -> Prompt:
-        """`text` has a mark for each picture. If it starts as `row_prompt` does, it shares that one's images."""
+    def _encoded(self, text: str, pictures: list[Image.Image], before: str = "") -> Prompt:
+        """`text` has a mark for each picture, and follows the tag `before`."""
         marked = self._tokenize_after(before, text)
         if self.processor is None:
-            return Prompt(marked, row=row)
+            return Prompt(marked)
         first, *after_marks = text.split(self._image_marks[0])
         if len(after_marks) != len(pictures):
             raise UserError(
@@ -258,18 +288,20 @@ class Encoder:
                 "model would not see them as they were given. Put images in a user's or a tool's message."
             )
         if not pictures:
-            return Prompt(marked, row=row)
+            return Prompt(marked)
         # As a processor does, since an image's tokens can merge with the white space around them.
         processed = [self._processed(picture) for picture in pictures]
-        expanded = first + "".join(own.text + rest for own, rest in zip(processed, after_marks, strict=True))
-        ids = self._tokenize_after(before, expanded)
-        context = Prompt(
-            ids, row=row, pictures=pictures, unexpanded=marked, added_by_images=len(ids) - len(marked)
+        expanded = first
+        for (own, _), rest in zip(processed, after_marks, strict=True):
+            expanded += own.text + rest
+        ids = numpy.array(self._tokenize_after(before, expanded), dtype=numpy.int32)
+        return Prompt(
+            ids,
+            pictures=[own.picture for own, _ in processed],
+            unexpanded=marked,
+            added_by_images=len(ids) - len(marked),
+            later_images=self._placed(ids, processed),
         )
-        placed = self._placed(context.ids, [own.image for own in processed])
-        if row_prompt and _starts_with_images_of(row_prompt, context, placed):
-            return replace(context, images=row_prompt.images, later_images=placed[len(row_prompt.pictures) :])
-        return replace(context, later_images=placed)
 
     def _tokenize_after(self, tag: str, text: str) -> list[int]:
         """Some tokenizers put a space before a text's first word, so it is encoded after the tag that it follows."""
@@ -278,12 +310,11 @@ class Encoder:
             return ids[len(tag_ids) :]
         return self.tokenize([text])[0]
 
-    def _processed(self, picture: Image.Image) -> _Processed:
+    def _processed(self, picture: Image.Image) -> tuple[_Described, Prompt]:
         """Once for as long as any episode holds it, so that a picture which is sent again costs no memory."""
         name = digest(picture)
         if (content := self._contents.get(name)) is not None:
-            text, small = self._descriptions[content]
-            return _Processed(text, PlacedImage(0, content, content.content_hash, small))
+            return self._descriptions[content], content
         ids, inputs = self.with_images(self._image_marks[0], [picture])
         text = self.decode(ids, special=True)
         found = numpy.flatnonzero(numpy.array(ids) == self.model_config.image_token_id)
@@ -294,20 +325,21 @@ class Encoder:
                 "a row's prompt."
             )
         content = self._contents[name] = Prompt(ids[found[0] : found[-1] + 1], inputs)
-        self._descriptions[content] = text, thumbnail(picture)
-        return _Processed(text, PlacedImage(0, content, content.content_hash, self._descriptions[content][1]))
+        self._descriptions[content] = _Described(text, picture, thumbnail(picture))
+        return self._descriptions[content], content
 
-    def _placed(self, ids: Ids, images: list[PlacedImage]) -> tuple[PlacedImage, ...]:
+    def _placed(self, ids: Ids, processed: list[tuple[_Described, Prompt]]) -> tuple[PlacedImage, ...]:
         """Each image at its tokens, with no placeholder left over."""
         places = numpy.flatnonzero(ids == self.model_config.image_token_id)
         placed = []
-        for image in images:
-            image = image.moved(int(places[0]) if len(places) else len(ids))
+        for described, content in processed:
+            start = int(places[0]) if len(places) else len(ids)
+            image = PlacedImage(start, content, content.content_hash, described.thumbnail)
             if not numpy.array_equal(ids[image.start : image.stop], image.content.ids):
                 break
             placed.append(image)
             places = places[places >= image.stop]
-        if len(places) or len(placed) < len(images):
+        if len(places) or len(placed) < len(processed):
             raise UserError("The chat's image tokens are not those of its images. Remove any from its text.")
         return tuple(placed)
 
@@ -404,19 +436,6 @@ def _defused(text: str, tokens: Sequence[str]) -> str:
     for token in tokens:
         text = text.replace(token, f"{token[0]}\u200b{token[1:]}")
     return text
-
-
-def _starts_with_images_of(row: Prompt, context: Prompt, placed: Sequence[PlacedImage]) -> bool:
-    """Whether the context is the row's prompt, in ids and pixels, up to the end of the row's last image."""
-    count = len(row.pictures)
-    return (
-        0 < count <= len(placed)
-        and common_length(row.ids, context.ids) >= placed[count - 1].stop
-        and all(
-            first.size == second.size and first.tobytes() == second.tobytes()
-            for first, second in zip(row.pictures, context.pictures, strict=False)
-        )
-    )
 
 
 def _as_tensor(name: str, value: object) -> Tensor:

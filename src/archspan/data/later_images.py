@@ -120,6 +120,10 @@ def digest(picture: Image.Image) -> bytes:
     return hashlib.sha256(picture.tobytes()).digest() + repr(picture.size).encode()
 
 
+def is_same(first: Image.Image, second: Image.Image) -> bool:
+    return first is second or (first.size == second.size and first.tobytes() == second.tobytes())
+
+
 def thumbnail(picture: Image.Image) -> bytes:
     small, encoded = picture.copy(), io.BytesIO()
     small.thumbnail(THUMBNAIL)

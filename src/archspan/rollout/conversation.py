@@ -120,7 +120,7 @@ class Conversation:
         """
         if self.ends_here():
             return False
-        _check_messages(messages, "rewrite", allowed=self.messages)
+        _check_messages(messages, "rewrite")
         return self._move_to(self._history.cue_of(list(messages), self._prompt.template_kwargs))
 
     def _move_to(self, cue: Cue) -> bool:
@@ -169,14 +169,6 @@ class Conversation:
         return self._history.trajectory.episode()
 
 
-def _check_messages(messages: Messages, method: str, allowed: Messages | None = None) -> None:
-    """Only those among `allowed` may hold images."""
+def _check_messages(messages: Messages, method: str) -> None:
     if not messages:
         raise ValueError(f"{method}() needs at least one message.")
-    for message in messages:
-        content = message.get("content")
-        if isinstance(content, list) and message not in (allowed or []):
-            if any("text" not in part for part in content):
-                raise ValueError(
-                    f"{method}() takes only text, so the model would not see this message's other parts."
-                )

@@ -82,8 +82,8 @@ class History:
     def cue_after(self, exchange: Exchange, replies: Messages) -> Cue:
         """It goes on from the sampled ids. Only the replies are rendered and encoded."""
         context = exchange.context
-        ids = self.encoder.after_turn(context, exchange.reply.turn, exchange.stop_id, replies)
-        return Cue(context.followed_by(numpy.asarray(ids, dtype=numpy.int32)), replies, exchange)
+        piece = self.encoder.continuation(context, exchange.reply.turn, exchange.stop_id, replies)
+        return Cue(context.joined(piece), replies, exchange)
 
     def cue_of(self, messages: Messages, options: Options) -> Cue:
         """A whole chat, with these arguments for its template."""

@@ -4,15 +4,18 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy
 
+from archspan.batch.episode import PlacedImage, Prompt
 from archspan.batch.handles import Fetcher
 from archspan.batch.summary import Summary
 from archspan.data import images
 from archspan.data.dataset import Record
 from archspan.data.encoder import Encoder
 from archspan.data.later_images import thumbnail
+from archspan.types import JsonObject
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,33 @@ class GroupRecords:
 def group_records(record: Record, group: Sequence[Summary], encoder: Encoder) -> GroupRecords:
     fetch = Fetcher()
     episodes = [fetch(summary.handle.with_columns(["old_logprobs"])) for summary in group]
-    thumbnails = [thumbnail(images.decode(image, encoder.config)) for image in record.row.images]
-    prompt_ids = episodes[0].prompt.ids.tolist()
-    shared = {
-        "row": group[0].row,
-        "data_source": group[0].data_source,
-        "prompt_ids": prompt_ids,
-        "prompt": encoder.decode(prompt_ids, special=True),
-        "images": list(map(_name, thumbnails)),
-    }
+    of_row = [thumbnail(images.decode(image, encoder.config)) for image in record.row.images]
+    thumbnails: dict[str, bytes] = {}
+
+    def saved(jpegs: list[bytes]) -> list[str]:
+        names = list(map(_name, jpegs))
+        thumbnails.update(zip(names, jpegs, strict=True))
+        return names
+
+    def names_of(image: PlacedImage) -> list[str]:
+        return saved([image.thumbnail] if image.thumbnail else of_row)
+
+    @cache
+    def about(prompt: Prompt) -> JsonObject:
+        """Through the gateway, each episode can have its own."""
+        names = saved(of_row) if prompt.images else []
+        return {
+            "row": group[0].row,
+            "data_source": group[0].data_source,
+            "prompt_ids": prompt.ids.tolist(),
+            "prompt": encoder.decode(prompt.ids, special=True),
+            "images": names + [name for image in prompt.later_images for name in names_of(image)],
+        }
+
     lines = []
     for summary, episode in zip(group, episodes, strict=True):
         response_ids = episode.response_ids.tolist()
-        values = shared | {
+        values = about(episode.prompt) | {
             "group": summary.group,
             "sample": summary.sample,
             "version": summary.version,
@@ -56,12 +73,11 @@ def group_records(record: Record, group: Sequence[Summary], encoder: Encoder) ->
             values["branches"] = [branch._asdict() for branch in episode.branches]
         if episode.images:
             values["response_images"] = [
-                {"start": image.start, "stop": image.stop, "image": _name(image.thumbnail)}
+                {"start": image.start, "stop": image.stop, "images": names_of(image)}
                 for image in episode.images
             ]
-            thumbnails += [image.thumbnail for image in episode.images]
         lines.append(json.dumps(values) + "\n")
-    return GroupRecords("".join(lines).encode(), {_name(jpeg): jpeg for jpeg in thumbnails})
+    return GroupRecords("".join(lines).encode(), thumbnails)
 
 
 def _numbers(column: numpy.ndarray | None) -> list[float | None] | None:

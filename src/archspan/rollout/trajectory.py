@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy
 
-from archspan.batch.episode import Branch, Episode, Prompt, common_length
+from archspan.batch.episode import Branch, Episode, PlacedImage, Prompt
 from archspan.rollout.request import Completion
 
 NO_IDS = numpy.zeros(0, dtype=numpy.int32)
@@ -25,15 +25,13 @@ class Trajectory:
         self.prompt = prompt
         self.runs: list[tuple[numpy.ndarray, Completion]] = []  # the ids that were given, and those sampled
         self.branches: list[Branch] = []
+        self.images: list[PlacedImage] = []  # among the ids that were given
         self.length = 0  # of the response
         self.sequences = [_Sequence(prompt, numpy.arange(len(prompt.ids), dtype=numpy.int32))]
 
     def _closest(self, context: Prompt) -> tuple[_Sequence, int]:
-        """The newest of the sequences that share most with `context`, and how many tokens that is.
-
-        Only ids are compared, so a context's images must be the prompt's.
-        """
-        shares = [(other, common_length(other.context.ids, context.ids)) for other in self.sequences]
+        """The newest of the sequences that share most with `context`, and how many tokens that is."""
+        shares = [(other, other.context.shared_with(context)) for other in self.sequences]
         return max(reversed(shares), key=lambda share: share[1])
 
     def length_with(self, context: Prompt) -> int:
@@ -43,6 +41,8 @@ class Trajectory:
 
     def add(self, context: Prompt, completion: Completion) -> Prompt:
         """Gives the context with the completion after it."""
+        if context.images and context.images is not self.prompt.images:
+            raise ValueError("A context with other images than the prompt's must have them as later images.")
         closest, shared = self._closest(context)
         given = context.ids[shared:].copy()  # a view would keep the whole context alive
         next_place = len(self.prompt.ids) + self.length
@@ -50,6 +50,7 @@ class Trajectory:
         if parent != next_place - 1:
             self.branches.append(Branch(self.length, parent))
         self.runs.append((given, completion))
+        self.images += context.later_images_from(shared, self.length)
         added = len(given) + len(completion.ids)
         self.length += added
 
@@ -86,4 +87,5 @@ class Trajectory:
             branches=tuple(self.branches),
             per_token={"rollout_logprobs": logprobs},
             versions=tuple(versions),
+            images=tuple(self.images),
         )
