@@ -34,7 +34,7 @@ def compute_score(solution_str, **_):
 def test_a_failure_is_never_a_score_and_the_pool_goes_on(job, mood, message):
     with RewardPool(RewardConfig(function=str(job.reward(MOODY)), workers=1, timeout_s=0.5)) as pool:
         failed, fine = (pool.submit({"solution_str": text}).result(20) for text in (mood, "fine"))
-        children = [psutil.Process(process.child.pid) for process in pool.processes]
+        children = [psutil.Process(process.child.pid) for process in pool.for_plain.members]
     assert failed.value is None and message in failed.error
     assert fine == (2, {"extra": 1}, None)
     assert not any(child.is_running() for child in children)
@@ -85,7 +85,7 @@ def test_a_reward_that_keeps_failing_stops_the_run_with_its_traceback_and_a_chec
     [
         ("import nothing_like_this", "line 1, failed to load: ModuleNotFoundError"),
         ("def compute_scores(): pass", "Did you mean compute_scores"),
-        ("def compute_score(completions): pass", "needs completions"),
+        ("def compute_score(solution_str, /): pass", "called by keyword"),
         ("def compute_score(:", "SyntaxError"),
     ],
 )

@@ -19,7 +19,7 @@ class Rollouts:
     """A step's episodes.
 
     These act as float64 tensors of [episodes, tokens], padded with 0. Each is loaded when it is first used.
-        rewards: the score at an episode's last token, less any KL penalty at each token
+        rewards: a turn's reward at its last token and the rest at the episode's, less any KL penalty at each
         mask: 1 at sampled tokens; 0 at tool output and padding
         values: the critic's, or None
 

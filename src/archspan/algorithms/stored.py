@@ -1,6 +1,6 @@
 """Advantages of stored episodes. It runs on a rank, which fetches tokens only if the estimator reads them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -24,6 +24,8 @@ class ScoredBatch:
     greedy_rewards: list[float] | None
     kl_coef: float  # in the reward
     kl_estimator: str
+    # The parts of the rewards that come before the end: an episode, an index in its response, and a value.
+    turn_rewards: Sequence[tuple[int, int, float]] = ()
 
     def rollouts(self) -> Rollouts:
         sizes = [handle.size for handle in self.handles]
@@ -47,7 +49,7 @@ class ScoredBatch:
         """Without their prompts, so that only one group's pixels are here at a time."""
         fetch, episodes, no_prompt = Fetcher(), [], Prompt([])
         for _, group in groupby(self.handles, lambda handle: handle.stored):
-            episodes += [replace(fetch(handle), prompt=no_prompt, branches=()) for handle in group]
+            episodes += [replace(fetch(handle), prompt=no_prompt, branches=(), images=()) for handle in group]
             fetch.groups.clear()
         return episodes
 
@@ -60,7 +62,13 @@ class ScoredBatch:
     def _token_rewards(self) -> Tensor:
         lengths = torch.tensor([handle.size.response_tokens for handle in self.handles])
         rewards = torch.zeros(int(lengths.sum()), dtype=torch.float64)
-        rewards[lengths.cumsum(0) - 1] = torch.tensor(self.rewards, dtype=torch.float64)
+        ends = lengths.cumsum(0)
+        rewards[ends - 1] = torch.tensor(self.rewards, dtype=torch.float64)
+        if self.turn_rewards:
+            table = torch.tensor(self.turn_rewards, dtype=torch.float64)
+            episodes, indices, values = table[:, 0].long(), table[:, 1].long(), table[:, 2]
+            rewards.index_add_(0, ends[episodes] - 1, -values)
+            rewards.index_add_(0, (ends - lengths)[episodes] + indices, values)
         if self.kl_coef:
             for part, episode in zip(rewards.split(lengths.tolist()), self._episodes, strict=True):
                 part -= self.kl_coef * token_kl(episode, episode.per_token["old_logprobs"], self.kl_estimator)

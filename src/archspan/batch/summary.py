@@ -24,6 +24,7 @@ class Summary:
     reward: float | None = None  # None if the reward failed
     reward_error: str | None = None
     reward_metrics: dict[str, float] = field(default_factory=dict)
+    turn_rewards: tuple[tuple[int, float], ...] = ()  # parts of the reward, each at an index in the response
 
     # From the controller:
     index: int = 0  # of its row in the Dataset, which skips overlong rows

@@ -1,98 +1,102 @@
 """Runs rewards in processes that can be killed, so that no reward can hang or crash a run."""
 
-import queue
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+import itertools
+import pickle
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, Self
 
-from archspan.children import Service
 from archspan.config.reward import RewardConfig
-from archspan.errors import UserError
+from archspan.rewards.messages import Order
+from archspan.rewards.processes import Call, Processes
+from archspan.rewards.score import NOT_APPLICABLE, Score, weighted_sum
+from archspan.rewards.signature import Signature
 from archspan.types import JsonObject
 
-LOAD_TIMEOUT_S = 300
 
-
-class Score(NamedTuple):
-    value: float | None  # None if the reward failed
-    metrics: dict[str, float]
-    error: str | None
-
-
-class _Process:
-    def __init__(self, config: RewardConfig) -> None:
-        self.child = Service("archspan.rewards.process")
-        self.child.connection.send((config.functions, config.kwargs))
-        self.required: set[str] | None = None
-
-    def load(self) -> set[str]:
-        """Wait until the functions are loaded, and give the arguments that they require."""
-        if self.required is None:
-            answer = self.receive(LOAD_TIMEOUT_S)
-            if isinstance(answer, UserError):
-                raise answer
-            self.required = answer
-        return self.required
-
-    def receive(self, timeout_s: float) -> Any:
-        """Whatever `rewards.process.serve` sends next."""
-        try:
-            return self.child.receive(timeout_s)
-        except EOFError:
-            raise ChildProcessError(f"The reward's process died with status {self.child.poll()}.") from None
-        except TimeoutError:
-            raise TimeoutError(
-                f"The reward gave no answer within {timeout_s:g} s (reward.timeout_s)."
-            ) from None
+class Started(NamedTuple):
+    episode: JsonObject  # as Signature describes it
+    calls: dict[int, Call]  # by function, for those that take one episode
 
 
 class RewardPool:
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
-        self.threads = ThreadPoolExecutor(config.workers)
-        self.processes: set[_Process] = set()
-        if config.functions:
-            self.processes = {_Process(config) for _ in range(config.workers)}
-        self.idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
-        self.closed = False
-        self.required: set[str] = set()
+        self.numbers = itertools.count(1)
+        self.signatures: list[Signature] = []
+        self.for_plain = self.for_async = Processes(config)
         try:
-            for process in self.processes:
-                self.required = process.load()
-                self.idle.put(process)
-        except BaseException as error:
+            if config.functions:
+                self.signatures = self.for_plain.load()
+            # A plain function would hold up the async ones in its process.
+            if len({signature.is_async for signature in self.signatures}) > 1:
+                self.for_async = Processes(config)
+                self.for_async.load()
+        except BaseException:
             self.close()
-            if isinstance(error, OSError):
-                raise UserError(f"The reward could not be loaded. {error}") from error
             raise
+        self.required = {name for signature in self.signatures for name in signature.required}
+        self.needs = {name for signature in self.signatures for name in signature.needs}
 
-    def submit(self, arguments: JsonObject) -> Future[Score]:
-        return self.threads.submit(self._score, arguments)
+    def start(self, episode: JsonObject) -> Started:
+        """Call the functions that need not wait for the rest of the group."""
+        calls = {
+            function: self._call(function, signature.of_episode(episode), 1)
+            for function, signature in enumerate(self.signatures)
+            if not signature.takes_group
+        }
+        return Started(episode, calls)
 
-    def _score(self, arguments: JsonObject) -> Score:
-        if not self.config.functions:  # a reward model gives the whole score
-            return Score(0.0, {}, None)
-        process = self.idle.get()
+    def finish(self, group: Sequence[Started]) -> list[Future[Score]]:
+        """Call the functions that take a whole group, and give each episode's weighted sum of all."""
+        episodes = [started.episode for started in group]
+        shared = {
+            function: self._call(function, signature.of_group(episodes), len(group))
+            for function, signature in enumerate(self.signatures)
+            if signature.takes_group and group
+        }
+        return [self._total(started.calls | shared, index) for index, started in enumerate(group)]
+
+    def submit(self, episode: JsonObject) -> Future[Score]:
+        """As a group of one."""
+        return self.finish([self.start(episode)])[0]
+
+    def _call(self, function: int, arguments: JsonObject, episodes: int) -> Call:
+        signature = self.signatures[function]
+        order = Order(next(self.numbers), function, episodes, b"")
+        call = Call(order, is_alone=not signature.is_async)
         try:
-            process.load()
-            if process.child.poll() is not None:  # a large message to it would wait for ever
-                raise ChildProcessError("The reward's process died while it was idle.")
-            process.child.connection.send(arguments)
-            return Score(*process.receive(self.config.timeout_s))
-        except (OSError, EOFError, UserError) as error:
-            process.child.end()
-            if not self.closed:
-                self.processes.remove(process)
-                process = _Process(self.config)
-                self.processes.add(process)
-            return Score(None, {}, str(error) or "The reward's process died.")
-        finally:
-            self.idle.put(process)
+            call.order = order._replace(arguments=pickle.dumps(arguments))
+        except Exception as error:
+            call.fail(f"The arguments of {signature.name} cannot be sent to its process: {error}")
+            return call
+        (self.for_async if signature.is_async else self.for_plain).submit(call)
+        return call
+
+    def _total(self, calls: dict[int, Call], index: int) -> Future[Score]:
+        total: Future[Score] = Future()
+        total.set_running_or_notify_cancel()
+        finished = itertools.count(1)
+
+        def add_up(_: object) -> None:
+            if next(finished) < len(calls):
+                return
+            parts = []
+            for function, weight in enumerate(self.config.functions.values()):
+                signature, scores = self.signatures[function], calls[function].scores.result()
+                name = signature.name if len(calls) > 1 else None
+                parts.append((name, weight, scores[index if signature.takes_group else 0]))
+            total.set_result(weighted_sum(parts))
+
+        for call in calls.values():
+            call.scores.add_done_callback(add_up)
+        if not calls:
+            total.set_result(NOT_APPLICABLE)
+        return total
 
     def close(self) -> None:
-        self.closed = True
-        self.threads.shutdown(wait=False, cancel_futures=True)
-        for process in list(self.processes):
-            process.child.end()
+        self.for_plain.close()
+        self.for_async.close()
 
     def __enter__(self) -> Self:
         return self

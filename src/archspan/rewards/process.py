@@ -1,126 +1,139 @@
-"""A process that runs reward functions. It answers its parent over a connection."""
+"""A process that runs reward functions. It answers its parent over a connection.
+
+It gets either plain calls, one at a time, or async ones, side by side. Both run in its main thread, since
+graders use signals.
+"""
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
-import math
-import numbers
+import mmap
+import os
+import pickle
+import threading
 import traceback
 from collections.abc import Callable
-from decimal import Decimal
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
+from typing import Any
 
 from archspan.children import forks_end_here, parent_connection
 from archspan.errors import UserError, some
-from archspan.files import find_function, split_function
-from archspan.rewards.builtin import REWARDS
-from archspan.types import JsonObject
+from archspan.rewards.function import Log, Reward
+from archspan.rewards.messages import NO_CALL, Answer, Cancel, Order, Setup, shared_number
+from archspan.rewards.score import Score
 
-ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-ON_REQUEST = ("finish_reason",)  # given only to a function that names it
-BUILT_IN_MODULES = ("archspan.rewards.builtin", "archspan.verl.rewards")
+CALL = contextvars.ContextVar("call", default=NO_CALL)
 
 
-class Reward:
-    def __init__(self, spec: str, options: JsonObject) -> None:
-        self.function: Callable[..., object] = find_function(
-            spec, REWARDS, "reward.function", "compute_score"
-        )
-        self.is_built_in = getattr(self.function, "__module__", None) in BUILT_IN_MODULES
-        path, name = split_function(spec)
-        if path.endswith(".py") and name in ("", "compute_score"):
-            self.name = Path(path).stem
-        else:
-            self.name = spec.rpartition(":")[2]
-        self.accepted: set[str] = set()
-        self.required: list[str] = []
-        for parameter in inspect.signature(self.function).parameters.values():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                self.accepted.update(ARGUMENTS, options)
-            elif parameter.kind is not parameter.VAR_POSITIONAL:
-                self.accepted.add(parameter.name)
-                if parameter.default is parameter.empty:
-                    self.required.append(parameter.name)
-        if unknown := [name for name in self.required if name not in (*ARGUMENTS, *ON_REQUEST, *options)]:
-            raise UserError(
-                f"The reward {spec} needs {some(unknown)}, which nothing supplies. It is called by keyword "
-                f"with any of {some((*ARGUMENTS, *ON_REQUEST))}, and with reward.kwargs."
-            )
-        if self.is_built_in:
-            self.required.append("own_text")
+class WatchedLoop(asyncio.SelectorEventLoop):
+    """Shows the parent whose code is running, so that it knows which call blocked or ended the process."""
 
-    def __call__(self, arguments: JsonObject, runner: asyncio.Runner) -> tuple[float, dict[str, float]]:
-        if self.is_built_in and "own_text" in arguments:  # what a tool or a user said earns nothing
-            arguments = arguments | {"solution_str": arguments["own_text"]}
-        accepted = {name: value for name, value in arguments.items() if name in self.accepted}
-        with forks_end_here():
-            result = self.function(**accepted)
-            if inspect.iscoroutine(result):
-                result = runner.run(result)
-        extras = dict(result) if isinstance(result, dict) else {"score": result}
-        score = _finite(extras.pop("score", None))
-        if score is None:
-            raise ValueError(
-                f"{self.name} must give a finite number, or a dict with `score`: {result!r:.200}"
-            )
-        metrics = {}
-        for name, value in extras.items():
-            if (number := _finite(value)) is not None:
-                metrics[str(name)] = number
-        return score, metrics
+    def __init__(self, running: memoryview) -> None:
+        super().__init__()
+        self.running = running
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Callable[..., object], *args: Any, context: contextvars.Context | None = None
+    ) -> asyncio.Handle:
+        return super().call_soon(self._run_watched, callback, args, context=context)
+
+    def _run_watched(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self.running[0] = CALL.get()
+        callback(*args)
+        self.running[0] = NO_CALL
 
 
-def _finite(value: object) -> float | None:
-    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:  # a tensor or an array
-        value = value.item()
-    if isinstance(value, numbers.Real | Decimal) and math.isfinite(value):
-        return float(value)
-    return None
-
-
-def _users_traceback(error: BaseException) -> str:
+def _failed(order: Order, error: BaseException) -> Answer:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename == __file__:
+    while frames and Path(frames.tb_frame.f_code.co_filename).name in ("process.py", "function.py"):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return Answer(order.number, [Score(None, {}, text)] * order.episodes)
 
 
-def _weighted_sum(
-    rewards: list[tuple[Reward, float]], arguments: JsonObject, runner: asyncio.Runner
-) -> tuple[float, dict[str, float]]:
-    """The total, and all functions' metrics. A name that is taken gets its function's number."""
-    total = 0.0
-    metrics: dict[str, float] = {}
-    for number, (reward, weight) in enumerate(rewards, start=1):
-        score, extras = reward(arguments, runner)
-        total += weight * score
-        if len(rewards) > 1:
-            extras[reward.name] = score
-        metrics |= {f"{key}_{number}" if key in metrics else key: value for key, value in extras.items()}
-    return total, metrics
+def _answer(reward: Reward, order: Order, runner: asyncio.Runner) -> Answer:
+    log = Log(order.episodes)
+    try:
+        with forks_end_here():
+            result = reward.call(pickle.loads(order.arguments), log)
+            if inspect.iscoroutine(result):  # from a plain wrapper around an async function
+                result = runner.run(result)
+        return Answer(order.number, reward.scores(result, log))
+    except BaseException as error:
+        return _failed(order, error)
+
+
+async def _answer_async(reward: Reward, order: Order, parent: Connection) -> None:
+    log = Log(order.episodes)
+    try:
+        with forks_end_here():
+            pending: Any = reward.call(pickle.loads(order.arguments), log)
+            result = await pending
+        answer = Answer(order.number, reward.scores(result, log))
+    except BaseException as error:
+        answer = _failed(order, error)
+    parent.send(answer)
+
+
+def _serve_async(parent: Connection, rewards: list[Reward], first: Order, loop: WatchedLoop) -> None:
+    tasks: dict[int, asyncio.Task[None]] = {}
+
+    def obey(order: Order | Cancel) -> None:
+        if isinstance(order, Order):
+            context = contextvars.copy_context()
+            context.run(CALL.set, order.number)
+            work = _answer_async(rewards[order.function], order, parent)
+            tasks[order.number] = loop.create_task(work, context=context)
+            tasks[order.number].add_done_callback(lambda _: tasks.pop(order.number))
+        elif order.number in tasks:
+            tasks[order.number].cancel()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                loop.call_soon_threadsafe(obey, parent.recv())
+        os._exit(0)
+
+    asyncio.set_event_loop(loop)
+    obey(first)
+    threading.Thread(target=listen, daemon=True).start()
+    loop.run_forever()
+
+
+def _load(setup: Setup) -> list[Reward]:
+    with forks_end_here():
+        rewards = [Reward(spec, setup.options) for spec in setup.specs]
+    used = {name for reward in rewards for name in reward.used_options}
+    if unused := [name for name in setup.options if name not in used]:
+        raise UserError(f"reward.kwargs has {some(unused)}, which the reward function does not take.")
+    return rewards
 
 
 def serve(parent: Connection) -> None:
-    weights, options = parent.recv()
+    with os.fdopen(recv_handle(parent), "r+b") as file:
+        running = shared_number(mmap.mmap(file.fileno(), 0))
+    setup: Setup = parent.recv()
     try:
-        with forks_end_here():
-            rewards = [(Reward(spec, options), weight) for spec, weight in weights.items()]
-        accepted = {name for reward, _ in rewards for name in reward.accepted}
-        if unused := [name for name in options if name not in accepted]:
-            raise UserError(f"reward.kwargs has {some(unused)}, which the reward function does not take.")
+        rewards = _load(setup)
     except UserError as error:
         parent.send(error)
         return
-    parent.send({name for reward, _ in rewards for name in reward.required})
+    parent.send([reward.signature for reward in rewards])
+    order = parent.recv()
+    if rewards[order.function].signature.is_async:
+        loop = WatchedLoop(running)
+        # asyncio's own has a few threads, for which calls of `to_thread` would queue.
+        loop.set_default_executor(ThreadPoolExecutor(2 * setup.concurrency))
+        _serve_async(parent, rewards, order, loop)
+        return
     with asyncio.Runner() as runner:
         while True:
-            arguments = parent.recv() | options
-            try:
-                total, metrics = _weighted_sum(rewards, arguments, runner)
-                parent.send((total, metrics, None))
-            except BaseException as error:
-                parent.send((None, {}, _users_traceback(error)))
+            parent.send(_answer(rewards[order.function], order, runner))
+            order = parent.recv()
 
 
 if __name__ == "__main__":

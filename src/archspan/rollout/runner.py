@@ -1,48 +1,69 @@
-"""Plays one episode: its agent talks to the model, and then the reward scores what was said."""
+"""Plays an episode: its agent talks to the model, and then the rewards score what was said."""
 
 import asyncio
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from archspan.config.rollout import RolloutConfig
 from archspan.data.encoder import Encoder
 from archspan.errors import RunError, UserError
-from archspan.rewards.pool import Score
+from archspan.rewards.pool import Started
+from archspan.rewards.score import NOT_APPLICABLE, Score, as_number, read_score, weighted_sum
 from archspan.rollout.activity import Activity
 from archspan.rollout.conversation import Conversation
+from archspan.rollout.gateway import Gateway
 from archspan.rollout.request import Generator, Request
+from archspan.rollout.reward_arguments import RowFacts
 from archspan.rollout.user_code import UserCode
 
+NO_REWARD = (
+    "Nothing gives a reward: the agent returned no number and rewarded no turn, and reward.function is not "
+    "set. Return a number from the agent, or set reward.function."
+)
+RAN_OUT = (
+    "The agent raised an error at rollout.max_new_tokens or rollout.max_turns, before it returned a reward. "
+    "Catch the client's error and return one, or set reward.function."
+)
 
-@dataclass(frozen=True)
+
+class Played(NamedTuple):
+    conversation: Conversation
+    returned: Score  # by the agent, or why it failed
+    started: Started | None = None  # its reward functions' calls, if it gets any
+
+
+@dataclass
 class Runner:
     config: RolloutConfig
     generator: Generator
     encoder: Encoder
     user_code: UserCode
+    gateway: Gateway
+    has_seen_reward: bool = False
 
-    async def play(self, opening: Request) -> tuple[Conversation, Score]:
+    async def play(self, opening: Request, row: RowFacts) -> Played:
         """Must be a task of its own. `opening` is the episode's first request, with all of its room."""
-        conversation = Conversation(opening, self.generator, self.encoder, self.config.max_turns)
-        if failure := await self._run_agent(conversation):
-            return conversation, Score(None, {}, failure)
-        arguments = conversation.task | {
-            "solution_str": conversation.response_text(),
-            "finish_reason": conversation.finish_reason,
-            "extra_info": conversation.task["extra_info"] | conversation.extra_info,
-        }
-        # Decoding is most of what a long episode costs here.
-        if "own_text" in self.user_code.rewards.required:
-            arguments["own_text"] = conversation.own_text()
-        return conversation, await asyncio.wrap_future(self.user_code.rewards.submit(arguments))
+        conversation = Conversation(
+            opening, self.generator, self.encoder, self.config.max_turns, self.gateway
+        )
+        try:
+            returned = await self._run_agent(conversation)
+        finally:
+            conversation.close()
+        if returned.error in (None, NOT_APPLICABLE.error) and self.user_code.has_functions(conversation.task):
+            rewards = self.user_code.rewards
+            return Played(conversation, returned, rewards.start(row.describe(conversation, rewards.needs)))
+        return Played(conversation, returned)
 
-    async def _run_agent(self, conversation: Conversation) -> str | None:
-        """Gives the reason if the episode cannot be scored."""
+    async def _run_agent(self, conversation: Conversation) -> Score:
         activity = Activity()
         activity.adopt()
+        result = None
         try:
             async with asyncio.timeout(self.config.agent_timeout_s) as conversation.deadline:
-                await self.user_code.agents.of(conversation.task)(conversation)
+                result = await self.user_code.agents.of(conversation.task)(conversation)
         except (UserError, RunError):
             raise
         except asyncio.CancelledError:
@@ -51,6 +72,40 @@ class Runner:
         except (Exception, SystemExit):
             activity.end()
             if conversation.deadline.expired():
-                return "The agent took longer than rollout.agent_timeout_s."
-            return traceback.format_exc()
-        return None if conversation.turns else "The agent ended without calling generate()."
+                return Score(None, {}, "The agent took longer than rollout.agent_timeout_s.")
+            if not (conversation.ran_out and conversation.turns):
+                return Score(None, {}, traceback.format_exc())
+        if not conversation.turns:
+            return Score(
+                None, {}, "The agent ended without calling generate() or sending a request to base_url."
+            )
+        if isinstance(result, dict) or as_number(result) is not None:
+            return read_score(result, "An agent that returns its reward")
+        return NOT_APPLICABLE  # such as its last reply
+
+    async def score(self, group: Sequence[Played]) -> list[Score]:
+        rewards = self.user_code.rewards
+        totals = iter(rewards.finish([played.started for played in group if played.started]))
+        scores = []
+        for played in group:
+            of_functions = await asyncio.wrap_future(next(totals)) if played.started else NOT_APPLICABLE
+            scores.append(self._total(played, of_functions))
+        self.has_seen_reward |= any(score.value is not None for score in scores)
+        if not self.has_seen_reward and all(score.error == NO_REWARD for score in scores):
+            raise UserError(NO_REWARD)
+        return scores
+
+    def _total(self, played: Played, of_functions: Score) -> Score:
+        conversation, config = played.conversation, self.user_code.rewards.config
+        parts = [(None, 1.0, of_functions), ("agent" if config.functions else None, 1.0, played.returned)]
+        if conversation.turn_rewards:
+            of_turns = read_score(sum(value for _, value in conversation.turn_rewards), "reward_turn()")
+            parts.append(("turn_rewards", 1.0, of_turns))
+        total = weighted_sum(parts)
+        if total != NOT_APPLICABLE:
+            return total
+        if config.model:  # the controller adds its score
+            return Score(0.0, {}, None)
+        if config.functions:
+            return total
+        return Score(None, {}, RAN_OUT if conversation.ran_out else NO_REWARD)

@@ -2,18 +2,55 @@
 
 from contextlib import ExitStack
 
+from archspan.chat.messages import Options
 from archspan.config.schema import Config
+from archspan.errors import UserError
 from archspan.rewards.pool import RewardPool
 from archspan.rollout.agents import Agents
+from archspan.types import JsonObject
 
 
 class UserCode:
     def __init__(self, config: Config) -> None:
+        self.columns = {config.data.prompt_key}  # of all rows so far
+        self.prompt_key = config.data.prompt_key
+        has_reward = bool(config.reward.function or config.reward.model)
         with ExitStack() as stack:
             self.rewards = stack.enter_context(RewardPool(config.reward))
-            self.agents = Agents(config.rollout)
+            self.agents = Agents(config.rollout, has_reward)
             stack.callback(self.agents.toolbox.close)
+            is_built_in = self.agents.default in self.agents.builtin.values()
+            if is_built_in and not has_reward and not config.rollout.environments:
+                raise UserError(
+                    "reward.function is not set. Give file.py:function or a built-in's name, or a "
+                    "rollout.agent that returns its reward."
+                )
             self.processes = stack.pop_all()
+
+    def has_functions(self, task: JsonObject) -> bool:
+        """Whether reward functions score this row. An environment's row may lack what they need."""
+        if not self.rewards.signatures:
+            return False
+        if not self.agents.environments.of(task):
+            return True
+        if task["ground_truth"] is None and "ground_truth" in self.rewards.required:
+            return False
+        needed = {name for signature in self.rewards.signatures for name in signature.required_columns}
+        return all(task["extra_info"].get(name) is not None for name in needed - {self.prompt_key})
+
+    def admit(self, task: JsonObject) -> Options:
+        """Check a row at start-up, and give what its agent adds to the chat template's variables."""
+        self.columns.update(task["extra_info"])
+        if self.has_functions(task):
+            for signature in self.rewards.signatures:
+                if not signature.takes_group:
+                    signature.check_columns([self.prompt_key, *task["extra_info"]])
+        return self.agents.template_kwargs(task)
+
+    def check_columns(self) -> None:
+        """After all rows. For a function of a group, it is enough that some row has each column."""
+        for signature in self.rewards.signatures:
+            signature.check_columns(self.columns)
 
     def close(self) -> None:
         self.processes.close()

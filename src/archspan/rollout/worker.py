@@ -4,7 +4,7 @@ import asyncio
 import queue
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from archspan.batch.episode import Episode, Prompt
@@ -14,15 +14,17 @@ from archspan.config.schema import Config
 from archspan.data.dataset import Record, make_prompt
 from archspan.data.encoder import Encoder
 from archspan.errors import RunError
-from archspan.rewards.pool import Score
+from archspan.rewards.signature import TrainerState
 from archspan.rollout.activity import track_processes
 from archspan.rollout.conversation import Conversation
 from archspan.rollout.event_loop import EventLoop
+from archspan.rollout.gateway import Gateway
 from archspan.rollout.mailbox import Completions, Mailbox, Requests
 from archspan.rollout.records import GroupRecords, group_records
 from archspan.rollout.request import Request, Sampling
+from archspan.rollout.reward_arguments import RowFacts
 from archspan.rollout.reward_model_inputs import RewardModelInputs
-from archspan.rollout.runner import Runner
+from archspan.rollout.runner import Played, Runner
 from archspan.rollout.servers.client import Client
 from archspan.rollout.servers.routing import Routing
 from archspan.rollout.servers.traffic import Traffic
@@ -49,6 +51,7 @@ class GroupJob:
     samplings: tuple[Sampling, ...]
     sampler: int  # which built-in sampler gets its requests
     worker: int
+    trainer_state: TrainerState = field(default_factory=TrainerState)
 
 
 class FinishedGroup(NamedTuple):
@@ -85,7 +88,8 @@ class RolloutWorker:
         if config.rollout.backend != "builtin":
             self.client = Client(config.rollout.backend, banned_ids, index)
         self.generator = self.client or self.mailbox
-        self.runner = Runner(config.rollout, self.generator, encoder, user_code)
+        self.gateway = Gateway(config.rollout.gateway)
+        self.runner = Runner(config.rollout, self.generator, encoder, user_code, self.gateway)
         self.ended: queue.SimpleQueue[Future[FinishedGroup]] = queue.SimpleQueue()
         self.episodes: dict[int, list[Episode]] = {}  # of finished groups, until they are taken
         self.output: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -104,8 +108,9 @@ class RolloutWorker:
 
     async def _start(self, jobs: Sequence[GroupJob], prompts: Sequence[Prompt]) -> None:
         for job, prompt in zip(jobs, prompts, strict=True):
+            row = RowFacts(job.record, prompt, self.encoder, job.trainer_state)
             plays = [
-                asyncio.create_task(self.runner.play(opening)) for opening in self._openings(job, prompt)
+                asyncio.create_task(self.runner.play(opening, row)) for opening in self._openings(job, prompt)
             ]
             self.events.start(self._finish(job, prompt, plays)).add_done_callback(self.ended.put)
         await asyncio.sleep(0)
@@ -126,13 +131,21 @@ class RolloutWorker:
         ]
 
     async def _finish(
-        self, job: GroupJob, prompt: Prompt, plays: list[asyncio.Task[tuple[Conversation, Score]]]
+        self, job: GroupJob, prompt: Prompt, plays: list[asyncio.Task[Played]]
     ) -> FinishedGroup:
-        played = await asyncio.gather(*plays)
+        group = await asyncio.gather(*plays)
+        scores = await self.runner.score(group)
+        conversations = [played.conversation for played in group]
         model_inputs = prompt.model_inputs()
-        episodes = [replace(conversation.episode(), prompt=model_inputs) for conversation, _ in played]
+        # An agent's first request to the gateway replaces the row's prompt.
+        episodes = [
+            replace(
+                episode, prompt=model_inputs if episode.prompt is prompt else episode.prompt.model_inputs()
+            )
+            for episode in map(Conversation.episode, conversations)
+        ]
         if self.reward_model:
-            episodes += self.reward_model.of([conversation for conversation, _ in played])
+            episodes += self.reward_model.of(conversations)
         sizes = [episode.size() for episode in episodes]
         summaries = [
             Summary(
@@ -147,8 +160,9 @@ class RolloutWorker:
                 reward=score.value,
                 reward_metrics=score.metrics,
                 reward_error=score.error,
+                turn_rewards=tuple(conversation.turn_rewards),
             )
-            for sample, (conversation, score) in enumerate(played)
+            for sample, (conversation, score) in enumerate(zip(conversations, scores, strict=True))
         ]
         self.episodes[job.ticket] = episodes
         return FinishedGroup(job.ticket, summaries, sizes)
@@ -186,4 +200,6 @@ class RolloutWorker:
         self.client.route(routing)
 
     def close(self) -> None:
+        self.runner.user_code.agents.environments.close()  # while the loop and their own tasks still run
         self.events.close(self.client.close if self.client else None)
+        self.gateway.close()

@@ -89,6 +89,8 @@ class Algorithm:
             else None,
             kl_coef=kl_coef,
             kl_estimator=self.settings.kl_estimator,
+            # The greedy baseline is a whole episode's score, so each token's return must be one too.
+            turn_rewards=[] if self.config.has_greedy_baseline else _turn_rewards(episodes),
         )
         with self.timer("advantages"):
             advantages = self.workers.add_advantages(batch)
@@ -191,6 +193,14 @@ class Algorithm:
                 self.progress.kl_scale, measured, settings.kl_target, episodes, settings.kl_horizon
             )
         return metrics
+
+
+def _turn_rewards(episodes: list[Summary]) -> list[tuple[int, int, float]]:
+    return [
+        (number, index, value)
+        for number, episode in enumerate(episodes)
+        for index, value in episode.turn_rewards
+    ]
 
 
 def _note_divergences(episodes: list[Summary], measured: list[Numbers]) -> None:
