@@ -52,7 +52,8 @@ def test_the_gradient_is_that_of_each_turn_in_its_own_context(job, tmp_path, mon
         assert "never read" not in json.dumps(episode)
         for prompt, completion in turns[episode["group"], episode["sample"]]:
             turn = {"prompt_ids": prompt.ids.tolist(), "response_ids": completion.ids.tolist()}
-            logprobs = oracle.logprobs(model, turn, **prompt.images)
+            images = prompt.later_images[0].content.images if prompt.later_images else prompt.images
+            logprobs = oracle.logprobs(model, turn, **images)
             torch.testing.assert_close(torch.tensor(completion.logprobs), logprobs, atol=1e-4, rtol=0)
             (-advantage * logprobs.sum() / tokens).backward()
     oracle.assert_descended(run, model)

@@ -23,7 +23,7 @@ CHANNELS = (
 
 
 class Parser:
-    def __init__(self, call_format: CallFormat) -> None:
+    def __init__(self, call_format: CallFormat, reads_calls: bool = True) -> None:
         self.call_format = call_format
         self.framing = re.compile("|".join(filter(None, (CHANNELS, call_format.framing))))
         regions = {
@@ -31,6 +31,8 @@ class Parser:
             "calls": {"open_pattern": call_format.opening, "close_pattern": call_format.closing},
             "content": {},
         }
+        if not reads_calls:
+            del regions["calls"]
         verbatim = {"content": "text", "content_args": {"strip": False}, "repeats": True}
         self.regions = load_response_template(
             {

@@ -259,6 +259,14 @@ class Renderer:
             calls.append(call if has_usable_id else replace(call, id=call_id(number, index)))
         return replace(turn, tool_calls=tuple(calls))
 
+    def parse_words(self, text: str, prefill: str) -> Turn:
+        """As `parse`, but a call stays in the content as it was written."""
+        return self._words_parser.parse(text, prefill, [])
+
+    @cached_property
+    def _words_parser(self) -> Parser:
+        return Parser(HERMES, reads_calls=False)
+
     @cached_property
     def _chosen_parser(self) -> _ChosenParser:
         """The one that reads this template's own call back."""

@@ -44,6 +44,10 @@ _CURRENT: contextvars.ContextVar[Activity | None] = contextvars.ContextVar("acti
 TRACKED: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()  # the processes of all activities
 
 
+def current_activity() -> Activity | None:
+    return _CURRENT.get()
+
+
 def activity_of(task: asyncio.Task[Any]) -> Activity | None:
     return task.get_context().get(_CURRENT)
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import threading
 import zlib
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import pairwise
 
 from archspan.batch.episode import Episode
@@ -11,7 +13,7 @@ from archspan.batch.summary import FinishReason
 from archspan.chat import Messages
 from archspan.chat.messages import text_of
 from archspan.data.encoder import Encoder
-from archspan.rollout.gateway import Gateway
+from archspan.rollout.gateway import Gateway, Session
 from archspan.rollout.history import Cue, Exchange, History
 from archspan.rollout.reply import Reply
 from archspan.rollout.request import Generator, Request
@@ -36,6 +38,29 @@ class Conversation:
         self._prompt, self._encoder, self._gateway = opening.prompt, encoder, gateway
         self._history = History(opening, generator, encoder, max_turns)
         self._cue = Cue(opening.prompt, self.messages)  # where `generate` goes on
+        self._session: Session | None = None
+        self._session_lock = threading.Lock()
+        self._is_closed = False
+
+    @property
+    def base_url(self) -> str:
+        """For an OpenAI or Anthropic client. The first agent to read it starts the gateway."""
+        return self._require_gateway().base_url
+
+    @property
+    def api_key(self) -> str:
+        """It names this episode, and ends with it."""
+        with self._session_lock:
+            if self._session is None:
+                if self._is_closed:
+                    raise RuntimeError("The episode has ended.")
+                self._session = self._require_gateway().open(self._history)
+            return self._session.key
+
+    def _require_gateway(self) -> Gateway:
+        if self._gateway is None:
+            raise RuntimeError("This conversation was made without a gateway.")
+        return self._gateway
 
     @property
     def deadline(self) -> asyncio.Timeout:
@@ -70,7 +95,7 @@ class Conversation:
     @property
     def ran_out(self) -> bool:
         """Whether the gateway has refused a request for lack of tokens or turns, at which most agents raise."""
-        return False
+        return bool(self._session and self._session.shortage)
 
     @property
     def chat(self) -> Messages:
@@ -81,13 +106,19 @@ class Conversation:
     async def generate(self, max_new_tokens: int | None = None) -> Reply:
         if not self.is_open:
             raise RuntimeError("The episode has reached max_new_tokens or max_turns. Check `is_open` first.")
-        history, cue, room = self._history, self._cue, self.room
+        history = self._history
+        if self._cue.context is self._prompt and self._prompt.images and not history.trajectory.prompt.images:
+            # A request to the gateway has taken the place of the row's prompt.
+            if not self.rewrite(self.messages):
+                raise RuntimeError("The row's prompt does not fit in what is left of max_new_tokens.")
+        cue, room = self._cue, self.room
         if history.waiting:
             raise RuntimeError("generate() takes one turn at a time. Send parallel requests to `base_url`.")
         request = history.request(cue.context, min(room, max_new_tokens or room), seed=(self.turns,))
         with history.sampling():
             completion = await history.generator.generate(request)
-        exchange = history.record(cue, completion, number=self.turns + 1)
+        parse = partial(self._encoder.chat.parse, options=self._prompt.template_kwargs, number=self.turns + 1)
+        exchange = history.record(cue, completion, parse)
         self._cue = Cue(exchange.context, [], exchange)
         return exchange.reply
 
@@ -140,6 +171,10 @@ class Conversation:
 
     def close(self) -> None:
         """Ends the key. Raises any error that a request met and that must end the run."""
+        with self._session_lock:
+            self._is_closed = True
+        if self._session:
+            self._require_gateway().end(self._session)
 
     def response_text(self) -> str:
         return self._encoder.decode(self._history.trajectory.response_ids())

@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -61,7 +62,7 @@ class History:
 
     def __init__(self, opening: Request, generator: Generator, encoder: Encoder, max_turns: int) -> None:
         self.opening, self.generator, self.encoder, self.max_turns = opening, generator, encoder, max_turns
-        self.loop = asyncio.get_running_loop()
+        self.loop, self.thread_id = asyncio.get_running_loop(), threading.get_ident()
         self.deadline = asyncio.timeout(None)
         self.trajectory = Trajectory(opening.prompt)
         self.exchanges: list[Exchange] = []  # in the order in which they ended
@@ -87,7 +88,8 @@ class History:
 
     def cue_of(self, messages: Messages, options: Options) -> Cue:
         """A whole chat, with these arguments for its template."""
-        row = replace(self.opening.prompt, template_kwargs=options)
+        # The row's images are shared only while the episode's prompt has them.
+        row = replace(self.opening.prompt, images=self.trajectory.prompt.images, template_kwargs=options)
         return Cue(self.encoder.rewritten(row, messages), messages)
 
     def request(self, context: Prompt, max_new_tokens: int, seed: tuple[int, ...]) -> Request:
@@ -129,8 +131,8 @@ class History:
         with suppress(RuntimeError):  # the agent has ended, or has no deadline
             self.deadline.reschedule(due)
 
-    def record(self, cue: Cue, completion: Completion, number: int, stop_string: str = "") -> Exchange:
-        """`number` goes into the ids of the turn's tool calls. Its text ends before `stop_string`."""
+    def record(self, cue: Cue, completion: Completion, parse: Callable[[str, str], Turn]) -> Exchange:
+        """`parse` takes the turn's text and its prefill, and is called only if the turn is read."""
         after, messages, ids = cue.after, cue.messages, completion.ids
         if after and not messages:  # the same turn goes on
             prefill, ids = after.prefill, numpy.concatenate([after.ids, ids])
@@ -140,20 +142,19 @@ class History:
         else:
             prefill = self._prefill(cue)
         end = -1 if completion.finish_reason == "stop" else None
+        decode = partial(self.encoder.decode, special=True)
         reply = Reply(
             completion.finish_reason,
             completion.ids,
-            partial(self.encoder.decode, completion.ids[:end], special=True),
-            partial(
-                _parse, self.encoder, prefill, ids[:end], cue.context.template_kwargs, number, stop_string
-            ),
+            partial(decode, completion.ids[:end]),
+            lambda: parse(decode(ids[:end]), prefill),
         )
         exchange = Exchange(
             after, messages, prefill, ids, reply, self.trajectory.add(cue.context, completion)
         )
         self.exchanges.append(exchange)
         self.turn_ends.append(self.trajectory.length - 1)
-        self.finish_reason = "stop" if stop_string else completion.finish_reason
+        self.finish_reason = completion.finish_reason
         return exchange
 
     def _prefill(self, cue: Cue) -> str:
@@ -163,12 +164,3 @@ class History:
                 return "<think>"
         opened = OPENED_REASONING.search(self.encoder.decode(cue.context.ids[-TAIL_TOKENS:], special=True))
         return opened[0] if opened else ""
-
-
-def _parse(
-    encoder: Encoder, prefill: str, ids: numpy.ndarray, options: Options, number: int, stop_string: str
-) -> Turn:
-    text = encoder.decode(ids, special=True)
-    if stop_string:
-        text = text.partition(stop_string)[0]
-    return encoder.chat.parse(text, prefill, options, number)

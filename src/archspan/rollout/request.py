@@ -36,6 +36,20 @@ class Completion:
     # Each run of tokens under one version of the weights: its first index, and the steps that had been trained.
     versions: tuple[tuple[int, int], ...] = ()
 
+    def cut(self, tokens: int) -> "Completion":
+        """Its first tokens, among which is no stop token."""
+        versions = tuple(run for run in self.versions if run[0] < tokens)
+        return Completion(self.ids[:tokens], self.logprobs[:tokens], "length", versions)
+
+    def joined(self, rest: "Completion") -> "Completion":
+        versions = ((len(self.ids) + first, version) for first, version in rest.versions)
+        return Completion(
+            numpy.concatenate([self.ids, rest.ids]),
+            numpy.concatenate([self.logprobs, rest.logprobs]),
+            rest.finish_reason,
+            (*self.versions, *versions),
+        )
+
 
 class Generator(Protocol):
     """An agent's way to the model."""
