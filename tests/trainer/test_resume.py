@@ -16,7 +16,7 @@ from archspan.bridge import AutoBridge
 from archspan.bridge.convert import to_hugging_face
 from archspan.config.layout import Layout
 from archspan.errors import RunError, UserError
-from archspan.trainer.supervisor import Attempt
+from archspan.trainer.attempt import Attempt
 
 # Ten rows in batches of three, so steps straddle epochs. A large epsilon keeps Adam from blowing up rounding.
 LONG = (

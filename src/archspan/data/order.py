@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=64)  # each weighted source has an epoch in progress
 def _permutation(size: int, seed: int, epoch: int) -> numpy.ndarray:
     # RandomState's stream is frozen, so a run resumes in the same order after numpy is upgraded.
     return numpy.random.RandomState(numpy.random.PCG64([seed, epoch])).permutation(size)

@@ -1,5 +1,6 @@
 """A run's checkpoints: written in the background, whole or not at all, and pruned only after a new one."""
 
+import json
 import threading
 import time
 import uuid
@@ -13,7 +14,7 @@ from pathlib import Path
 from archspan.checkpoint import manifest, reports
 from archspan.config.schema import TrainerConfig
 from archspan.errors import UserError, some
-from archspan.files import new_folder, remove_folder
+from archspan.files import new_folder, remove_folder, write_text
 from archspan.trainer import console
 from archspan.trainer.identity import differences
 from archspan.trainer.run_files import step_name, step_of
@@ -76,6 +77,15 @@ class Checkpointer:
             raise reports.write_failure(self.folder.path, error) from error
         self._save = _Save(deepcopy(progress), draft, commit, writers, records, self.config.worker_timeout_s)
         threading.Thread(target=self._finish, args=(self._save,), name="commit", daemon=True).start()
+
+    def amend(self, progress: Progress) -> None:
+        """Replace the controller's state in that step's checkpoint, which is durable, in one step."""
+        path = self.path(progress.step)
+        contents = manifest.read_manifest(path) | {"progress": asdict(progress)}
+        try:
+            write_text(path / manifest.MANIFEST, json.dumps(contents, indent=1) + "\n")
+        except OSError as error:
+            raise reports.write_failure(self.folder.path, error) from error
 
     def check(self) -> None:
         """Raise a failed save's error, once. This never blocks."""

@@ -18,7 +18,7 @@ ASSUMED_GPU = Device("cuda", 79 * GIB)  # what torch finds on an 80 GB A100 or H
 
 def describe_run(config: RunConfig) -> None:
     with RlJob(config) if isinstance(config, Config) else Job(config) as job:
-        prompt = job.train.prompt(job.rows_at(0)[0])
+        prompt = job.train.prompt(job.row_at(0))
         text = job.encoder.decode(prompt.ids.tolist(), special=True)
         console.note(
             f"Row {prompt.row}, as the model sees it ({len(prompt.ids)} tokens):\n{text[:SHOWN_CHARACTERS]}\n"

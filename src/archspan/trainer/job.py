@@ -20,11 +20,12 @@ from archspan.config.schema import Config, RunConfig, SftConfig
 from archspan.data.dataset import Dataset
 from archspan.data.encoder import Encoder
 from archspan.data.order import rows_at
-from archspan.errors import UserError, some
+from archspan.errors import UserError, some, suggest
 from archspan.files import find_function, import_file
 from archspan.rollout.sampler.model import require_splittable
 from archspan.rollout.user_code import UserCode
 from archspan.trainer import console
+from archspan.trainer.hooks import Hooks
 from archspan.trainer.identity import meaning_of
 from archspan.types import JsonObject
 from archspan.workers.memory import MemoryPlanner
@@ -43,6 +44,8 @@ class Job:
         self.config = config
         for path in config.model.families:
             import_file(Path(path))
+        if training:
+            self.hooks = Hooks(config)
         self.roles = roles_of(config, training)
         self.bridges = {name: role.open() for name, role in self.roles.items()}
         for name, bridge in self.bridges.items():
@@ -74,6 +77,8 @@ class Job:
         self.longest_episode = self.longest_row + new_tokens
         self._check_rope(is_sampled=new_tokens > 0)
         self._check_positions(new_tokens)
+        if training and config.data.weights:
+            self._check_weights()
         self._report_data()
 
     def _spare_ids(self) -> tuple[int, ...]:
@@ -140,6 +145,18 @@ class Job:
             f"{limit:.0f} positions, by the max_position_embeddings and RoPE scaling in its config.json. {remedy}."
         )
 
+    def _check_weights(self) -> None:
+        weights, sources = self.config.data.weights, self.train.indices_by_source
+        for name, weight in weights.items():
+            if name not in sources and (weight or name not in self.train.overlong_by_source):
+                raise UserError(
+                    f"data.weights: no row that is trained on has the data_source {name!r}. {suggest(name, sources)}"
+                )
+        if lacking := [name for name in sources if name not in weights]:
+            raise UserError(
+                f"data.weights lacks {some(lacking)}. Give each source a weight; 0 leaves it out."
+            )
+
     def _report_data(self) -> None:
         for name, data in (("training", self.train), ("validation", self.val)):
             if data.overlong:
@@ -160,13 +177,6 @@ class Job:
             )
         if 0 < len(self.train) < self.config.trainer.prompts_per_step:
             console.note(f"There are only {len(self.train)} training rows, so each step repeats some.")
-
-    def rows_at(self, position: int) -> list[int]:
-        """The batch that follows the first `position` rows of the run."""
-        trainer = self.config.trainer
-        return rows_at(
-            position, trainer.prompts_per_step, len(self.train), trainer.seed, self.config.data.shuffle
-        )
 
     def row_at(self, place: int) -> int:
         [row] = rows_at(place, 1, len(self.train), self.config.trainer.seed, self.config.data.shuffle)

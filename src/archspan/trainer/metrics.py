@@ -1,6 +1,6 @@
 """What is reported about episodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
@@ -40,6 +40,17 @@ def episode_metrics(episodes: Sequence[Summary]) -> Metrics:
         "rollout/episodes": len(episodes),
         "rollout/entropy": -sum(episode.logprob_sum for episode in episodes) / trained_tokens,
     }
+
+
+def source_metrics(episodes: Sequence[Summary]) -> Metrics:
+    """Of a step. A source that it did not draw has none."""
+    values: defaultdict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        numbers = {"response/length": episode.size.response_tokens} | (numbers_of(episode) or {})
+        for name, value in numbers.items():
+            values[f"train/{episode.data_source}/{name}/mean"].append(value)
+    counts = Counter(f"train/{episode.data_source}/episodes" for episode in episodes)
+    return {**counts, **{name: fmean(numbers) for name, numbers in values.items()}}
 
 
 def numbers_of(episode: Summary) -> Metrics | None:

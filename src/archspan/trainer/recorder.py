@@ -54,6 +54,12 @@ class Recorder:
         console.note(console.step_line(metrics, self.job.steps))
         self.show_step(step)
 
+    def extend_metrics(self, step: int, metrics: Metrics) -> None:
+        """Of the last step that was added."""
+        metrics = {"step": step} | metrics
+        self._later(partial(self.folder.extend_metrics, metrics))
+        self.trackers.log(metrics)
+
     def add_rollouts(self, step: int, episodes: Sequence[Summary]) -> None:
         if limit := self.job.config.trainer.saved_episodes:
             with self.episode_file("rollouts", step, self.job.train) as write:

@@ -5,12 +5,13 @@ from pathlib import Path
 from archspan.batch.summary import token_count
 from archspan.config.schema import Config
 from archspan.trainer.algorithm import Algorithm
+from archspan.trainer.attempt import Attempt
 from archspan.trainer.collector import Collector
 from archspan.trainer.job import RlJob
 from archspan.trainer.performance import Performance, idle_shares
 from archspan.trainer.recorder import MetricNames
 from archspan.trainer.rollout import Rollout
-from archspan.trainer.supervisor import Attempt, Supervisor
+from archspan.trainer.supervisor import Supervisor
 from archspan.trainer.validation import validate
 
 
@@ -27,27 +28,25 @@ def _loop(job: RlJob, attempt: Attempt) -> None:
         rollout = Rollout(collector, state.progress, timer, on_idle=attempt.check)
         algorithm = Algorithm(job, workers, state.progress, timer)
         if state.step == 0 and job.validates_at(0):
-            recorder.add_metrics(0, validate(0, collector, state, recorder))
+            attempt.report_start(validate(0, collector, state, recorder))
 
         for step in attempt.remaining_steps():
             performance.start(step)
             collector.backend.take_idle_share()  # validation and saving are no part of a step
             episodes, metrics = rollout.collect(step)
             collector.backend.make_room()  # servers that share the GPUs sleep
-            metrics |= algorithm.prepare(episodes, step)
-            state.begin_update()
-            metrics |= algorithm.update(episodes, step)
-            recorder.add_rollouts(step, episodes)
-            try:
+            if episodes:
+                metrics |= algorithm.prepare(episodes, step)
+                state.begin_update()
+                metrics |= algorithm.update(episodes, step)
+                recorder.add_rollouts(step, episodes)
+            with attempt.finishing(step, metrics, episodes):
                 with timer("sync"):
                     collector.load_weights(version=step)  # and they wake
                 metrics |= idle_shares(timer, collector.backend.take_idle_share())
                 metrics |= performance.stop(step, token_count(episodes))
                 if job.validates_at(step):
                     metrics |= validate(step, collector, state, recorder)
-            finally:  # the step is whole, so after an error it is saved on the way out
-                state.finish_step(step)
-                recorder.add_metrics(step, metrics)
-            if job.saves_at(step, state.progress.best_step):
+            if attempt.saves_now():
                 with collector.paused():
                     attempt.start_save()

@@ -2,14 +2,19 @@
 
 import itertools
 from collections.abc import Callable
+from numbers import Real
+
+import numpy
 
 from archspan.batch.summary import Summary, by_group, scored
 from archspan.errors import UserError, suggest
 from archspan.trainer import console
 from archspan.trainer.collector import TRAINING, Collector, Pending
+from archspan.trainer.groups import groups_of
 from archspan.trainer.logprob_guard import probe_sampler
 from archspan.trainer.lookahead import Lookahead
-from archspan.trainer.metrics import Metrics, episode_metrics, lower_floors
+from archspan.trainer.metrics import Metrics, episode_metrics, lower_floors, source_metrics
+from archspan.trainer.row_order import RowOrder
 from archspan.trainer.state import Progress
 from archspan.trainer.timer import Timer
 
@@ -26,26 +31,39 @@ class Rollout:
         )
         # Only groups that a step took count as consumed, so a resumed run samples the others again.
         self.places = progress.unconsumed()
+        self.order = RowOrder(self.job, progress)
         self.in_flight: dict[int, Pending] = {}  # by place
         self.has_reported_failure = False
         self.longest: Summary | None = None  # of the last step
 
     def collect(self, step: int) -> tuple[list[Summary], Metrics]:
+        """There are no episodes if the user's filter has passed none."""
         if self.in_flight and self.longest:  # this step may get only groups begun under older weights
             with self.timer("probe"):
                 probe_sampler(self.longest, step, self.job, self.collector.backend, self.collector.workers)
         algorithm, wanted = self.config.algorithm, self.config.trainer.prompts_per_step
-        batches: list[list[Summary]] = []
+        refills = algorithm.dynamic_sampling or self.job.hooks.filter
+        rounds = 0
+        sampled: list[Summary] = []
         kept: list[list[Summary]] = []
-        rounds = algorithm.max_sampling_rounds if algorithm.dynamic_sampling else 1
-        while len(kept) < wanted and len(batches) < rounds:
-            batches.append(self._next_batch(step))
-            kept += filter(self._is_kept, by_group(batches[-1]))
-        episodes = [episode for group in kept[:wanted] for episode in group] or batches[-1]
-        metrics = episode_metrics([episode for batch in batches for episode in batch])
+        while len(kept) < wanted and rounds < (algorithm.max_sampling_rounds if refills else 1):
+            batch = self._next_batch(step)
+            rounds += 1
+            sampled += batch
+            passed = list(filter(self._passes_filter, by_group(batch)))
+            kept += filter(self._differs, passed)
+        episodes = [episode for group in kept[:wanted] or passed for episode in group]
+        metrics = episode_metrics(sampled)
+        if len(self.job.train.indices_by_source) > 1:
+            metrics |= source_metrics(sampled)
+        if refills:
+            metrics |= {"rollout/rounds": rounds, "rollout/kept_groups": min(len(kept), wanted)}
+        if not episodes:
+            console.note(
+                f"trainer.group_filter left step {step} no group in {rounds} rounds. It makes no update."
+            )
+            return [], metrics
         metrics["rollout/staleness"] = max(self.collector.version - episode.version for episode in episodes)
-        if algorithm.dynamic_sampling:
-            metrics |= {"rollout/rounds": len(batches), "rollout/kept_groups": min(len(kept), wanted)}
         self.longest = max(episodes, key=lambda episode: episode.size.longest_sequence)
         return episodes, metrics
 
@@ -63,7 +81,6 @@ class Rollout:
         assert places is not None
         lookahead.take(step, places)
         episodes = collector.take([self.in_flight.pop(place) for place in places], self.timer)
-        self.progress.consume(places)
         self._report_first_failure(episodes)
         lower_floors(self.progress.floors, episodes)
         for episode in episodes:
@@ -71,6 +88,7 @@ class Rollout:
         if self.config.has_greedy_baseline:
             episodes = _with_greedy_baselines(episodes)
             self.collector.check_failures(episodes)
+        self.order.finish(places, groups_of(episodes) if self.order.sampler else ())
         return episodes
 
     def _finished(self) -> list[int]:
@@ -83,7 +101,7 @@ class Rollout:
         if self.config.has_greedy_baseline:
             temperatures.append(0.0)
         places = list(itertools.islice(self.places, count))
-        rows = {place: self.job.row_at(place) for place in places}
+        rows = dict(zip(places, self.order.rows(places, step), strict=True))
         # Batches that are in flight together must not all begin at the first sampler.
         first_turn = places[0] if rollout.max_staleness else 0
         groups = self.collector.submit(TRAINING, rows, temperatures, first_turn)
@@ -108,7 +126,21 @@ class Rollout:
             episode.reward_metrics.setdefault("score", episode.reward)
             episode.reward -= algorithm.overlong_penalty * excess / algorithm.overlong_buffer
 
-    def _is_kept(self, group: list[Summary]) -> bool:
+    def _passes_filter(self, episodes: list[Summary]) -> bool:
+        hook = self.job.hooks.filter
+        if hook is None:
+            return True
+        if not scored(episodes):
+            return False
+        [group] = groups_of(episodes)
+        verdict = hook.call("__call__", group)
+        if not isinstance(verdict, Real | numpy.bool_):
+            raise UserError(
+                f"{hook.name} must return True to keep a group, or False, and gave {verdict!r:.60}."
+            )
+        return bool(verdict)
+
+    def _differs(self, group: list[Summary]) -> bool:
         key = self.config.algorithm.dynamic_sampling
         if key is None:
             return True

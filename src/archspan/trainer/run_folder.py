@@ -128,12 +128,23 @@ class RunFolder:
             console.note(f"{path} is damaged in {len(damaged)} of its lines. They are kept in {aside}.")
         write_text(path, "".join(kept))
 
+    def extend_metrics(self, metrics: Mapping[str, float]) -> None:
+        """The last line gets them, so that each step still has one."""
+        path = self.path / METRICS
+        lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+        has_line = lines and step_of_line(lines[-1].encode()) == metrics["step"]
+        earlier = json.loads(lines.pop()) if has_line else {}
+        write_text(path, "".join(lines) + json.dumps(earlier | _finite(metrics)) + "\n")
+
     def add_metrics(self, metrics: Mapping[str, float]) -> None:
-        values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with (self.path / METRICS).open("a") as file:
-            file.write(json.dumps(values) + "\n")
+            file.write(json.dumps(_finite(metrics)) + "\n")
             file.flush()
             os.fsync(file.fileno())
 
     def close(self) -> None:
         self.lock.close()
+
+
+def _finite(metrics: Mapping[str, float]) -> JsonObject:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

@@ -1,18 +1,20 @@
 """The supervised loop: the loss is on the assistant's turns."""
 
 import time
-from itertools import batched
+from itertools import batched, islice
 from pathlib import Path
 
 from archspan.algorithms.measures import log_likelihood
 from archspan.algorithms.objectives import likelihood_objective
 from archspan.config.schema import SftConfig
 from archspan.engine.protocol import Head
+from archspan.trainer.attempt import Attempt
 from archspan.trainer.job import Job
 from archspan.trainer.metrics import Metrics
 from archspan.trainer.performance import Performance
+from archspan.trainer.row_order import RowOrder
 from archspan.trainer.state import TrainState
-from archspan.trainer.supervisor import Attempt, Supervisor
+from archspan.trainer.supervisor import Supervisor
 from archspan.trainer.updates import Updates
 from archspan.workers.group import Workers
 from archspan.workers.passes import Pass
@@ -28,29 +30,28 @@ def fine_tune(config: SftConfig) -> Path:
 
 
 def _loop(job: Job, attempt: Attempt) -> None:
-    workers, state, recorder, timer = attempt.workers, attempt.state, attempt.recorder, attempt.timer
+    workers, state, timer = attempt.workers, attempt.state, attempt.timer
+    order, unconsumed = RowOrder(job, state.progress), state.progress.unconsumed()
     performance = Performance(job, workers, timer)
     if state.step == 0 and job.validates_at(0):
-        recorder.add_metrics(0, _validate(0, job, workers, state))
+        attempt.report_start(_validate(0, job, workers, state))
 
     for step in attempt.remaining_steps():
         performance.start(step)
+        places = list(islice(unconsumed, job.config.trainer.prompts_per_step))
         with timer("data"):
-            chats = workers.store([job.train.chat(index) for index in job.rows_at(state.progress.position)])
-        state.progress.position += len(chats)
+            chats = workers.store([job.train.chat(index) for index in order.rows(places, step)])
+        order.finish(places)
         state.begin_update()
         updates = Updates(ACTOR, job.config.optim, job, workers, state.progress, step)
         with timer("update"):
             updates.apply(chats, chats, Pass(Head()), likelihood_objective)
         metrics = updates.metrics()
-        try:
+        with attempt.finishing(step, metrics):
             metrics |= performance.stop(step, sum(chat.size.longest_sequence for chat in chats))
             if job.validates_at(step):
                 metrics |= _validate(step, job, workers, state)
-        finally:  # the step is whole, so after an error it is saved on the way out
-            state.finish_step(step)
-            recorder.add_metrics(step, metrics)
-        if job.saves_at(step, state.progress.best_step):
+        if attempt.saves_now():
             attempt.start_save()
 
 

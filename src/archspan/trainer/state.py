@@ -4,7 +4,23 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypedDict
+
+from archspan.types import JsonObject
+
+
+class Due(TypedDict):
+    """What the callbacks have yet to hear of the last step. A resumed run tells them first."""
+
+    event: str  # on_step, which follows any on_validation, or on_save
+    metrics: dict[str, float]
+    groups: list[JsonObject]
+
+
+class Stop(TypedDict):
+    by: str  # the callback's name
+    steps: int  # that the run was to have
 
 
 @dataclass
@@ -22,6 +38,14 @@ class Progress:
     best_score_floor: float = 0.0  # the floor that best_score was worked out with
     # Of the best and the last validation, by step.
     unscored_shares: dict[str, float] = field(default_factory=dict)
+    # With weights or a sampler, a row does not follow from its place.
+    rows_in_flight: dict[str, int] = field(default_factory=dict)  # by place
+    drawn_by_source: dict[str, int] = field(default_factory=dict)
+    row_rewards: dict[str, float] = field(default_factory=dict)  # for a sampler, by the row's index
+    row_visits: dict[str, int] = field(default_factory=dict)
+    hook_states: JsonObject = field(default_factory=dict)  # of the callbacks, the filter and the sampler
+    due: Due | None = None
+    stop: Stop | None = None
 
     def consume(self, places: Iterable[int]) -> None:
         consumed = {*self.consumed_ahead, *places}
@@ -52,8 +76,13 @@ class TrainState:
 
     def finish_step(self, step: int) -> None:
         self.progress.step = step
+        self.progress.hook_states = {}  # a resumed run's, which `keep_hooks` replaces
         self.finished = deepcopy(self.progress)
         self.is_between_steps = True
+
+    def keep_hooks(self, states: JsonObject, due: Due | None, stop: Stop | None) -> None:
+        """Callbacks run once a step is whole, so what they change is added to it."""
+        self.finished = replace(self.finished, hook_states=states, due=due, stop=stop)
 
     def note_score(self, step: int, score: float) -> None:
         """A validation's. Higher is better."""

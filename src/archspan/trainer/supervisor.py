@@ -1,7 +1,7 @@
 """What surrounds either loop: it resumes the run, restarts lost ranks, saves before stopping, and exports."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
@@ -11,6 +11,7 @@ from archspan.bridge.lora import ADAPTER_FOLDER
 from archspan.errors import RunError, UserError
 from archspan.files import new_folder, remove_folder
 from archspan.trainer import console
+from archspan.trainer.attempt import Attempt
 from archspan.trainer.checkpoints import Checkpointer
 from archspan.trainer.job import Job
 from archspan.trainer.recorder import MetricNames, Recorder
@@ -19,44 +20,10 @@ from archspan.trainer.run_folder import RunFolder
 from archspan.trainer.settings_record import record_settings, report_unused_settings
 from archspan.trainer.signals import Interrupted, Signals
 from archspan.trainer.state import TrainState
-from archspan.trainer.timer import Timer
 from archspan.trainer.trackers import Trackers
 from archspan.workers.executor import RankLost
 from archspan.workers.group import Workers
 from archspan.workers.roles import ACTOR
-
-
-class Attempt:
-    """What a loop works with, from one start of the ranks to their end."""
-
-    def __init__(
-        self,
-        steps: int,
-        workers: Workers,
-        state: TrainState,
-        recorder: Recorder,
-        checkpointer: Checkpointer,
-        signals: Signals,
-    ) -> None:
-        self.workers, self.state, self.recorder, self.timer = workers, state, recorder, Timer()
-        self._steps, self._checkpointer, self._signals = steps, checkpointer, signals
-
-    def remaining_steps(self) -> Iterator[int]:
-        self._signals.defer()  # until now there was nothing to lose
-        for step in range(self.state.step + 1, self._steps + 1):
-            self.check()
-            yield step
-
-    def check(self) -> None:
-        """Raise if the run was told to stop, or something has failed in the background."""
-        self._signals.raise_if_received()
-        self.recorder.check()
-        self._checkpointer.check()
-
-    def start_save(self) -> None:
-        """The checkpoint appears after the records so far, so a kill leaves a resumed run lacking none."""
-        self._checkpointer.start(self.state.finished, self.workers, self.recorder.written())
-
 
 Loop = Callable[[Attempt], None]
 
@@ -69,14 +36,21 @@ class Supervisor:
             self.folder = stack.enter_context(closing(RunFolder(Path(job.config.trainer.output_dir))))
             self.folder.claim(job.identity(), job.encoder.tokenizer)
             self.checkpointer = Checkpointer(self.folder, job.config.trainer)
-            self.state = TrainState(self.checkpointer.newest())
+            self.state = self._newest_state()
             self._check_resumable()
-            if self.state.step == job.steps:
+            if not self._has_work:
                 report_unused_settings(self.folder, job.config, self.state.step)
             else:
                 record_settings(self.folder, job.config, self.state.step)
                 self.trackers = Trackers(job.config, self.folder.state["id"], self._first_unsaved, stack)
             self.stack = stack.pop_all()
+
+    def _newest_state(self) -> TrainState:
+        progress = self.checkpointer.newest()
+        stop = progress.stop
+        if stop and (self.job.steps > stop["steps"] or stop["by"] not in self.job.hooks.named):
+            progress.stop = None
+        return TrainState(progress)
 
     def _check_resumable(self) -> None:
         path = self.folder.path
@@ -100,11 +74,15 @@ class Supervisor:
         return saved_step + 1 if saved_step else 0
 
     @property
+    def _has_work(self) -> bool:
+        finished = self.state.finished
+        return finished.due is not None or (finished.step < self.job.steps and finished.stop is None)
+
+    @property
     def _is_finished(self) -> bool:
-        is_exported = (
-            self.folder.state["model_step"] == self.job.steps and (self.folder.path / "model").exists()
-        )
-        return is_exported and self.checkpointer.saved_step == self.job.steps
+        step = self.state.step
+        is_exported = self.folder.state["model_step"] == step and (self.folder.path / "model").exists()
+        return not self._has_work and is_exported and self.checkpointer.saved_step == step
 
     def run(self, loop: Loop) -> Path:
         """Run the loop to its end, with new ranks from the last checkpoint whenever one is lost."""
@@ -113,7 +91,7 @@ class Supervisor:
             try:
                 with self._start_ranks() as workers:
                     self._resume(workers)
-                    if self.state.step < self.job.steps:
+                    if self._has_work:
                         self._train(loop, workers)
                     self._export(workers)
             except RankLost as error:
@@ -124,12 +102,17 @@ class Supervisor:
                     ) from None
                 self.signals.raise_if_received()
                 console.note(f"{error}\nRestarting the ranks ({restarts} of {max_restarts}).")
-                self.state = TrainState(self.checkpointer.newest())
+                self.state = self._newest_state()
         model = self.folder.path / "model"
         kind = "ImageTextToText" if self.job.encoder.processor else "CausalLM"
+        ending = f"All {self.job.steps} steps are done."
+        if stop := self.state.finished.stop:
+            ending = (
+                f"{stop['by']} stopped the run after step {self.state.step}. It goes on only without that "
+                f"callback, or with trainer.steps above {stop['steps']}."
+            )
         console.note(
-            f"All {self.job.steps} steps are done. To load the model:\n"
-            f"  transformers.AutoModelFor{kind}.from_pretrained({str(model)!r})"
+            f"{ending} To load the model:\n  transformers.AutoModelFor{kind}.from_pretrained({str(model)!r})"
         )
         return model
 
@@ -167,13 +150,14 @@ class Supervisor:
         self.folder.rewind(self._first_unsaved)
 
     def _train(self, loop: Loop, workers: Workers) -> None:
+        self.job.hooks.restore(self.state.finished.hook_states)
         with ExitStack() as stack:
             stack.callback(self.signals.restore)
             show_step = stack.enter_context(console.progress_bar(self.state.step, self.job.steps))
             recorder = Recorder(self.job, self.folder, self.trackers, show_step, self.more_metrics)
             stack.callback(recorder.close)
             stack.callback(self.checkpointer.abandon)
-            attempt = Attempt(self.job.steps, workers, self.state, recorder, self.checkpointer, self.signals)
+            attempt = Attempt(self.job, workers, self.state, recorder, self.checkpointer, self.signals)
             try:
                 loop(attempt)
                 self.checkpointer.wait(workers)
