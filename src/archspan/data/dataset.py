@@ -85,12 +85,12 @@ class Dataset:
         split: str,
         encoder: Encoder,
         whole_chats: bool = False,
-        needs_answer: bool = False,
+        needs_answer: Callable[[JsonObject], bool] = lambda task: False,
         template_kwargs: Callable[[JsonObject], Options] = lambda task: {},
     ) -> None:
         self.encoder = encoder
         self.whole_chats = whole_chats
-        self.needs_answer = needs_answer
+        self.needs_answer = needs_answer  # by a row's task
         self.config: DataConfig = encoder.config
         self.template_kwargs = template_kwargs  # further ones, from a row's task
         self.overlong = array("q")  # the numbers of the rows that were skipped
@@ -128,9 +128,11 @@ class Dataset:
                         self._add_system_prompt(row)
                         if not self.whole_chats:
                             check_answer(row.task["ground_truth"])
-                        row.template_kwargs |= self.template_kwargs(dict(row.task))
+                        task = {**row.task, "data_source": row.task["data_source"] or part.data_source}
+                        self._require_answer(task)
+                        row.template_kwargs |= self.template_kwargs(task)
                         record = Record(number, where, row, self._render(row))
-                    row.task["data_source"] = row.task["data_source"] or part.data_source
+                    row.task["data_source"] = task["data_source"]
                     yield record
                     number += 1
             if number == first:
@@ -149,12 +151,14 @@ class Dataset:
         else:
             row.messages.insert(0, {"role": "system", "content": self.config.system_prompt})
 
-    def _render(self, row: Row) -> Rendered:
-        if self.needs_answer and row.task["ground_truth"] is None:
+    def _require_answer(self, task: JsonObject) -> None:
+        if task["ground_truth"] is None and self.needs_answer(task):
             raise UserError(
                 "it has no answer for the reward's ground_truth. Give an `answer` column, name another in "
                 "data.answer_key, or give ground_truth a default in the reward function."
             )
+
+    def _render(self, row: Row) -> Rendered:
         if row.images and not self.encoder.processor:
             raise UserError("it has images, but the model is a text model. Use a vision-language model.")
         # Here `data_source` is still the row's own, and not yet a file's name.

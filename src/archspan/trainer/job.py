@@ -38,7 +38,7 @@ class Job:
         self,
         config: RunConfig,
         training: bool = True,
-        needs_answer: bool = False,
+        needs_answer: Callable[[JsonObject], bool] = lambda task: False,
         template_kwargs: Callable[[JsonObject], Options] = lambda task: {},
     ) -> None:
         self.config = config
@@ -238,12 +238,15 @@ class RlJob(Job):
         with ExitStack() as stack:
             self.user_code = UserCode(config)
             stack.callback(self.user_code.close)
-            needs_answer = "ground_truth" in self.user_code.rewards.required
-            super().__init__(config, training, needs_answer, self.user_code.agents.template_kwargs)
+            super().__init__(config, training, self._needs_answer, self.user_code.agents.template_kwargs)
             self._check_models()
             if config.rollout.agent not in (None, "single_turn", "tools"):
                 self._allow_for_own_prompts()
             stack.pop_all()
+
+    def _needs_answer(self, task: JsonObject) -> bool:
+        code = self.user_code
+        return "ground_truth" in code.rewards.required and not code.agents.environments.of(task)
 
     def _allow_for_own_prompts(self) -> None:
         """An agent's first request to the gateway becomes the prompt, and can be longer than any row."""
@@ -279,10 +282,9 @@ class RlJob(Job):
                 "which a weight update cannot undo for servers. Set rollout.backend=builtin."
             )
         agents = self.user_code.agents
-        tools = agents.toolbox.schemas
         if agents.has_turns and encoder.templater.chat_template:
-            encoder.check_template(with_tools=bool(tools))
-        if tools and not encoder.chat.template.shows_tools:
+            encoder.check_template(with_tools=agents.has_tools)
+        if agents.has_tools and not encoder.chat.template.shows_tools:
             console.note(
                 "This chat template does not show tools to the model. Describe them in your prompts."
             )

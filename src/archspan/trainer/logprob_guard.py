@@ -33,6 +33,8 @@ def probe_sampler(summary: Summary, step: int, job: RlJob, backend: Backend, wor
     """Sample the end of an episode again, and score it. Stale episodes cannot tell a fault from their lag."""
     episode = Fetcher()(summary.handle.with_columns([]))
     first_sequence = episode.response_ids[: episode.branches[0].start if episode.branches else None]
+    if episode.images:  # the probe would have their placeholders, and not their pixels
+        first_sequence = first_sequence[: episode.images[0].start]
     prompt = job.train.prompt(summary.index).followed_by(first_sequence[:-PROBE_TOKENS])
     rollout = job.config.rollout
     sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, job.encoder.stop_ids)

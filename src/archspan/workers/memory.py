@@ -152,6 +152,9 @@ class MemoryPlanner:
             workload,
             longest_episode=prompt + rollout.max_new_tokens,
             longest_group=prompt + rollout.samples_per_prompt * rollout.max_new_tokens,
+            later_images=bool(
+                rollout.tools or rollout.environments or rollout.agent not in (None, "single_turn")
+            ),
         )
         if rollout.backend == "builtin" and ACTOR in role_set.roles:
             cache_bytes = rollout.cache_gib * GIB if rollout.cache_gib else None

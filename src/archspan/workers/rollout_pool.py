@@ -210,4 +210,6 @@ class RolloutPool:
         yield from [None] * len(remaining)
 
     def close(self) -> None:
-        wait([member.host.close() for member in self.members], CLOSE_S)
+        rollout = self.config.rollout
+        patience_s = CLOSE_S + (rollout.close_timeout_s if rollout.environments else 0)
+        wait([member.host.close() for member in self.members], patience_s)

@@ -16,6 +16,7 @@ import yaml
 
 from archspan.bridge import hub
 from archspan.config.load import read_sections
+from archspan.config.rollout import is_mcp_file, is_mcp_url
 from archspan.config.schema import Config, RunConfig
 from archspan.errors import UserError
 from archspan.files import split_function
@@ -105,15 +106,19 @@ def _function_specs(config: RunConfig) -> Iterator[str]:
         yield config.algorithm.loss
         yield config.algorithm.advantage
         yield from config.reward.functions
-        yield from config.rollout.tools
+        yield from (spec for spec in config.rollout.tools if not is_mcp_url(spec))
+        yield from config.rollout.environment_specs
         if config.rollout.agent:
             yield config.rollout.agent
 
 
 def _plain_files(config: RunConfig, tool_lists: list[Path]) -> list[Path]:
+    files = list(tool_lists)
     if config.data.chat_template:
-        return [*tool_lists, Path(config.data.chat_template)]
-    return tool_lists
+        files.append(Path(config.data.chat_template))
+    if isinstance(config, Config):
+        files += [Path(spec) for spec in config.rollout.tools if is_mcp_file(spec)]
+    return files
 
 
 def _with_paths[C: RunConfig](config: C, relocate: Callable[[str], str]) -> C:
@@ -128,6 +133,11 @@ def _with_paths[C: RunConfig](config: C, relocate: Callable[[str], str]) -> C:
         changes["rollout"]["tools"] = [relocate(spec) for spec in config.rollout.tools]
         if config.rollout.agent:
             changes["rollout"]["agent"] = relocate(config.rollout.agent)
+        environments = config.rollout.environments
+        if isinstance(environments, str):
+            changes["rollout"]["environments"] = relocate(environments)
+        elif environments:
+            changes["rollout"]["environments"] = {name: relocate(spec) for name, spec in environments.items()}
         function = config.reward.function
         if isinstance(function, str):
             changes["reward"]["function"] = relocate(function)
