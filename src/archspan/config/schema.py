@@ -252,7 +252,7 @@ class SftConfig(RunConfig):
 
 
 class Config(RunConfig):
-    reward: RewardConfig
+    reward: RewardConfig = RewardConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()

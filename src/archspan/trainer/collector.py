@@ -13,6 +13,7 @@ from archspan.algorithms.measures import last_value
 from archspan.batch.summary import Summary, scored
 from archspan.engine.protocol import Head
 from archspan.errors import RunError, UserError
+from archspan.rewards.signature import TrainerState
 from archspan.rollout.backend import Backend, Builtin
 from archspan.rollout.request import Sampling
 from archspan.rollout.servers.fleet import Fleet
@@ -82,11 +83,13 @@ class Collector:
         else:
             data, top_k, top_p = self.job.val, rollout.val_top_k, rollout.val_top_p
         samplings = tuple(Sampling(temperature, top_k, top_p, stop_ids) for temperature in temperatures)
+        trainer_state = TrainerState(self.version, self.job.steps)
         jobs, pending = [], []
         for turn, (group, index) in enumerate(rows.items(), start=first_turn):
             ticket, sampler = next(self.tickets), turn % self.workers.samplers
             record = data.portable_record(index)
-            jobs.append(GroupJob(ticket, record, purpose, group, samplings, sampler, turn % self.pool.count))
+            worker = turn % self.pool.count
+            jobs.append(GroupJob(ticket, record, purpose, group, samplings, sampler, worker, trainer_state))
             pending.append(Pending(ticket, index, self.version))
         self.pool.submit(jobs)
         return pending

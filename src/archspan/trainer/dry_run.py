@@ -2,10 +2,15 @@
 
 import torch
 
+from archspan.batch.episode import Prompt
 from archspan.config.schema import Config, RunConfig
+from archspan.data.dataset import Record, make_prompt
 from archspan.device import dtype_name, resolve_dtype
 from archspan.engine.memory import GIB, Device
 from archspan.errors import UserError
+from archspan.rewards.score import NOT_APPLICABLE
+from archspan.rewards.signature import TrainerState
+from archspan.rollout.reward_arguments import RowFacts
 from archspan.trainer import console
 from archspan.trainer.job import Job, RlJob
 from archspan.workers.hardware import local_device
@@ -18,23 +23,29 @@ ASSUMED_GPU = Device("cuda", 79 * GIB)  # what torch finds on an 80 GB A100 or H
 
 def describe_run(config: RunConfig) -> None:
     with RlJob(config) if isinstance(config, Config) else Job(config) as job:
-        prompt = job.train.prompt(job.row_at(0))
+        record = job.train.record(job.row_at(0))
+        prompt = make_prompt(record, job.encoder)
         text = job.encoder.decode(prompt.ids.tolist(), special=True)
         console.note(
             f"Row {prompt.row}, as the model sees it ({len(prompt.ids)} tokens):\n{text[:SHOWN_CHARACTERS]}\n"
         )
         if isinstance(job, RlJob):
-            _try_reward(job, prompt.task)
+            _try_reward(job, record, prompt)
         console.note(_arithmetic(job))
         console.note(_memory(job))
 
 
-def _try_reward(job: RlJob, task: dict[str, object]) -> None:
-    answer = str(task["ground_truth"] or "")
-    score = job.user_code.rewards.submit(task | {"solution_str": answer, "finish_reason": "stop"}).result()
-    if score.value is None:
+def _try_reward(job: RlJob, record: Record, prompt: Prompt) -> None:
+    if not job.user_code.has_functions(prompt.task):
+        return
+    answer = str(prompt.task["ground_truth"] or "")
+    row = RowFacts(record, prompt, job.encoder, TrainerState(0, job.steps))
+    score = job.user_code.rewards.submit(row.describe_trial(answer)).result()
+    if score == NOT_APPLICABLE:
+        console.note("The reward does not apply to that row.\n")
+    elif score.value is None:
         raise UserError(f"The reward failed on that row, for the response {answer!r:.80}:\n{score.error}")
-    if job.config.reward.functions:
+    else:
         console.note(f"The reward gives the response {answer!r:.80} a score of {score.value:g}.\n")
 
 

@@ -238,7 +238,8 @@ class RlJob(Job):
         with ExitStack() as stack:
             self.user_code = UserCode(config)
             stack.callback(self.user_code.close)
-            super().__init__(config, training, self._needs_answer, self.user_code.agents.template_kwargs)
+            super().__init__(config, training, self._needs_answer, self.user_code.admit)
+            self.user_code.check_columns()
             self._check_models()
             if config.rollout.agent not in (None, "single_turn", "tools"):
                 self._allow_for_own_prompts()
