@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from archspan.config.load import load_config, read_sections
+from archspan.config.load import Override, load_config, read_sections
 from archspan.config.schema import Config, SftConfig
 from archspan.data.tasks import sums
 from archspan.errors import UserError, suggest
@@ -28,19 +28,19 @@ def _locate(config: str | Path | JsonObject) -> Path | JsonObject:
     )
 
 
-def load_rl(config: str | Path | JsonObject, overrides: Iterable[str] = ()) -> Config:
+def load_rl(config: str | Path | JsonObject, overrides: Iterable[Override] = ()) -> Config:
     return load_config(Config, _locate(config), overrides)
 
 
-def load_sft(config: str | Path | JsonObject, overrides: Iterable[str] = ()) -> SftConfig:
+def load_sft(config: str | Path | JsonObject, overrides: Iterable[Override] = ()) -> SftConfig:
     return load_config(SftConfig, _locate(config), overrides)
 
 
 def load_either(config: str | Path | JsonObject, overrides: Sequence[str] = ()) -> Config | SftConfig:
-    """A config that has a reward is for RL."""
+    """A config is for RL if it has a reward, or a rollout, whose agent may return the reward."""
     located = _locate(config)
     sections = located if isinstance(located, dict) else read_sections(located)
-    if any(str(key).startswith("reward") for key in (*sections, *overrides)):
+    if any(str(key).startswith(("reward", "rollout")) for key in (*sections, *overrides)):
         return load_rl(config, overrides)
     return load_sft(config, overrides)
 
