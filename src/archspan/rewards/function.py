@@ -31,7 +31,7 @@ class Log:
     def log_extra(self, column: str, values: Iterable[object]) -> None:
         for metrics, value in zip(self.metrics, values, strict=False):
             if (number := finite(value)) is not None:
-                metrics[column] = number
+                metrics[str(column)] = number
 
 
 class Reward:

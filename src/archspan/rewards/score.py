@@ -17,7 +17,9 @@ NOT_APPLICABLE = Score(None, {}, "Every reward function gave None, and the agent
 
 
 def as_number(value: object) -> float | None:
-    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:  # a tensor or an array
+    if (
+        hasattr(value, "item") and hasattr(value, "shape") and math.prod(value.shape) == 1
+    ):  # a tensor or an array
         value = value.item()
     return float(value) if isinstance(value, numbers.Real | Decimal) else None
 
