@@ -31,6 +31,7 @@ class Conversation:
     ) -> None:
         self.messages = opening.prompt.messages
         self.task = opening.prompt.task
+        self.prompt_text: str | None = None  # if the row gave its prompt as a string; the runner sets it
         self.extra_info: JsonObject = {}  # added to what the reward function is given
         # The same for all samples of a group.
         self.group_seed = zlib.crc32(repr(opening.seed[:-1]).encode()) >> 1
