@@ -48,6 +48,7 @@ class Runner:
         conversation = Conversation(
             opening, self.generator, self.encoder, self.config.max_turns, self.gateway
         )
+        conversation.prompt_text = row.record.row.text
         try:
             returned = await self._run_agent(conversation)
         finally:
