@@ -108,6 +108,7 @@ def reference_logprobs(model, episode, vision):
         ("qwen3-vl", ONE, "megatron"),
         ("qwen3-vl", ONE, "fsdp"),
         ("qwen3-vl", CP2, "megatron"),
+        *(pytest.param(name, ONE, "fsdp", marks=pytest.mark.slow) for name in ("idefics3", "smolvlm")),
     ],
     ids=str,
 )

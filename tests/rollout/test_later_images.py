@@ -2,22 +2,27 @@
 
 import base64
 import io
+import json
 
 import numpy
 import oracle
 import pytest
+import tiny
 import torch
 import transformers
 from branching import contexts
+from engine.test_plain_sequences import write_image_text
 from PIL import Image
-from support import CP2, TP2, flags
+from support import CP2, SMOLVLM, TP2, flags
 
 from archspan.batch.episode import Branch, Episode, Prompt
+from archspan.bridge.folder import locate
 from archspan.chat import Turn
 from archspan.config.schema import DataConfig
 from archspan.data.encoder import Encoder
 from archspan.errors import UserError
 from archspan.modeling.own_inputs import joined_images
+from archspan.report.episodes import sample_episodes
 from archspan.rollout.request import Completion
 from archspan.rollout.trajectory import Trajectory
 
@@ -91,7 +96,7 @@ def assert_step(job, source, *overrides):
     run = job.train(
         f"model.path={source}",
         f"rollout.agent={job.file('agent.py', AGENT)}",
-        "rollout.max_new_tokens=480",
+        "rollout.max_new_tokens=1500",
         "trainer.prompts_per_step=2",
         *oracle.PLAIN_DESCENT,
         *overrides,
@@ -125,7 +130,21 @@ def assert_step(job, source, *overrides):
         for image in episode["response_images"]:
             assert all((run.path / name).is_file() for name in image["images"])
     oracle.assert_descended(run, model)
+    report = sample_episodes(run.path, 1 << 26)
+    assert all(report["images"][name] for name in report["steps"][1][0]["responses"][0]["images"])
     return run
+
+
+def write_long(name, folder):
+    """With room for the episodes."""
+    if name == "LlavaNext":
+        write_image_text(name, folder)
+    else:
+        tiny.write(name, folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 2048
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def slow(*values):
@@ -140,22 +159,24 @@ def slow(*values):
         slow("qwen3-vl", "fsdp"),
         slow("gemma3-vision", "fsdp"),
         slow("gemma4-moe", "megatron"),
+        slow("qwen3.5-vl", "megatron"),
+        slow("LlavaNext", "fsdp"),
     ],
 )
-def test_a_step_is_that_of_each_turn_with_its_own_images(job, model, name, backend):
-    assert_step(job, model(name), f"engine.backend={backend}")
+def test_a_step_is_that_of_each_turn_with_its_own_images(job, name, backend):
+    assert_step(job, write_long(name, job.folder / "source"), f"engine.backend={backend}")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "layout"), [("gemma3-vision", CP2), ("qwen3-vl", TP2)], ids=str)
-def test_a_step_on_two_ranks(job, model, shared_ranks, name, layout):
-    assert_step(job, model(name), *flags(layout))
+def test_a_step_on_two_ranks(job, shared_ranks, name, layout):
+    assert_step(job, write_long(name, job.folder / "source"), *flags(layout))
 
 
 @pytest.mark.slow
-def test_the_reference_sees_them_too(job, model):
+def test_the_reference_sees_them_too(job):
     """It has the actor's weights, so only other inputs could give a KL."""
-    run = assert_step(job, model("qwen3-vl"), "algorithm.kl_coef=1")
+    run = assert_step(job, write_long("qwen3-vl", job.folder / "source"), "algorithm.kl_coef=1")
     assert abs(run.column("actor/kl")[0]) < 1e-6
 
 
@@ -208,6 +229,21 @@ def test_a_context_is_what_the_processor_makes_of_the_whole_chat(model, name):
     other = encoder.rewritten(row, [said("user", shown(pictures[2]), "or", shown(pictures[1]), "?")])
     assert other.ids.tolist() == row.ids.tolist()
     assert other.shared_with(row) == row.shared_with(other) == other.later_images[0].start
+
+
+@pytest.mark.slow
+def test_the_real_smolvlm_gets_its_processors_tiles():
+    encoder = encoder_of(locate(SMOLVLM), processor_kwargs={"size": {"longest_edge": 1024}})
+    pictures = [noise(0, (300, 100)), noise(1, (200, 200)), noise(2, (100, 300))]
+    row = row_of(encoder, [said("user", {"type": "image"}, "?")], pictures[:1])
+    added = [said("user", shown(pictures[1]), "and", shown(pictures[2]))]
+    observed = row.joined(encoder.continuation(row, Turn(""), None, added))
+    for context in (observed, encoder.rewritten(row, [*row.messages, said("assistant", "so"), *added])):
+        ids, inputs = encoder.with_images(encoder.decode(context.ids_with_marks(), special=True), pictures)
+        placed = context.placed_images(encoder.model_config.image_token_id)
+        tiles = torch.cat([image.content.images["pixel_values"] for image in placed], dim=1)
+        assert context.ids.tolist() == ids and tiles.equal(inputs["pixel_values"])
+        assert context.shared_with(row) >= placed[0].stop
 
 
 def test_the_rows_images_join_an_episode_whose_first_context_lacks_them(model):

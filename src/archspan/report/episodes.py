@@ -28,7 +28,8 @@ def sample_episodes(folder: Path, budget: int) -> JsonObject:
         spent = 0
         for _, records in groupby(read_records(files[step]), lambda record: record.get("group")):
             group = _group(list(records), tokenizer)
-            new = {name: _data_url(folder / name) for name in group["images"] if name not in images}
+            names = [name for owner in (group, *group["responses"]) for name in owner["images"]]
+            new = {name: _data_url(folder / name) for name in dict.fromkeys(names) if name not in images}
             text = json.dumps([group, new], separators=(",", ":"))
             size = len(text) + 5 * text.count("<")  # as it is escaped in the page
             if size > budget - spent or (spent and spent + size > allowance):
@@ -64,17 +65,26 @@ def _group(records: list[JsonObject], tokenizer: Tokenizer | None) -> JsonObject
     return {
         "row": first.get("row"),
         "prompt": REPEATS.sub(r"\1…", str(first.get("prompt", ""))),
-        "images": [name for name in first.get("images", ()) if IMAGE_NAME.fullmatch(name)],
+        "images": _image_names(first),
         "responses": [_response(record, tokenizer) for record in records],
     }
 
 
+def _image_names(owner: JsonObject) -> list[str]:
+    return [name for name in owner.get("images", ()) if IMAGE_NAME.fullmatch(name)]
+
+
 def _response(record: JsonObject, tokenizer: Tokenizer | None) -> JsonObject:
     shown = {key: record.get(key) for key in ("reward", "advantage", "finish_reason", "reward_error")}
+    later_images = record.get("response_images", ())
+    shown["images"] = [name for image in later_images for name in _image_names(image)]
     if tokenizer is None:
         return shown | {"tokens": [str(record.get("response"))], "logprobs": [0], "gaps": None}
     stream = DecodeStream(skip_special_tokens=False)
     tokens = [stream.step(tokenizer, token) or "" for token in record["response_ids"]]
+    for image in later_images:  # one placeholder stands for all of them
+        for index in range(image["start"] + 1, image["stop"]):
+            tokens[index] = "…" if index == image["start"] + 1 else ""
     sampler_logprobs = [logprob or 0 for logprob in record["rollout_logprobs"]]
     logprobs = [
         round(logprob, 2) if is_trained else None

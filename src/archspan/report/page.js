@@ -86,6 +86,9 @@ function drawResponse(parent, response) {
     span.style.background = `rgba(235, 140, 20, ${0.75 * strength})`;
     span.title = `log-prob ${response.logprobs[index]}, gap ${response.gaps?.[index] ?? "unknown"}`;
   });
+  for (const name of response.images) {
+    Object.assign(add(card, "img"), { src: runs[$("run").value].images[name], alt: "An image that the model was shown" });
+  }
   if (error) add(card, "div", "text facts", error);
 }
 
