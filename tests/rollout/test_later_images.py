@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from dataclasses import replace
 
 import numpy
 import oracle
@@ -54,6 +55,34 @@ async def agent(conversation):
     await conversation.generate(2)
 """
 
+# The same turns through the gateway.
+CLIENT = (
+    AGENT.partition("async def")[0]
+    + """
+import base64, io, openai
+
+def as_url(part):
+    part["image"].save(png := io.BytesIO(), "PNG")
+    return {"type": "image_url", "image_url": {"url": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()}}
+
+async def agent(conversation):
+    async with openai.AsyncOpenAI(base_url=conversation.base_url, api_key=conversation.api_key) as client:
+        async def ask(messages):
+            answer = await client.chat.completions.create(model="any", messages=messages, max_tokens=3)
+            return [*messages, answer.choices[0].message]
+
+        opening = [said("system", "look"), *conversation.messages]
+        chat = await ask(opening)
+        seed = int(conversation.episode().response_ids[0])
+        own, common, tall = map(as_url, (noise(seed, 16, 24), noise(1000, 16, 24), noise(1001, 32, 16)))
+        chat = await ask([*chat, said("user", "seen", own)])
+        await ask([*chat, said("user", tall, "and", own)])
+        for part in (own, common):
+            await ask([*conversation.messages, said("assistant", "so"), said("user", part)])
+        await ask([said("user", common), said("assistant", "so"), *conversation.messages])
+"""
+)
+
 
 def noise(seed, size=(24, 16)):
     pixels = numpy.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=numpy.uint8)
@@ -90,12 +119,12 @@ def turns_of(saved):
     ]
 
 
-def assert_step(job, source, *overrides):
+def assert_step(job, source, *overrides, agent=AGENT):
     noise(2000).save(job.folder / "row.png")
     job.rows([{"prompt": "<image> a", "images": ["row.png"], "answer": "1"}, {"prompt": "b", "answer": "2"}])
     run = job.train(
         f"model.path={source}",
-        f"rollout.agent={job.file('agent.py', AGENT)}",
+        f"rollout.agent={job.file('agent.py', agent)}",
         "rollout.max_new_tokens=1500",
         "trainer.prompts_per_step=2",
         *oracle.PLAIN_DESCENT,
@@ -126,7 +155,7 @@ def assert_step(job, source, *overrides):
             torch.testing.assert_close(torch.tensor(recorded)[kept], logprobs, atol=1e-4, rtol=0)
         (-advantage * logprobs.sum() / tokens).backward()
         # The row's image is shared with the prompt, but for the last chat, which has it elsewhere.
-        assert len(episode["response_images"]) == 6 + len(row)
+        assert agent is CLIENT or len(episode["response_images"]) == 6 + len(row)
         for image in episode["response_images"]:
             assert all((run.path / name).is_file() for name in image["images"])
     oracle.assert_descended(run, model)
@@ -171,6 +200,11 @@ def test_a_step_is_that_of_each_turn_with_its_own_images(job, name, backend):
 @pytest.mark.parametrize(("name", "layout"), [("gemma3-vision", CP2), ("qwen3-vl", TP2)], ids=str)
 def test_a_step_on_two_ranks(job, shared_ranks, name, layout):
     assert_step(job, write_long(name, job.folder / "source"), *flags(layout))
+
+
+@pytest.mark.slow
+def test_a_step_through_the_gateway(job):
+    assert_step(job, write_long("qwen3-vl", job.folder / "source"), agent=CLIENT)
 
 
 @pytest.mark.slow
@@ -225,6 +259,9 @@ def test_a_context_is_what_the_processor_makes_of_the_whole_chat(model, name):
         context = encoder.rewritten(row, [first, said("assistant", "<|image_pad|>"), *added])
         assert_as_the_processor_has_it(encoder, context, pictures)
         assert context.shared_with(row) == row.shared_with(context) == len(row.ids)
+
+    unshared = encoder.rewritten(replace(row, images={}), row.messages)
+    assert_as_the_processor_has_it(encoder, unshared, pictures[:2])
 
     other = encoder.rewritten(row, [said("user", shown(pictures[2]), "or", shown(pictures[1]), "?")])
     assert other.ids.tolist() == row.ids.tolist()

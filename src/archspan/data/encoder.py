@@ -203,7 +203,7 @@ class Encoder:
     def _with_images_of(self, row: Prompt, text: str, pictures: list[Image.Image]) -> Prompt | None:
         """The text, if it starts as the row's prompt does until past its last image. Then it shares those images."""
         count = len(row.pictures)
-        if not 0 < count <= len(pictures) or not all(map(is_same, row.pictures, pictures)):
+        if not row.images or count > len(pictures) or not all(map(is_same, row.pictures, pictures)):
             return None
         mark = self._image_marks[0]
         marked = numpy.array(self.tokenize([text])[0], dtype=numpy.int32)
