@@ -9,15 +9,18 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import oracle
 import pytest
+import tiny
 from PIL import Image
 from support import played, wait_for
 
+import archspan
 from archspan.batch.episode import Prompt
 from archspan.config.rollout import RolloutConfig
 from archspan.config.schema import DataConfig
 from archspan.data.encoder import Encoder
-from archspan.errors import UserError
+from archspan.errors import RunError, UserError
 from archspan.files import import_file
 from archspan.rollout.agents import Agents
 from archspan.rollout.content import as_content, shortened
@@ -25,6 +28,7 @@ from archspan.rollout.conversation import Conversation
 from archspan.rollout.event_loop import EventLoop
 from archspan.rollout.request import Request, Sampling
 from rollout.test_agents import Script, call
+from rollout.test_later_images import turns_of
 
 PAGE = Path(__file__).parents[2] / "docs/environments.md"
 GUESS, SANDBOX = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
@@ -99,6 +103,26 @@ class Agent:
 instance = Agent()
 wrapped = lambda conversation: instance(conversation)
 '''
+MIXED = """
+import random
+from PIL import Image
+
+class Walk:
+    async def reset(self, row, seed):
+        self.steps = 0
+        return f"From {random.Random(seed).randrange(1000)}."
+    async def step(self, action):
+        self.steps += 1
+        return "On.", len(action.text) / 10, self.steps == 2, {"steps": self.steps}
+
+class Screen(Walk):
+    async def reset(self):
+        self.steps = 0
+        return Image.new("RGB", (16, 24), "red")
+    async def step(self, action):
+        return (["Now", Image.new("RGB", (24, 16), "blue")], *(await super().step(action))[1:])
+"""
+EARLY_STOPS = json.dumps({"eos_token_id": [2, *range(200, 260)]})
 
 
 @pytest.fixture
@@ -299,3 +323,100 @@ def test_images_become_parts_and_their_texts_share_the_limit():
     assert as_content(["a", 1]) == '["a", 1]'
     with pytest.raises(TypeError, match="flat list"):
         as_content({"picture": image})
+
+
+def test_a_text_model_is_refused_a_tools_image(forms, stage):
+    with pytest.raises(UserError, match="vision-language model"):
+        stage(f"{forms.__file__}:Counter").play(call("look"), "x", target=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["auto", 2], ids=["in_process", "on_ray"])
+def test_a_mixed_step_equals_transformers(job, tmp_path, workers):
+    source = tiny.write("qwen3", tmp_path / "source")
+    (source / "generation_config.json").write_text(EARLY_STOPS)
+    job.reward(
+        "def compute_score(solution_str, ground_truth):\n    return len(solution_str) / int(ground_truth)\n"
+    )
+    rows = [{"environment": "walk"}, {"data_source": "walk"}, {"answer": "7"}]
+    job.rows([{"prompt": "Go."} | row for row in rows])
+    options = [f"model.path={source}", f"rollout.environments={{walk: {job.file('walk.py', MIXED)}:Walk}}"]
+    run = job.train(
+        *options, "rollout.max_new_tokens=120", f"rollout.workers={workers}", *oracle.PLAIN_DESCENT
+    )
+    model, episodes, tokenizer = oracle.load(source), run.episodes(), tiny.tokenizer()
+    tokens = sum(sum(episode["response_mask"]) for episode in episodes)
+    for episode, advantage in zip(episodes, oracle.grpo_advantages(episodes), strict=True):
+        turns = turns_of(episode)
+        if episode["row"] < 2:
+            assert len(turns) == 2
+            assert re.search(r"Go.\n\nFrom \d+", tokenizer.decode(turns[0]["prompt_ids"]))
+        (-advantage * sum(oracle.logprobs(model, turn).sum() for turn in turns) / tokens).backward()
+    oracle.assert_descended(run, model)
+    for row in (0, 1):
+        group = [episode for episode in run.episodes() if episode["row"] == row]
+        assert len({re.search(r"From \d+", episode["response"])[0] for episode in group}) == 1
+        assert all("On." in episode["response"] for episode in group)
+    assert [value for name, value in run.metrics[-1].items() if name == "reward/steps"] == [2]
+
+    job.rows([{"prompt": "Go.", "environment": "wakl"}])
+    with pytest.raises(UserError, match=r"row 0.*Did you mean walk"):
+        job.train(*options, name="refused")
+
+
+@pytest.mark.slow
+def test_an_environments_images_are_trained_without_a_reward_function(job, tmp_path):
+    source = tiny.write("qwen3-vl", tmp_path / "source")
+    (source / "generation_config.json").write_text(EARLY_STOPS)
+    Image.new("RGB", (16, 16), "green").save(job.folder / "row.png")
+    job.rows([{"prompt": "Go."}, {"prompt": "<image> Go.", "images": ["row.png"]}])
+    run = job.train(
+        f"model.path={source}",
+        f"rollout.environments={job.file('walk.py', MIXED)}:Screen",
+        "reward.function=null",
+        "rollout.max_new_tokens=160",
+        "trainer.prompts_per_step=2",
+    )
+    assert run.column("actor/grad_norm")[0] > 0
+    for episode in run.episodes():
+        assert len(episode["response_images"]) == 2 and episode["reward"] is not None
+        sampled = [index for index, kept in enumerate(episode["response_mask"]) if kept]
+        trained, drawn = (
+            [episode[key][index] for index in sampled] for key in ("logprobs", "rollout_logprobs")
+        )
+        assert trained == pytest.approx(drawn, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_plain_agent_that_times_out_is_ended(job):
+    agent = "SPINS = [0]\ndef agent(conversation):\n    while True:\n        SPINS[0] += 1\n"
+    path = job.file("agent.py", agent)
+    with pytest.raises(RunError, match="agent_timeout_s"):
+        job.train(f"rollout.agent={path}", "rollout.agent_timeout_s=2", "trainer.prompts_per_step=1")
+    spins = import_file(path).SPINS
+    before = spins[0]
+    time.sleep(0.3)
+    assert spins[0] == before > 0
+
+
+@pytest.mark.slow
+def test_a_run_that_fails_closes_its_environments(job):
+    log = []
+
+    class Failing:
+        async def reset(self, answer):
+            log.append("reset")
+            await asyncio.sleep(0 if answer == "0" else 90)
+
+        async def step(self, action):
+            return "not a step"
+
+        async def close(self):
+            await asyncio.sleep(0.1)
+            log.append("closed")
+
+    job.rows([{"prompt": "Go.", "answer": str(number)} for number in range(3)])
+    job.values["rollout"]["environments"] = Failing
+    with pytest.raises(UserError, match="`step` gave 'not a step'"):
+        archspan.train(job.values, f"trainer.output_dir={job.folder / 'run'}")
+    assert log == ["reset"] * 9 + ["closed"] * 9
