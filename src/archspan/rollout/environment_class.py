@@ -87,7 +87,7 @@ class EnvironmentClass:
         named = {"seed": seed} | {
             key: value for key, value in row.items() if key != "seed" or value is not None
         }
-        arguments = {}
+        arguments: JsonObject = {}
         for index, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
             if parameter.kind is parameter.VAR_KEYWORD:
                 arguments = named | arguments
@@ -171,7 +171,7 @@ def first_observation(result: object) -> object:
 
 def given_messages(observation: object) -> Messages:
     """Empty unless the observation is a message or a list of them."""
-    items = observation if isinstance(observation, list) else [observation]
+    items: list[Any] = observation if isinstance(observation, list) else [observation]
     if not all(isinstance(item, dict) and "role" in item and "content" in item for item in items):
         return []
     return [item | {"content": as_content(item["content"] or "")} for item in items]

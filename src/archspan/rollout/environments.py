@@ -102,7 +102,9 @@ class _Episode:
         kind, conversation = self.kind, self.conversation
         task, seed = conversation.task, conversation.group_seed
         # A group's episodes share their row, and an environment may change what it is given.
-        row = copy.deepcopy(task["extra_info"] | task | {"prompt": conversation.messages})
+        row = copy.deepcopy(
+            task["extra_info"] | task | {"prompt": conversation.prompt_text or conversation.messages}
+        )
         # Not in a thread, where a cancelled episode would lose an instance that must be closed.
         self.instance = kind.with_row(kind.create, row, seed)()
         self._begin(first_observation(await call_either(kind.with_row(self.instance.reset, row, seed))))
