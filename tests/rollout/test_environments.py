@@ -347,7 +347,7 @@ def test_a_mixed_step_equals_transformers(job, tmp_path, workers):
     model, episodes, tokenizer = oracle.load(source), run.episodes(), tiny.tokenizer()
     tokens = sum(sum(episode["response_mask"]) for episode in episodes)
     for episode, advantage in zip(episodes, oracle.grpo_advantages(episodes), strict=True):
-        turns = turns_of(episode)
+        turns = turns_of({"branches": []} | episode)
         if episode["row"] < 2:
             assert len(turns) == 2
             assert re.search(r"Go.\n\nFrom \d+", tokenizer.decode(turns[0]["prompt_ids"]))
