@@ -357,7 +357,7 @@ def test_a_mixed_step_equals_transformers(job, tmp_path, workers):
         group = [episode for episode in run.episodes() if episode["row"] == row]
         assert len({re.search(r"From \d+", episode["response"])[0] for episode in group}) == 1
         assert all("On." in episode["response"] for episode in group)
-    assert [value for name, value in run.metrics[-1].items() if name == "reward/steps"] == [2]
+    assert run.column("reward/steps/mean") == [2]
 
     job.rows([{"prompt": "Go.", "environment": "wakl"}])
     with pytest.raises(UserError, match=r"row 0.*Did you mean walk"):
