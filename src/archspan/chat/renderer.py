@@ -205,8 +205,20 @@ class Renderer:
         """The text between a sampled turn and the model's next, around `replies`; and the tag before that text.
 
         `ended_with` is the turn's stop token, or None if it was cut off. Only the system prompt is rendered with
-        them, since some templates move it, so the cost does not grow with the episode.
+        them, since some templates move it, so the cost does not grow with the episode. The tools are rendered only
+        if the template writes them among the replies, as Mistral's does.
         """
+        if options.get("tools"):
+            closer, text = self._after_turn(
+                system, turn, ended_with, replies, options | {"tools": [PROBE_TOOL]}
+            )
+            if PROBE_TOOL["function"]["name"] not in text:
+                return closer, text
+        return self._after_turn(system, turn, ended_with, replies, options)
+
+    def _after_turn(
+        self, system: Messages, turn: Turn, ended_with: str | None, replies: Messages, options: Options
+    ) -> tuple[str, str]:
         grammar = self.grammar(options)
         messages, located = self._locate_exchange(system, turn, replies, options)
         first_reply = len(messages) - len(replies)
