@@ -86,7 +86,10 @@ class Conversation:
     @property
     def room(self) -> int:
         """How many more tokens the response can hold, tool output included."""
-        return self._history.room(self._cue.context)
+        history = self._history
+        # An agent that has only used the gateway has no context waiting.
+        is_unused = self._cue.context is self._prompt
+        return history.room(history.trajectory.prompt if is_unused else self._cue.context)
 
     @property
     def is_open(self) -> bool:
@@ -108,11 +111,15 @@ class Conversation:
         if not self.is_open:
             raise RuntimeError("The episode has reached max_new_tokens or max_turns. Check `is_open` first.")
         history = self._history
-        if self._cue.context is self._prompt and self._prompt.images and not history.trajectory.prompt.images:
+        cue = self._cue
+        if cue.context.images and cue.context.images is not history.trajectory.prompt.images:
             # A request to the gateway has taken the place of the row's prompt.
-            if not self.rewrite(self.messages):
-                raise RuntimeError("The row's prompt does not fit in what is left of max_new_tokens.")
-        cue, room = self._cue, self.room
+            cue = history.cue_of(self.messages, self._prompt.template_kwargs)
+        room = history.room(cue.context)
+        if room <= 0:
+            raise RuntimeError(
+                "The row's prompt does not fit in what the gateway has left of max_new_tokens."
+            )
         if history.waiting:
             raise RuntimeError("generate() takes one turn at a time. Send parallel requests to `base_url`.")
         request = history.request(cue.context, min(room, max_new_tokens or room), seed=(self.turns,))

@@ -47,14 +47,15 @@ class Exchange:
     def stop_id(self) -> int | None:
         return int(self.ids[-1]) if self.reply.finish_reason == "stop" else None
 
-    def chat(self) -> Messages:
-        """Its branch, from the first message to this turn."""
-        backwards: Messages = []
-        exchange: Exchange | None = self
-        while exchange:
-            backwards += [exchange.reply.message(), *reversed(exchange.messages)]
-            exchange = exchange.after
+    def branch(self) -> "list[Exchange]":
+        """The turns that lead to this one, and itself."""
+        backwards = [self]
+        while earlier := backwards[-1].after:
+            backwards.append(earlier)
         return backwards[::-1]
+
+    def chat(self) -> Messages:
+        return [message for turn in self.branch() for message in (*turn.messages, turn.reply.message())]
 
 
 class History:
@@ -88,8 +89,7 @@ class History:
 
     def cue_of(self, messages: Messages, options: Options) -> Cue:
         """A whole chat, with these arguments for its template."""
-        # The row's images are shared only while the episode's prompt has them.
-        row = replace(self.opening.prompt, images=self.trajectory.prompt.images, template_kwargs=options)
+        row = replace(self.opening.prompt, template_kwargs=options)
         return Cue(self.encoder.rewritten(row, messages), messages)
 
     def request(self, context: Prompt, max_new_tokens: int, seed: tuple[int, ...]) -> Request:
@@ -152,6 +152,9 @@ class History:
         exchange = Exchange(
             after, messages, prefill, ids, reply, self.trajectory.add(cue.context, completion)
         )
+        # One array serves a whole branch, or memory would be quadratic in its turns.
+        for earlier in exchange.branch()[:-1]:
+            earlier.context.ids = exchange.context.ids[: len(earlier.context.ids)]
         self.exchanges.append(exchange)
         self.turn_ends.append(self.trajectory.length - 1)
         self.finish_reason = completion.finish_reason

@@ -173,6 +173,7 @@ def test_the_first_request_is_the_prompt(encoder):
 
     played = play(encoder, agent, ["42"], room=3)
     assert played.conversation.response_text() == "42" and not played.conversation.ran_out
+    assert played.conversation.room == 0
     assert played.trained() == played.sampled()
 
 

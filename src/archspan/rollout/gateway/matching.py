@@ -24,9 +24,10 @@ def chat_keys(messages: Messages, options: Options) -> list[bytes]:
             text, others = message["content"], []
         else:
             text, others = "", message["content"]
-        heading = [message["role"], call_numbers.get(message.get("tool_call_id", "")), len(text), others]
-        digest.update(json.dumps(heading, sort_keys=True).encode())
-        digest.update(text.encode(errors="replace"))
+        answered = call_numbers.get(message.get("tool_call_id", ""))
+        digest.update(f"{message['role']} {answered} {len(text)} {text}".encode(errors="replace"))
+        if others:
+            digest.update(json.dumps(others, sort_keys=True).encode())
         keys.append(digest.digest())
     return keys
 

@@ -11,7 +11,7 @@ from functools import partial
 from archspan.batch.episode import Prompt
 from archspan.batch.summary import FinishReason
 from archspan.chat import Turn
-from archspan.chat.messages import text_of
+from archspan.chat.messages import Options, text_of
 from archspan.errors import RunError, UserError
 from archspan.rollout.activity import current_activity
 from archspan.rollout.gateway import stops
@@ -90,7 +90,7 @@ class Session:
         for message in query.messages:
             # Each message takes a token at the least.
             characters += MOST_CHARS_PER_TOKEN + len(text_of(message))
-            characters += len(message.get("reasoning_content", "")) + len(repr(message.get("tool_calls")))
+            characters += len(message.get("reasoning_content", "")) + len(str(message.get("tool_calls", "")))
         if characters > max(ALWAYS_TOKENIZED_CHARS, MOST_CHARS_PER_TOKEN * most):
             reason = "That is an estimate. The limit is data.max_prompt_tokens plus rollout.max_new_tokens."
             raise ContextFull(characters // 4, most, reason)
@@ -127,7 +127,7 @@ class Session:
             completion, stop_string = completion.cut(room), ""
 
         lead = text_of(query.messages[-1]) if is_lead(query.messages[-1]) else ""
-        parse = partial(self._parse, context, name + repeat, stop_string, bool(lead))
+        parse = partial(self._parse, context.template_kwargs, name + repeat, stop_string, bool(lead))
         exchange = history.record(cue, completion, parse)
         if stop_string:
             history.finish_reason = "stop"
@@ -159,10 +159,10 @@ class Session:
         return int(min(room, self.positions - tokens))
 
     def _parse(
-        self, context: Prompt, number: int, stop_string: str, goes_on: bool, text: str, prefill: str
+        self, options: Options, number: int, stop_string: str, goes_on: bool, text: str, prefill: str
     ) -> Turn:
         """A call stays text if it cannot be read, or if the request has no tools."""
-        chat, options = self.encoder.chat, context.template_kwargs
+        chat = self.encoder.chat
         if stop_string:
             text = text.partition(stop_string)[0]
         turn = chat.parse(text, prefill, options, number) if options.get("tools") else None
