@@ -138,7 +138,8 @@ class History:
             prefill, ids = after.prefill, numpy.concatenate([after.ids, ids])
             if after in self.exchanges:
                 self.exchanges.remove(after)
-            after, messages = after.after, after.messages
+            messages = after.messages
+            after = after.after
         else:
             prefill = self._prefill(cue)
         end = -1 if completion.finish_reason == "stop" else None
