@@ -155,7 +155,7 @@ def _pickle(value: object) -> tuple[bytes, dict[Path, Path]]:
 def _source_of(module: ModuleType) -> Path | None:
     """Its file, unless it is installed, and so expected on every node."""
     file = Path(getattr(module, "__file__", None) or "").absolute()
-    installed = (
+    installed: tuple[str | Path, ...] = (
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
         site.getusersitepackages(),

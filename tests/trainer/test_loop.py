@@ -3,7 +3,9 @@
 import json
 import math
 import random
+import re
 from collections import Counter, deque
+from pathlib import Path
 
 import numpy
 import pytest
@@ -13,6 +15,7 @@ from support import assert_same_tensors
 
 import archspan
 from archspan.errors import RunError, UserError
+from archspan.report import write_report
 from archspan.trainer.collector import Collector
 from archspan.trainer.json_state import from_json, to_json
 from archspan.workers.executor import RankLost
@@ -188,6 +191,7 @@ def test_rejected_groups_are_never_trained_on(job):
     run = train(job, *options, group_filter=lambda group: group.row in (7, 9))
     assert run.column("rollout/kept_groups") == [0, 2] and len(run.column("actor/grad_norm")) == 1
     assert {episode["row"] for episode in run.episodes(2)} == {7, 9}
+    assert write_report([run.path]).is_file()
 
 
 @pytest.mark.slow
@@ -275,3 +279,17 @@ def test_a_state_comes_back_from_json_as_it_was():
     check()
     array = numpy.array([[0.1, math.nan]], numpy.float32)
     numpy.testing.assert_array_equal(reread(array), array, strict=True)
+
+
+@pytest.mark.slow
+def test_the_manuals_examples_run_from_a_config(job):
+    page = (Path(__file__).parents[2] / "docs/loop.md").read_text()
+    _, *blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    hooks = job.file("hooks.py", "\n".join(["import numpy", *blocks, "stop = EarlyStop(patience=2)"]))
+    run = train(
+        job,
+        *("trainer.steps=9", "trainer.val_every=1", "optim.lr=0", f"trainer.callbacks=[{hooks}:stop]"),
+        *(f"trainer.group_filter={hooks}:not_too_easy", f"data.sampler={hooks}:hardest_first"),
+    )
+    assert run.column("stop/waited") == [0, 1, 2]
+    assert sum(progress(run, 2)["row_visits"].values()) == 3 * sum(run.column("rollout/rounds"))
