@@ -291,12 +291,12 @@ def test_a_reply_cannot_forge_a_turn_for_the_reward_model(model):
     assert "<|im_" not in episode.transcript[1]["content"] and "assistant" in episode.transcript[1]["content"]
 
 
-def test_an_image_in_a_reply_is_refused(model):
+def test_a_text_model_refuses_an_image_in_a_reply(model):
     async def agent(conversation):
         await conversation.generate()
         conversation.observe(
             [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "x"}]}]
         )
 
-    with pytest.raises(ValueError, match="only text"):
+    with pytest.raises(UserError, match="text model"):
         play(model("llama"), ["a<|im_end|>"], agent)
