@@ -1,6 +1,7 @@
 """Takes a request from the server's thread to the agents' event loop, unless its own agent is blocking that."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -49,7 +50,10 @@ class Handoff:
     async def _is_blocked_by_agent[T](self, session: Session, result: asyncio.Future[T]) -> bool:
         """Watches for a moment whether the loop stays in one of this episode's tasks, without computing."""
         history, patience_s = session.history, self.patience_s
-        clock = time.pthread_getcpuclockid(history.thread_id)
+        if sys.platform == "linux":
+            clock = time.pthread_getcpuclockid(history.thread_id)
+        else:  # macOS has no clock for another thread
+            clock = time.CLOCK_PROCESS_CPUTIME_ID
         task, cpu_s = asyncio.current_task(history.loop), time.clock_gettime(clock)
         await asyncio.wait([result], timeout=patience_s)
         return (
