@@ -84,7 +84,7 @@ def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
 
 def _actor(config: RunConfig, training: bool) -> Role:
     model = config.model
-    frozen = []
+    frozen: list[str] = []
     if model.freeze_router:
         frozen += ROUTERS
     if model.freeze_vision:
