@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from archspan.bridge.config_fields import reading_every_field
 from archspan.bridge.expert_lora import Stack, find_stacks, unstack
@@ -35,15 +36,21 @@ class Architecture:
         any_family: bool = False,
         adapter: Adapter | None = None,
         family: type[Family] | None = None,
+        as_classifier: bool = False,
     ) -> None:
         """With `value_head`, a language model gets one output a token in place of its vocabulary.
 
+        With `as_classifier`, it becomes transformers' sequence classifier with one label, and is exported as that.
         With `any_family`, a model needs no family. It then has no Megatron form. `family` overrides the choice.
         `adapter` is one that the model comes with. `lora` goes on from it; without `lora`, it is merged in.
         """
         self.name, has_vision = architecture_of(folder)
         family = family or find_family(self.name, has_vision, Unbridged if any_family else None)
         self.config = read_config(folder)
+        becomes_classifier = as_classifier and not CLASSIFIER.search(self.name)
+        if becomes_classifier:
+            self.name = _classifier_for(self.name, self.config, has_vision)
+            self.config.architectures, self.config.num_labels = [self.name], 1
         self.skeleton = _skeleton(self.name, self.config)
         self.family = family(self.skeleton)
         self.text_config = self.family.config
@@ -67,6 +74,8 @@ class Architecture:
         self.new_head: dict[str, Shape] = {}
         if value_head and not self.is_classifier:
             self._replace_head()
+        if becomes_classifier:
+            self.new_head = {name: shape for name, shape in self.shapes.items() if name.startswith("score.")}
 
         self.weights = list(self.family.weights(self.shapes))
         mapped = {rows.name for weight in self.weights for rows in weight.rows}
@@ -176,6 +185,11 @@ class Architecture:
         return {name: self._factor_parts.get(name, parts_of[today]) for name, (today, _) in todays.items()}
 
     @property
+    def becomes_classifier(self) -> bool:
+        """Its source is a language model."""
+        return self.is_classifier and bool(self.new_head)
+
+    @property
     def adapted_projections(self) -> tuple[str, ...]:
         """Such as `q_proj`."""
         return tuple(sorted({name.split(".")[-2] for name in self.adapted}))
@@ -238,6 +252,16 @@ class Architecture:
             vision=family.vision(self.skeleton.base_model, language_model) if family.vision else None,
             **ends,
         )
+
+
+def _classifier_for(architecture: str, config: transformers.PreTrainedConfig, has_vision: bool) -> str:
+    name = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type)
+    if name is None or has_vision:
+        raise UserError(
+            f"transformers {transformers.__version__} has no sequence classifier of text for {architecture}. "
+            "Start the reward model from another model."
+        )
+    return name
 
 
 def _skeleton(architecture: str, config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel:

@@ -21,7 +21,7 @@ from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.exchange import Exchange, Values, current_values, together
 from archspan.bridge.export import Export
 from archspan.bridge.family import FamilyError
-from archspan.bridge.folder import copy_tokenizer_files, record_dtype
+from archspan.bridge.folder import copy_tokenizer_files, record_dtype, update_config
 from archspan.bridge.lora import ADAPTER_FOLDER, Adapter, Lora, factor_name
 from archspan.bridge.mappings import Weight
 from archspan.bridge.peft_format import save_adapter
@@ -87,13 +87,22 @@ class Bridge:
         lora: Lora | None = None,
         any_family: bool = False,
         resumed: Sequence[Path] = (),
+        as_classifier: bool = False,
     ) -> Self:
         """Open a hub model, a folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet.
 
         `resumed` are checkpoints that the model will go on from.
         """
         source = Source(name)
-        describe = partial(Architecture, source.folder, value_head, lora, any_family, source.adapter)
+        describe = partial(
+            Architecture,
+            source.folder,
+            value_head,
+            lora,
+            any_family,
+            source.adapter,
+            as_classifier=as_classifier,
+        )
         if older := _first_without_family([source.checkpoint, *resumed]):
             if not any_family:
                 raise UserError(
@@ -156,6 +165,18 @@ class Bridge:
             self._read_into(shards)
             self.source.tensors.close()
         self._load_adapters(chunks)
+        if self.architecture.becomes_classifier:
+            self._draw_head(chunks)
+
+    def _draw_head(self, chunks: Chunks) -> None:
+        """As transformers starts a classifier's, and the same on every layout."""
+        deviation = getattr(self.architecture.text_config, "initializer_range", 0.02)
+        generator = torch.Generator().manual_seed(0)
+        weight = deviation * torch.randn(self.architecture.new_head["score.weight"], generator=generator)
+        for shard in self.shards(chunks):
+            for piece in shard.pieces():
+                if piece.name == "score.weight":
+                    current_values(piece.shard).copy_(piece.box.of(weight))
 
     def _zero_unfilled(self, chunks: Chunks, loaded: Sequence[Shard]) -> None:
         """Zero each tensor that `loaded` does not fill: it has padding, or is a new head or an adapter."""
@@ -308,6 +329,9 @@ class Bridge:
     def copy_tokenizer_files(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         self.source.copy_tokenizer_files(folder)
         record_dtype(folder, dtype)
+        if self.architecture.becomes_classifier:
+            labels = {"id2label": self.config.id2label, "label2id": self.config.label2id}
+            update_config(folder, architectures=[self.architecture.name], **labels)
         if self.chat_defaults:
             self.chat_defaults.write(folder)
 

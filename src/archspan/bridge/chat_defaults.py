@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from archspan.bridge.folder import read_config, read_json, write_json
+from archspan.bridge.folder import read_config, read_json, update_config, write_json
 
 TEMPLATE_FILE, LEGACY_TEMPLATE_FILE = "chat_template.jinja", "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates"
@@ -20,6 +20,7 @@ class ChatDefaults:
     template: str | dict[str, str] | None  # several are by name
     template_kwargs: dict[str, Any]
     stop_ids: frozenset[int]
+    pad_id: int | None = None  # of a classifier, which scores the last token that is not this one
 
     def write(self, folder: Path) -> None:
         """Into a folder that already has the model's config and tokenizer files."""
@@ -34,6 +35,8 @@ class ChatDefaults:
                 path.write_text(self._preamble() + template, encoding="utf-8")
         if self.stop_ids:
             self._write_stop_ids(folder)
+        if self.pad_id is not None:
+            update_config(folder, pad_token_id=self.pad_id)
 
     def _preamble(self) -> str:
         """Jinja that makes `template_kwargs` the template's defaults. A caller's own values still win."""

@@ -52,6 +52,10 @@ def to_peft(bridge: Bridge, out: Path) -> None:
     _whole_checkpoint(bridge)
     if bridge.source.adapter_folder is None:
         raise UserError(f"{bridge.source.name} has no adapters: its run did not set model.lora.rank.")
+    if bridge.architecture.is_classifier:
+        raise UserError(
+            f"{bridge.source.name} is a classifier, whose adapters lack its trained head. Export the whole model."
+        )
     with new_folder(out) as draft:
         shutil.copytree(bridge.source.adapter_folder, draft, dirs_exist_ok=True)
 

@@ -126,6 +126,10 @@ def copy_tokenizer_files(source: Path, target: Path, but: Container[str] = ()) -
             shutil.copyfile(path, copy)
 
 
+def update_config(folder: Path, **values: object) -> None:
+    write_json(folder / "config.json", read_json(folder / "config.json") | values)
+
+
 def record_dtype(target: Path, dtype: torch.dtype | None) -> None:
     """Make a copied config describe the weights that we write, which are never quantised."""
     config = read_json(target / "config.json")

@@ -44,7 +44,7 @@ class HuggingFaceModel(nn.Module):
         ):
             self.model = type(skeleton)._from_config(config, dtype=dtype).eval()
         self.model.tie_weights()
-        if architecture.new_head:
+        if architecture.new_head and not architecture.is_classifier:
             self.model.set_submodule(self.head_name, nn.Identity())
             width = architecture.new_head["score.weight"][1]
             self.model.score = nn.Linear(width, 1, dtype=dtype, device="meta")
