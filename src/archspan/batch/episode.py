@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, overload
 import numpy
 from numpy.typing import ArrayLike, NDArray
 
-from archspan.batch.size import Size, hash_bytes, hash_prefixes
+from archspan.batch.size import PREFIX_LENGTHS, Size, hash_bytes, hash_prefixes
 from archspan.errors import UserError
 from archspan.types import JsonObject
 
@@ -133,7 +133,7 @@ class Prompt:
         if len(found) == 0:
             raise UserError(f"Row {self.row}: it has images, and no image tokens.")
         content = Prompt(self.ids[found[0] : found[-1] + 1], self.images, self.row)
-        key = _hash_with_ids([self.images_hash], content.ids)
+        key = _hash_with_array([self.images_hash], content.ids)
         return PlacedImage(int(found[0]), content, key), *self.later_images
 
     def ids_with_marks(self) -> list[int]:
@@ -155,7 +155,7 @@ class Prompt:
 
     @cached_property
     def content_hash(self) -> int:
-        return _hash_with_ids(self.image_hashes, self.ids)
+        return _hash_with_array(self.image_hashes, self.ids)
 
     @cached_property
     def prefix_hashes(self) -> tuple[int, ...]:
@@ -163,8 +163,8 @@ class Prompt:
         return () if self.has_images else hash_prefixes(self.ids)
 
 
-def _hash_with_ids(hashes: list[int], ids: Ids) -> int:
-    return hash_bytes(*(value.to_bytes(8, signed=True) for value in hashes), ids.data)
+def _hash_with_array(hashes: list[int], array: numpy.ndarray) -> int:
+    return hash_bytes(*(value.to_bytes(8, signed=True) for value in hashes), array.data)
 
 
 class Branch(NamedTuple):
@@ -194,6 +194,9 @@ class Episode:
     # Each run of sampled tokens under one version of the weights: its first index in the response, and that version.
     versions: tuple[tuple[int, int], ...] = ()
     images: tuple[PlacedImage, ...] = ()  # those among response_ids, in order; they are outside the loss
+    # The sampler's experts, as [prompt tokens + response tokens, expert layers, chosen] of uint8 or uint16.
+    # A token that it never computed, such as the last, has the dtype's largest value.
+    routes: numpy.ndarray | None = None
 
     def __post_init__(self) -> None:
         length = len(self.response_ids)
@@ -205,6 +208,11 @@ class Episode:
                 raise ValueError(
                     f"{name} has the shape {column.shape}, and the response has {length} tokens."
                 )
+        tokens = len(self.prompt.ids) + length
+        if self.routes is not None and (self.routes.ndim != 3 or len(self.routes) != tokens):
+            raise ValueError(
+                f"routes has the shape {self.routes.shape}, and the episode has {tokens} tokens."
+            )
         self.branches = tuple(Branch(int(start), int(parent)) for start, parent in self.branches)
         self._check_branches()
         self._check_images()
@@ -265,13 +273,21 @@ class Episode:
         )
 
     def size(self) -> Size:
+        prompt_hash, prefix_hashes = self.prompt.content_hash, self.prompt.prefix_hashes
+        if self.routes is not None:  # equal ids that went to other experts are not shared
+            routes = numpy.ascontiguousarray(self.routes[: len(self.prompt.ids)])
+            prompt_hash = _hash_with_array([prompt_hash], routes)
+            prefix_hashes = tuple(
+                _hash_with_array([of_ids], routes[:length])
+                for of_ids, length in zip(prefix_hashes, PREFIX_LENGTHS, strict=False)
+            )
         return Size(
             response_tokens=len(self.response_ids),
             trained_tokens=int(numpy.count_nonzero(self.response_mask)),
             prompt_tokens=len(self.prompt.ids),
             longest_sequence=self.longest_sequence(),
-            prompt_hash=self.prompt.content_hash,
-            prefix_hashes=self.prompt.prefix_hashes,
+            prompt_hash=prompt_hash,
+            prefix_hashes=prefix_hashes,
         )
 
 

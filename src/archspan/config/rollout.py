@@ -89,6 +89,10 @@ class RolloutConfig(Section):
     """Draw only from this many of the likeliest tokens; 0 for all."""
     top_p: Annotated[Fraction, Field(gt=0)] = 1.0
     """Draw only from the likeliest tokens that make up this much probability."""
+    sampling_mask: bool = False
+    """The trainer scores each token within the ids that `top_k` and `top_p` left to draw it from. Needs `top_k`."""
+    router_replay: bool = False
+    """The trainer sends each token to the experts that the sampler chose for it."""
     val_samples: Size = 1
     """Responses for each validation row."""
     val_temperature: Amount = 0.0
@@ -135,10 +139,17 @@ class RolloutConfig(Section):
     def _check_lengths(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError("min_new_tokens is above max_new_tokens")
-        if self.backend == "vllm" and self.temperature != 1 and (self.top_k or self.top_p < 1):
+        if self.sampling_mask and not self.top_k:
+            raise ValueError("sampling_mask keeps up to top_k ids for each token, so set top_k above 0")
+        if self.backend == "vllm" and self.sampling_mask and self.val_temperature and not self.val_top_k:
+            raise ValueError(
+                "with sampling_mask, vLLM takes no request without a top-k. Set val_top_k, or val_temperature to 0"
+            )
+        is_truncated = self.top_k or self.top_p < 1
+        if self.backend == "vllm" and self.temperature != 1 and is_truncated and not self.sampling_mask:
             raise ValueError(
                 "vLLM cannot report log-probs after a temperature but before top_k or top_p, as the trainer "
-                "scores them. Set temperature to 1, or drop top_k and top_p"
+                "scores them. Set temperature to 1, or drop top_k and top_p, or set sampling_mask"
             )
         if self.backend == "builtin" and self.servers.urls:
             raise ValueError("servers.urls needs backend vllm or sglang")

@@ -21,6 +21,7 @@ class DrawSettings:
     top_k: Tensor | None = None  # 0 for all
     largest_top_k: int = 0
     top_p: Tensor | None = None
+    is_masked: Tensor | None = None  # whether the row lists the ids that are left, and scores within them
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,16 @@ def nucleus(weights: Tensor, top_p: Tensor) -> Tensor:
     return torch.where((bits >= bound) | (top_p.unsqueeze(1) >= 1), weights, 0)
 
 
-def draw(logits: Tensor, settings: DrawSettings, uniform: Tensor, bans: Bans | None) -> tuple[Tensor, Tensor]:
+def draw(
+    logits: Tensor, settings: DrawSettings, uniform: Tensor, bans: Bans | None, kept_ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-prob at the temperature, before any ban, top-k or top-p.
 
     `uniform` holds a number in [0, 1) for each row. `logits` is overwritten. If a row of it is not finite, nor is
     its log-prob.
+
+    A masked row keeps no more than its top-k, even if others tie with the last, and its log-prob is within what is
+    left. Those ids are written to `kept_ids`, which is [rows, largest top-k], with -1 after them.
     """
     temperature = settings.temperature
     if bans:
@@ -78,16 +84,30 @@ def draw(logits: Tensor, settings: DrawSettings, uniform: Tensor, bans: Bans | N
         log_totals = torch.logaddexp(log_totals, banned.masked_fill(~bans.is_banned, -torch.inf).logsumexp(1))
 
     if settings.top_k is not None:
-        largest = logits.topk(min(settings.largest_top_k, logits.shape[1])).values
+        largest, likeliest = logits.topk(min(settings.largest_top_k, logits.shape[1]))
         last = largest.gather(1, (settings.top_k - 1).clamp(0, largest.shape[1] - 1).unsqueeze(1))
         weights.masked_fill_((logits < last) & (settings.top_k > 0).unsqueeze(1), 0)
+        if settings.is_masked is not None:
+            _drop_ties_(weights, likeliest, settings.top_k, settings.is_masked)
     if settings.top_p is not None:
         weights = nucleus(weights, settings.top_p)
+    if settings.is_masked is not None and kept_ids is not None:
+        left = weights.gather(1, likeliest)
+        kept_ids.copy_(likeliest.masked_fill(left == 0, -1))
+        log_totals = torch.where(settings.is_masked, left.sum(1).log(), log_totals)
     tokens = _invert(weights, uniform).clamp_(max=logits.shape[1] - 1)
     if settings.is_greedy is not None:
         tokens = torch.where(settings.is_greedy, logits.argmax(1), tokens)
     chosen = logits.gather(1, tokens.unsqueeze(1)).squeeze(1)
     return tokens, (chosen - peaks) / temperature - log_totals
+
+
+def _drop_ties_(weights: Tensor, likeliest: Tensor, top_k: Tensor, is_masked: Tensor) -> None:
+    """Leaves a masked row only the weights of the first `top_k` among `likeliest`."""
+    is_masked = is_masked.unsqueeze(1)
+    is_past = torch.arange(likeliest.shape[1], device=weights.device) >= top_k.unsqueeze(1)
+    left = weights.gather(1, likeliest).masked_fill_(is_masked & is_past, 0)
+    weights.masked_fill_(is_masked, 0).scatter_(1, likeliest, left)
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> Tensor:

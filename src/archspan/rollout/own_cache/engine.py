@@ -57,10 +57,12 @@ class OwnCacheSampler(Sampler):
 
         def choose(logits: Tensor) -> Tensor | None:
             never = tuple(token for token in self.never if token < logits.shape[1])
-            tokens, logprobs = Drawing(batch, 1, never, logits.shape[1], logits.device)(logits.clone(), 0)
-            for sequence, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
+            draw = Drawing(batch, 1, never, logits.shape[1], logits.device)
+            tokens, logprobs = draw(logits.clone(), 0)
+            drawn = zip(batch, tokens.tolist(), logprobs.tolist(), draw.kept_ids.cpu().numpy(), strict=True)
+            for sequence, token, logprob, kept_ids in drawn:
                 if not sequence.is_finished:
-                    sequence.extend([token], [logprob])
+                    sequence.extend([token], [logprob], kept_ids)
             return None if all(sequence.is_finished for sequence in batch) else tokens
 
         ids = torch.from_numpy(numpy.stack([sequence.ids for sequence in batch])).long()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -15,6 +16,8 @@ from archspan.ops.attention.paged import PagedAttention, PagedBatch, PagedLayer,
 from archspan.ops.attention.paged.contexts import Context, Contexts, PagedStore
 from archspan.ops.attention.paged.images import WholeImages
 from archspan.ops.delta_rule import Lengths
+
+ROUTES = "routes"  # they lie in blocks as a layer's keys do, so whoever shares a prefix has its routes too
 
 
 class StateSlots(NamedTuple):
@@ -58,6 +61,7 @@ class Survey:
         self.block_size, self.state_slots = block_size, slots
         self.layers: dict[Hashable, PagedLayer] = {}
         self.kept: dict[Hashable, Sequence[Stored]] = {}
+        self.routes: Stored | None = None  # of one token, if they are kept
 
     def attend(
         self,
@@ -100,6 +104,7 @@ class Survey:
 class PagedCache:
     def __init__(self, survey: Survey, device: torch.device) -> None:
         self.layers, self.kept, self.device = survey.layers, survey.kept, device
+        self.routes, self.block_size = survey.routes, survey.block_size
         attending = {name: kind for name, kind in self.layers.items() if not isinstance(kind, PagedStore)}
         forms = {kind: paged_attention(kind, device) for kind in dict.fromkeys(attending.values())}
         self.attention = {name: forms[kind] for name, kind in attending.items()}
@@ -119,7 +124,8 @@ class PagedCache:
 
     @property
     def block_bytes(self) -> int:
-        return sum(
+        routes = self.block_size * self.routes.nbytes if self.routes else 0
+        return routes + sum(
             math.prod(self._block_shape(layer)) * layer.dtype.itemsize for layer in self.layers.values()
         )
 
@@ -137,6 +143,9 @@ class PagedCache:
             self.states[name] = [_zeros((states, *one.shape), one.dtype, self.device) for one in kept]
         for name, layer in self.layers.items():
             self.tensors[name] = _zeros((blocks, *self._block_shape(layer)), layer.dtype, self.device)
+        if self.routes:
+            shape = (blocks, self.block_size, *self.routes.shape)
+            self.tensors[ROUTES] = _zeros(shape, self.routes.dtype, self.device)
 
     def release(self) -> None:
         """A CPU keeps its pages, since touching new ones would cost it a tenth of a short step."""
@@ -193,6 +202,15 @@ class PagedCache:
 
     def recurrent(self, layer: Hashable, kept: Sequence[Stored]) -> tuple[list[Tensor], StateSlots]:
         return self.states[layer], self.state_slots
+
+    def keep_routes(self, choices: Tensor) -> None:
+        """`choices` is [tokens, expert layers, chosen]."""
+        routes = self.tensors[ROUTES].flatten(0, 1)
+        routes.index_copy_(0, self.slots, choices.to(routes.dtype))
+
+    def routes_at(self, slots: Tensor) -> numpy.ndarray:
+        choices = self.tensors[ROUTES].flatten(0, 1).index_select(0, slots).cpu().numpy()
+        return choices.view(f"uint{8 * choices.itemsize}")
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

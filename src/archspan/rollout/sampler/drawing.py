@@ -27,13 +27,17 @@ class Drawing:
         top_k = numpy.array([sampling.top_k for sampling in samplings])
         top_p = numpy.array([sampling.top_p for sampling in samplings], dtype=numpy.float32)
         is_greedy = temperature == 0
+        is_masked = numpy.array([sampling.with_kept_ids for sampling in samplings])
         self.settings = DrawSettings(
             temperature=self._upload(numpy.where(is_greedy, 1, temperature)),
             is_greedy=self._upload(is_greedy) if is_greedy.any() else None,
             top_k=self._upload(top_k) if top_k.any() else None,
             largest_top_k=int(top_k.max()),
             top_p=self._upload(top_p) if (top_p < 1).any() else None,
+            is_masked=self._upload(is_masked) if is_masked.any() else None,
         )
+        width = min(self.settings.largest_top_k, vocab_size) if is_masked.any() else 0
+        self._kept_ids = torch.empty(repeats, len(sequences), width, dtype=torch.int32, device=device)
         self.uniforms = self._upload(numpy.array([sequence.uniforms(repeats) for sequence in sequences]).T)
         self._plan_bans(sequences, repeats, never, vocab_size)
 
@@ -65,5 +69,10 @@ class Drawing:
         """`logits` may have further rows, and is overwritten."""
         logits = logits[: self.rows] if self.rows > 1 else logits[:1].repeat(2, 1)
         bans = None if self.banned_ids is None else Bans(self.banned_ids, self.is_banned[repeat])
-        tokens, logprobs = draw(logits, self.settings, self.uniforms[repeat], bans)
+        tokens, logprobs = draw(logits, self.settings, self.uniforms[repeat], bans, self._kept_ids[repeat])
         return tokens[: self.rows], logprobs[: self.rows]
+
+    @property
+    def kept_ids(self) -> Tensor:
+        """[rows, repeats, ids], once all is drawn. It has no ids unless a sequence asks for them."""
+        return self._kept_ids[:, : self.rows].transpose(0, 1)

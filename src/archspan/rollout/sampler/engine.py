@@ -37,6 +37,11 @@ class Computed(NamedTuple):
 class Sampler:
     def __init__(self, model: SamplingModel, settings: SamplerSettings | None = None) -> None:
         self.model, self.settings = model, settings or SamplerSettings()
+        if self.settings.router_replay and not model.experts:
+            raise UserError(
+                f"rollout.router_replay needs experts that the sampler knows, and {type(model.model).__name__} has "
+                "none. Set it to false."
+            )
         self.limits = self.settings.limits or LIMITS[model.device.type]
         self.version = 0  # of the weights, for the completions
         self.numbers = itertools.count()
@@ -59,6 +64,7 @@ class Sampler:
 
     def drop_cache(self) -> None:
         if self.scheduler and self.runner:
+            self.runner.read_routes(self.scheduler.running)
             for sequence in (*self.scheduler.running, *self.scheduler.waiting):
                 sequence.forget_cache()
                 self.arrivals.append(sequence)
@@ -72,6 +78,8 @@ class Sampler:
     def add(self, request: Request) -> int:
         """Gives the number under which `step` will give its completion."""
         prompt, vision = request.prompt, self.model.vision
+        if request.sampling.with_routes and not self.settings.router_replay:
+            raise ValueError("This sampler was built without router_replay, so it keeps no routes.")
         if prompt.has_images and vision is None:
             raise UserError("Images were given to a text model.")
         images = prompt.placed_images(vision.placeholder) if vision else ()
@@ -139,11 +147,10 @@ class Sampler:
         limits = self.limits if runner.runs_ahead else replace(self.limits, decode_steps=1)
         if cache.kept:
             limits = replace(limits, sequences=min(limits.sequences, most_running(cache.state_count)))
-            self.scheduler = Scheduler(
-                StateManager(cache.blocks, limits.block_size, cache.state_count), limits
-            )
+            blocks: BlockManager = StateManager(cache.blocks, limits.block_size, cache.state_count)
         else:
-            self.scheduler = Scheduler(BlockManager(cache.blocks, limits.block_size), limits)
+            blocks = BlockManager(cache.blocks, limits.block_size)
+        self.scheduler = Scheduler(blocks, limits, runner.read_routes)
         self.scheduler.waiting, self.arrivals = self.arrivals, deque()
         return self.scheduler
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.initialization import no_init_weights
 
+from archspan.batch.routes import routes_dtype
 from archspan.bridge.lora import Lora
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.device import choose_experts, current_device
@@ -122,14 +123,26 @@ class SamplingModel:
         self.model.set_output_embeddings(Head(builder, head, embedding.weight if is_tied else None))
 
     @property
+    def experts(self) -> list[Experts]:
+        """Of each layer that has any of ours."""
+        return [module for module in self.model.modules() if isinstance(module, Experts)]
+
+    @property
+    def routes_dtype(self) -> torch.dtype:
+        """torch cannot index a tensor of uint16."""
+        return torch.uint8 if routes_dtype(self.experts[0].count).itemsize == 1 else torch.int16
+
+    def record_choices(self) -> list[Tensor]:
+        """A list to which every forward pass adds each expert layer's choices, as [tokens, chosen]."""
+        record: list[Tensor] = []
+        for module in self.experts:
+            module.record = record
+        return record
+
+    @property
     def waits_for_device(self) -> bool:
         """Without a grouped matmul, the experts' loop asks how many tokens each has."""
-        stacks = [
-            stack
-            for module in self.model.modules()
-            if isinstance(module, Experts)
-            for stack in (module.gate_up, module.down)
-        ]
+        stacks = [stack for module in self.experts for stack in (module.gate_up, module.down)]
         if stacks and forms.has_given_way("experts", "grouped_mm"):
             return True
         return not all(map(has_grouped_mm, stacks))

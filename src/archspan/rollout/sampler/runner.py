@@ -4,6 +4,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from archspan.batch.routes import Routes, join_routes
+from archspan.bridge.state_dict_adapter import Stored
 from archspan.device import to_device
 from archspan.errors import RunError
 from archspan.ops.attention.paged import PagedBatch
@@ -14,6 +16,7 @@ from archspan.rollout.sampler.drawing import Drawing
 from archspan.rollout.sampler.graphs import Graphs
 from archspan.rollout.sampler.model import SamplingModel
 from archspan.rollout.sampler.scheduler import Chunk, Step
+from archspan.rollout.sampler.sequence import Sequence
 from archspan.rollout.sampler.settings import SamplerSettings
 from archspan.rollout.sampler.states import ZERO_SLOT
 
@@ -33,7 +36,10 @@ class ModelRunner:
         self.position_axes = model.vision.position_axes if model.vision else 1
         inputs = torch.zeros(POSITION + self.position_axes, 2, dtype=torch.long, device=self.device)
         survey = model.state = Survey(block_size, StateSlots(inputs[SOURCE], inputs[TARGET]))
+        self.choices = model.record_choices() if settings.router_replay else []
         self.vocab_size = model.logits(inputs[TOKEN], self._positions(inputs)).shape[1]
+        if self.choices:
+            survey.routes = Stored((len(self.choices), self.choices[0].shape[1]), model.routes_dtype)
         self.cache = model.state = PagedCache(survey, self.device)
         # Whether the device can go from one decoding step to the next without the host.
         self.runs_ahead = self.device.type == "cuda" and all(form.is_static for form in self.cache.planned)
@@ -50,10 +56,31 @@ class ModelRunner:
     def _forward(self, inputs: Tensor, states: StateSlots | None = None, **options: Tensor) -> Tensor:
         """Without `states`, every token decodes."""
         self.cache.place(inputs[SLOT], inputs[INDEX], states or StateSlots(inputs[SOURCE], inputs[TARGET]))
-        return self.model.logits(inputs[TOKEN], self._positions(inputs), **options)
+        self.choices.clear()
+        logits = self.model.logits(inputs[TOKEN], self._positions(inputs), **options)
+        if self.choices:
+            self.cache.keep_routes(torch.stack(self.choices, dim=1))
+        return logits
 
-    def run(self, step: Step) -> tuple[list[list[int]], list[list[float]]]:
-        """For each of `step.drawing`: its new ids, and their log-probs."""
+    def read_routes(self, sequences: list[Sequence]) -> None:
+        """Give them the routes that they lack, of all that their blocks hold, whoever computed it."""
+        reads = []
+        for sequence in sequences:
+            start = sequence.routes.stop if sequence.routes else sequence.request.routes_from
+            if sequence.request.sampling.with_routes and start < sequence.computed:
+                blocks, offsets = numpy.divmod(numpy.arange(start, sequence.computed), self.block_size)
+                reads.append(
+                    (sequence, start, numpy.array(sequence.blocks)[blocks] * self.block_size + offsets)
+                )
+        if not reads:
+            return
+        choices = self.cache.routes_at(self._upload(numpy.concatenate([slots for *_, slots in reads])))
+        for sequence, start, slots in reads:
+            own, choices = numpy.split(choices, [len(slots)])
+            sequence.routes = join_routes(sequence.routes, Routes(start, own))
+
+    def run(self, step: Step) -> tuple[list[list[int]], list[list[float]], numpy.ndarray | None]:
+        """For each of `step.drawing`: its new ids, their log-probs, and the ids that each was drawn from."""
         if step.copies:
             self.cache.copy_blocks(*self._upload(numpy.array(step.copies).T.copy()))
         if step.state_copies:
@@ -61,15 +88,16 @@ class ModelRunner:
         batch, drawing = self._batch(step), step.drawing
         draw = Drawing(drawing, step.repeats, self.never, self.vocab_size, self.device) if drawing else None
         drawn = self._run_chunks(step, batch, draw) if step.chunks else self._decode(step, batch, draw)
-        if not drawn:
-            return [], []
+        if draw is None:
+            return [], [], None
         tokens, logprobs = (torch.stack(columns, dim=1) for columns in zip(*drawn, strict=True))
-        results = torch.stack([tokens.double(), logprobs.double()]).cpu().numpy()  # one copy, so one wait
+        parts = tokens.unsqueeze(2), logprobs.unsqueeze(2), draw.kept_ids
+        results = torch.cat([part.double() for part in parts], dim=2).cpu().numpy()  # one copy, so one wait
         if not numpy.isfinite(results).all():
             raise RunError(
                 "The model's logits are not finite. Its weights are damaged, or the learning rate is too high."
             )
-        return results[0].astype(numpy.int64).tolist(), results[1].tolist()
+        return results[..., 0].astype(numpy.int64).tolist(), results[..., 1].tolist(), results[..., 2:]
 
     def _batch(self, step: Step) -> PagedBatch:
         sequences = step.decoding + [chunk.sequence for chunk in step.chunks]

@@ -1,8 +1,11 @@
 """Chooses each step's tokens: one for every decoding sequence, and beside them chunks of prompts."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy
 
 from archspan.batch.episode import PlacedImage
 from archspan.errors import RunError
@@ -40,8 +43,14 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockManager, limits: Limits) -> None:
-        self.blocks, self.limits = blocks, limits
+    def __init__(
+        self,
+        blocks: BlockManager,
+        limits: Limits,
+        before_release: Callable[[list[Sequence]], None] = lambda sequences: None,
+    ) -> None:
+        """`before_release` is shown sequences that are about to lose their blocks."""
+        self.blocks, self.limits, self.before_release = blocks, limits, before_release
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # in the order of admission
         self.preemptions = 0
@@ -73,6 +82,7 @@ class Scheduler:
             else:
                 self._require_room_alone(sequence)
                 self.preemptions += 1
+                self.before_release(self.running[-1:])
                 self.blocks.release(self.running[-1])
                 self.waiting.appendleft(self.running.pop())
         return self.preemptions > before
@@ -137,16 +147,23 @@ class Scheduler:
                 self.blocks.grow(sequence, sequence.length + repeats - 1)
         return repeats
 
-    def finish(self, step: Step, ids: list[list[int]], logprobs: list[list[float]]) -> list[Sequence]:
+    def finish(
+        self,
+        step: Step,
+        ids: list[list[int]],
+        logprobs: list[list[float]],
+        kept_ids: numpy.ndarray | None = None,
+    ) -> list[Sequence]:
         """Take what was drawn for each of `step.drawing`, and give the sequences that have ended."""
         for chunk in step.chunks:
             chunk.sequence.computed = chunk.stop
             self.blocks.publish(chunk.sequence)
         drawing = step.drawing
-        for sequence, drawn, drawn_logprobs in zip(drawing, ids, logprobs, strict=True):
-            sequence.extend(drawn, drawn_logprobs)
+        for row, sequence in enumerate(drawing):
+            sequence.extend(ids[row], logprobs[row], None if kept_ids is None else kept_ids[row])
         ended = [sequence for sequence in drawing if sequence.is_finished]
         if ended:
+            self.before_release(ended)
             for sequence in ended:
                 self.blocks.release(sequence)
             self.running = [sequence for sequence in self.running if not sequence.is_finished]

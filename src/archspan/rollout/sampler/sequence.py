@@ -1,10 +1,12 @@
 """A request while it is being answered."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy
 
 from archspan.batch.episode import PlacedImage
+from archspan.batch.routes import Routes
 from archspan.rollout.request import Completion, Request
 
 
@@ -21,12 +23,14 @@ class Sequence:
     pauses: tuple[int, ...] = ()  # lengths at which a chunk must end, so that the state there can be kept
     counted: int = 1  # drawn tokens whose work has been reported. The first comes with the prompt's.
     is_stopped: bool = False
+    routes: Routes | None = None  # those that have been read from the cache
 
     def __post_init__(self) -> None:
         self.prompt_length = self.length = len(self.request.prompt.ids)
         self.max_length = self.prompt_length + self.request.max_new_tokens
         self._ids = self.request.prompt.ids  # until more room is needed
         self._logprobs: list[float] = []
+        self._kept_ids: list[numpy.ndarray] = []
         self._versions: list[tuple[int, int]] = []
         self._generator = numpy.random.Generator(numpy.random.PCG64(self.request.seed))
         self._uniforms = numpy.zeros(0)
@@ -84,7 +88,7 @@ class Sequence:
         if not self._versions or self._versions[-1][1] != version:
             self._versions.append((self.drawn, version))
 
-    def extend(self, ids: list[int], logprobs: list[float]) -> None:
+    def extend(self, ids: list[int], logprobs: list[float], kept_ids: numpy.ndarray | None = None) -> None:
         """Up to the first that ends it."""
         count, stop_ids = min(len(ids), self.max_length - self.length), self.request.sampling.stop_ids
         if not stop_ids.isdisjoint(ids[:count]):
@@ -95,9 +99,14 @@ class Sequence:
             self._ids = numpy.concatenate([self.ids, room])
         self._ids[self.length : self.length + count] = ids[:count]
         self._logprobs += logprobs[:count]
+        if kept_ids is not None and self.request.sampling.with_kept_ids:
+            # A view would keep the whole batch's alive.
+            self._kept_ids.append(kept_ids[:count, : self.request.sampling.top_k].astype(numpy.int32))
         self.length += count
         self.computed = self.length - 1
 
     def completion(self) -> Completion:
         ids = self.ids[self.prompt_length :].copy()
-        return Completion(ids, self._logprobs, "stop" if self.is_stopped else "length", tuple(self._versions))
+        kept_ids = numpy.concatenate(self._kept_ids) if self._kept_ids else None
+        finish_reason: Literal["stop", "length"] = "stop" if self.is_stopped else "length"
+        return Completion(ids, self._logprobs, finish_reason, tuple(self._versions), kept_ids, self.routes)

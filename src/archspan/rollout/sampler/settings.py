@@ -24,3 +24,4 @@ class SamplerSettings:
     cuda_graphs: bool = True
     spare_ids: tuple[int, ...] = ()  # they have an embedding but no token, and are never drawn
     limits: Limits | None = None  # by default the device's
+    router_replay: bool = False  # whether the cache keeps each token's experts, for requests that ask

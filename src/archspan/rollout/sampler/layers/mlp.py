@@ -81,6 +81,8 @@ class StackedProjection(nn.Module):
 class Experts(nn.Module):
     """Each rank has a part of every expert's width."""
 
+    record: list[Tensor] | None = None  # to which it adds its choices
+
     def __init__(self, builder: Builder, module: HfModule) -> None:
         super().__init__()
         self.count, hidden, width = self.matrices(module.down_proj).shape
@@ -111,6 +113,8 @@ class Experts(nn.Module):
         return gate_up.unflatten(1, (2, -1))
 
     def forward(self, hidden: Tensor, choices: Tensor, routing_weights: Tensor) -> Tensor:
+        if self.record is not None:
+            self.record.append(choices)
         sorting = Sorting(choices, self.count)
         results = self.through(
             sorting.spread(hidden), sorting.arrange(routing_weights), Groups(sorting.counts)
