@@ -24,6 +24,7 @@ from archspan.config.fields import (
 from archspan.config.layout import Layout
 from archspan.config.reward import RewardConfig
 from archspan.config.rollout import RolloutConfig
+from archspan.config.teacher import TeacherConfig
 
 
 class LoraConfig(Section):
@@ -141,7 +142,7 @@ class TrainerConfig(Section):
     keep_last: Size = 3
     """How many of the newest checkpoints stay."""
     keep_best: bool = False
-    """Also save and keep the checkpoint with the best validation reward."""
+    """Also save and keep the checkpoint with the best validation reward, or, with a teacher alone, its KL."""
     val_every: Count = 20
     """Steps between validations. The last step is validated too; 0 turns validation off."""
     val_at_start: bool = True
@@ -257,6 +258,29 @@ class Config(RunConfig):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
     reference: ReferenceConfig = ReferenceConfig()
+    teacher: TeacherConfig = TeacherConfig()
+
+    @model_validator(mode="after")
+    def _check_teacher(self) -> Self:
+        for teacher in self.teacher.teachers.values():
+            _check_backend(teacher.engine or self.engine, teacher.parallel or self.parallel, "teacher.")
+            if teacher.url and self.teacher_temperature != 1:
+                raise ValueError(
+                    "a server scores only at a temperature of 1; set teacher.temperature=1, or rollout.temperature=1"
+                )
+        algorithm = self.algorithm
+        of_rewards = {
+            f"algorithm.advantage={algorithm.advantage}": self.has_critic or self.has_greedy_baseline,
+            "algorithm.dynamic_sampling": algorithm.dynamic_sampling and not self.has_reward,
+            "algorithm.overlong_buffer": algorithm.overlong_buffer and not self.has_reward,
+            "algorithm.kl_in=reward": algorithm.kl_coef and algorithm.kl_in == "reward",
+        }
+        for key, is_set in of_rewards.items():
+            if is_set and self.is_teacher_alone:
+                raise ValueError(
+                    f"{key} works through a reward, and here the teacher alone trains; remove it"
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
@@ -270,7 +294,8 @@ class Config(RunConfig):
         algorithm = self.algorithm
         if self.trainer.updates_per_step > self.trainer.prompts_per_step:
             raise ValueError("trainer.updates_per_step is above trainer.prompts_per_step; lower it")
-        compares = algorithm.advantage in GROUP_ESTIMATORS or algorithm.dynamic_sampling
+        has_groups = algorithm.advantage in GROUP_ESTIMATORS and not self.is_teacher_alone
+        compares = has_groups or algorithm.dynamic_sampling
         if compares and self.rollout.samples_per_prompt < 2:
             raise ValueError(
                 f"{'dynamic sampling' if algorithm.dynamic_sampling else algorithm.advantage} compares the "
@@ -285,6 +310,20 @@ class Config(RunConfig):
         if algorithm.kl_target and not algorithm.kl_coef:
             raise ValueError("algorithm.kl_target adapts algorithm.kl_coef, so that must start above 0")
         return self
+
+    @property
+    def has_reward(self) -> bool:
+        """A user's agent or environment may give one."""
+        has_own_agent = self.rollout.agent not in (None, "single_turn", "tools")
+        return bool(self.reward.function or self.reward.model or self.rollout.environments or has_own_agent)
+
+    @property
+    def is_teacher_alone(self) -> bool:
+        return bool(self.teacher.teachers) and not (self.has_reward and self.teacher.use_reward)
+
+    @property
+    def teacher_temperature(self) -> float:
+        return self.teacher.temperature or self.rollout.temperature
 
     @property
     def has_critic(self) -> bool:
