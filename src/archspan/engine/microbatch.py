@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from archspan.batch.episode import Episode
-from archspan.device import to_device
+from archspan.device import current_device, to_device
 from archspan.engine.protocol import Head, Loss, Result, Tensors
+
+TOP_K_OUTPUTS = ("top_ids", "top_logprobs")  # a whole batch's would crowd the device
 
 
 class LossInputs(Mapping[str, Tensor]):
@@ -64,7 +66,10 @@ class OutputCollector:
         lengths = [1 if self.head.last_token_only else len(episode.response_ids) for episode in episodes]
         self.lengths += lengths
         for name, tensor in outputs.items():
-            self.outputs[name].append(tensor.detach())
+            if name in TOP_K_OUTPUTS:
+                self.outputs[name].append(tensor.to("cpu", non_blocking=True))
+            elif name != "logprobs_at" or self.loss is None:
+                self.outputs[name].append(tensor.detach())
         if self.loss is None or not episodes:
             return _zero_loss(outputs)
         loss, sums = self.loss(LossInputs(episodes, lengths, outputs))
@@ -76,6 +81,8 @@ class OutputCollector:
 
     def result(self) -> Result:
         """This waits for the device."""
+        if self.head.top_k and current_device().type == "cuda":
+            torch.cuda.synchronize()
         outputs: list[Tensors] = [{} for _ in self.lengths]
         for name, parts in self.outputs.items():
             for output, part in zip(outputs, torch.cat(parts).cpu().split(self.lengths), strict=True):

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+import numpy
 import torch
 from torch import Tensor
 
 from archspan.batch.episode import Episode
 from archspan.bridge.export import Export
 from archspan.bridge.state_dict_adapter import Stored
+from archspan.ops.head_outputs import Extras
 
 Microbatches = Sequence[Sequence[Episode]]
 Tensors = dict[str, Tensor]
@@ -22,12 +24,28 @@ Loss = Callable[[Mapping[str, Tensor]], tuple[Tensor, Tensors]]
 
 @dataclass(frozen=True)
 class Head:
-    """Which outputs are wanted: `logprobs` with `entropy`, `values`, or `logits`."""
+    """Which outputs are wanted: `logprobs` with `entropy`, `values`, `logits`, or `score_norms`.
+
+    A score norm is 1 - 2 p(token) + sum(p ** 2): the squared norm of the log-prob's gradient in the logits.
+    """
 
     output: str = "logprobs"
     temperature: float = 1.0
     last_token_only: bool = False
     adapters: bool = True  # without them, a LoRA model is its own reference
+    # These two name columns of ids, [response tokens, k], in which -1 stands for none.
+    ids: str | None = None  # adds `logprobs_at` those ids, which is 0 for none
+    within: str | None = None  # `logprobs` is normalised over those ids and the token, if it has any
+    top_k: int = 0  # adds the model's own `top_ids` and `top_logprobs`, without a gradient
+
+    def extras(self, episodes: Sequence[Episode]) -> Extras:
+        def column(name: str | None) -> Tensor | None:
+            if name is None:
+                return None
+            parts = [episode.per_token[name] for episode in episodes]
+            return torch.from_numpy(numpy.concatenate(parts or [numpy.zeros((0, 1), numpy.int32)]))
+
+        return Extras(column(self.ids), column(self.within), self.top_k)
 
 
 @dataclass

@@ -20,11 +20,12 @@ from archspan.megatron.view import PackView
 from archspan.modeling.blueprint import Blueprint
 from archspan.modeling.kinds.sandwich import SandwichLayer
 from archspan.ops.attention.trees import CHUNKS_A_RANK
-from archspan.ops.head import logprobs_and_entropy, tempered
+from archspan.ops.head import scores, tempered
+from archspan.ops.head_outputs import NO_EXTRAS, Extras, head_outputs
 from archspan.ops.linear import column_linear
 from archspan.ops.recompute import recomputing
 
-Output = Literal["logits", "logprobs", "values"]
+Output = Literal["logits", "logprobs", "score_norms", "values"]
 mappings = compat.tensor_parallel.mappings
 
 
@@ -77,7 +78,7 @@ class PackedModel(compat.GPTModel):
         return pack(episodes, multiple, self.blueprint.vision, self.rope.fixed_up_to, score_last)
 
     def forward(
-        self, pack: Pack, output: Output = "logits", temperature: float = 1.0
+        self, pack: Pack, output: Output = "logits", temperature: float = 1.0, extras: Extras = NO_EXTRAS
     ) -> dict[str, Tensor] | Tensor:
         """The last stage gives a dict of tensors, with a row for each response token, on all its ranks.
 
@@ -97,7 +98,7 @@ class PackedModel(compat.GPTModel):
                 decoder_input=embeddings,
                 packed_seq_params=view,
                 extra_block_kwargs=layer_inputs,
-                output_processor=partial(self._head, pack, view, output, temperature),
+                output_processor=partial(self._head, pack, view, output, temperature, extras),
             )
 
     def view(self, pack: Pack) -> PackView:
@@ -148,6 +149,7 @@ class PackedModel(compat.GPTModel):
         view: PackView,
         output: Output,
         temperature: float,
+        extras: Extras,
         *,
         hidden_states: Tensor,
         output_weight: Tensor | None,
@@ -165,8 +167,8 @@ class PackedModel(compat.GPTModel):
         targets = to_device(pack.targets[is_local], device)
 
         if output == "values":
-            scores = mappings.gather_from_sequence_parallel_region(self.score(hidden).float(), False, tp)
-            results = {"values": scores[rows]}
+            values = mappings.gather_from_sequence_parallel_region(self.score(hidden).float(), False, tp)
+            results = {"values": values[rows]}
         else:
             weight = output_weight  # the embedding's, if they are tied
             if weight is None:
@@ -177,10 +179,10 @@ class PackedModel(compat.GPTModel):
                 results = {"logits": logits[:, :vocab_size]}
             else:
                 hidden = mappings.gather_from_sequence_parallel_region(hidden, True, tp)[rows]
-                logprobs, entropy = logprobs_and_entropy(
-                    hidden, weight, targets, vocab_size, temperature, tp, cap
+                score = partial(scores, hidden, weight, vocab_size=vocab_size, group=tp, cap=cap)
+                results = head_outputs(
+                    score, targets, output, temperature, extras.of_tokens(is_local, device)
                 )
-                results = {"logprobs": logprobs, "entropy": entropy}
 
         # Every context rank gets whole sequences, and so the same loss. Its gradient reaches only the
         # rank's own tokens, and Megatron sums the ranks' gradients.

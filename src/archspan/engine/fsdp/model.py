@@ -1,6 +1,7 @@
 """A micro-batch through transformers' own model: as a pack with our attention, or as plain sequences."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy
@@ -21,7 +22,8 @@ from archspan.errors import UserError
 from archspan.modeling.own_inputs import joined_images, own_inputs
 from archspan.ops.attention import Plan, attention
 from archspan.ops.attention.transformers_layers import settings_of
-from archspan.ops.head import logprobs_and_entropy
+from archspan.ops.head import Scores, scores, scores_of_logits
+from archspan.ops.head_outputs import Extras, head_outputs
 from archspan.ops.transformers_layers import fuse_layers
 
 CHUNK_LOGITS = 1 << 26  # of a model's own, in float32 at a time
@@ -98,7 +100,8 @@ class FsdpModel(HuggingFaceModel):
         sources = packed.sources
         is_kept = sources != MASKED
         rows = to_device(sources[is_kept], device)
-        outputs = self._head(hidden[rows], to_device(packed.targets[is_kept], device), head)
+        extras = head.extras(episodes).of_tokens(is_kept, device)
+        outputs = self._head(hidden[rows], to_device(packed.targets[is_kept], device), head, extras)
         return _scattered(outputs, torch.arange(len(sources))[is_kept], len(sources))
 
     def batches(self, episodes: Sequence[Episode], head: Head) -> list[list[tuple[Row, int]]]:
@@ -116,13 +119,16 @@ class FsdpModel(HuggingFaceModel):
     def _plain_forward(self, episodes: Sequence[Episode], head: Head, forwards: int) -> Tensors:
         batches = self.batches(episodes, head)
         batches += [[(FILLER, 0)]] * (forwards - len(batches))
-        parts = [self._batch_forward([row for row, _ in batch], head) for batch in batches]
+        extras, parts, places = head.extras(episodes), [], []
+        for batch in batches:
+            places.append(torch.from_numpy(numpy.concatenate([first + row.outputs for row, first in batch])))
+            own = extras.of_tokens(places[-1], current_device())
+            parts.append(self._batch_forward([row for row, _ in batch], head, own))
         outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        places = numpy.concatenate([first + row.outputs for batch in batches for row, first in batch])
         total = sum(_output_count(episode, head) for episode in episodes)
-        return _scattered(outputs, torch.from_numpy(places), total)
+        return _scattered(outputs, torch.cat(places), total)
 
-    def _batch_forward(self, rows: list[Row], head: Head) -> Tensors:
+    def _batch_forward(self, rows: list[Row], head: Head, extras: Extras) -> Tensors:
         """No token of a causal model sees the padding after it, so there is no mask."""
         device, length = current_device(), max(len(row.ids) for row in rows)
         ids = numpy.stack([numpy.pad(row.ids, (0, length - len(row.ids)), mode="edge") for row in rows])
@@ -134,17 +140,11 @@ class FsdpModel(HuggingFaceModel):
         sources = tuple(to_device(torch.from_numpy(numpy.concatenate(places, axis=1)), device))
         targets = to_device(torch.from_numpy(numpy.concatenate([row.targets for row in rows])).long(), device)
         if self.mode.fused_head or head.output == "values":
-            return self._head(self.hidden_states(inputs)[sources], targets, head)
+            return self._head(self.hidden_states(inputs)[sources], targets, head, extras)
         logits = self.model(**inputs, use_cache=False).logits[sources]
-        size = max(1, CHUNK_LOGITS // logits.shape[1])
-        chunks = [
-            recomputed(_from_logits, *chunk, head.temperature, use_reentrant=False)
-            for chunk in zip(logits.split(size), targets.split(size), strict=True)
-        ]
-        logprobs, entropy = map(torch.cat, zip(*chunks, strict=True))
-        return {"logprobs": logprobs, "entropy": entropy}
+        return head_outputs(partial(_in_chunks, logits), targets, head.output, head.temperature, extras)
 
-    def _head(self, hidden: Tensor, targets: Tensor, head: Head) -> Tensors:
+    def _head(self, hidden: Tensor, targets: Tensor, head: Head, extras: Extras) -> Tensors:
         if head.output == "values":
             return {"values": self.model.score(hidden.to(self.model.score.weight.dtype)).float()}
         config, output = self.model.config.get_text_config(), self.head
@@ -154,20 +154,21 @@ class FsdpModel(HuggingFaceModel):
             weight = torch.cat([weight, output.bias[:, None]], dim=1)
             hidden = nn.functional.pad(hidden, (0, 1), value=scale)
         cap = getattr(config, "final_logit_softcapping", None)
-        logprobs, entropy = logprobs_and_entropy(
-            hidden, weight, targets, len(weight), head.temperature, cap=cap
-        )
-        return {"logprobs": logprobs, "entropy": entropy}
+        score = partial(scores, hidden, weight, vocab_size=len(weight), cap=cap)
+        return head_outputs(score, targets, head.output, head.temperature, extras)
 
 
 def _output_count(episode: Episode, head: Head) -> int:
     return 1 if head.last_token_only else len(episode.response_ids)
 
 
-def _from_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Some models rule tokens out with logits of minus infinity, which must add nothing to the entropy."""
-    logprobs = (logits.float().clamp(min=-1e9) / temperature).log_softmax(1)
-    return logprobs.gather(1, targets[:, None]).squeeze(1), -(logprobs.exp() * logprobs).sum(1)
+def _in_chunks(logits: Tensor, ids: Tensor, temperature: float, top_k: int) -> Scores:
+    size = max(1, CHUNK_LOGITS // logits.shape[1])
+    chunks = [
+        recomputed(scores_of_logits, *chunk, temperature, top_k, use_reentrant=False)
+        for chunk in zip(logits.split(size), ids.split(size), strict=True)
+    ]
+    return Scores(*map(torch.cat, zip(*chunks, strict=True)))
 
 
 def _scattered(outputs: Tensors, places: Tensor, total: int) -> Tensors:

@@ -140,7 +140,9 @@ class MegatronEngine:
             def loss_func(outputs: Tensors) -> tuple[Tensor, int, None]:
                 return collector.apply_loss(microbatches[index], outputs), 0, None
 
-            return model(packs[index], head.output, head.temperature), loss_func
+            return model(
+                packs[index], head.output, head.temperature, head.extras(microbatches[index])
+            ), loss_func
 
         compat.get_forward_backward_func()(
             forward_step_func=forward_step,
