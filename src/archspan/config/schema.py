@@ -35,6 +35,8 @@ class LoraConfig(Section):
     targets: Annotated[list[Text], Field(min_length=1)] | None = None
     """The projections that get adapters, such as `[q_proj, v_proj]`. By default, all of attention and MLP.
     `experts` adds the routed experts."""
+    init: Literal["kaiming", "xavier"] = "kaiming"
+    """How the first factor starts: as in PEFT, or as in Megatron-Bridge."""
 
 
 class ModelConfig(Section):
@@ -113,7 +115,9 @@ class OptimConfig(Section):
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     weight_decay: Amount = 0.01
-    """Applies to matrices, not to biases or norms."""
+    """Applies to matrices."""
+    decay_vectors: bool = False
+    """Weight decay applies to biases and norms too."""
     clip_grad: Amount = 1.0
     """The limit on the gradient's norm; 0 for none."""
     warmup_steps: Amount = 0
@@ -129,6 +133,8 @@ class TrainerConfig(Section):
     """Rounds of sampling and updating."""
     epochs: Size | None = None
     """If set, `steps` is replaced by this many passes over the data."""
+    max_steps: Size | None = None
+    """With `epochs`, the run ends here if that comes first."""
     prompts_per_step: Size = 8
     """Groups sampled each step."""
     updates_per_step: Size = 1

@@ -37,6 +37,7 @@ class Head:
     ids: str | None = None  # adds `logprobs_at` those ids, which is 0 for none
     within: str | None = None  # `logprobs` is normalised over those ids and the token, if it has any
     top_k: int = 0  # adds the model's own `top_ids` and `top_logprobs`, without a gradient
+    replay_routes: bool = False  # tokens go to the experts in their episode's routes
 
     def extras(self, episodes: Sequence[Episode]) -> Extras:
         def column(name: str | None) -> Tensor | None:

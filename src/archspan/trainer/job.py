@@ -72,6 +72,7 @@ class Job:
         self.steps = trainer.steps
         if trainer.epochs:
             self.steps = math.ceil(trainer.epochs * len(self.train) / trainer.prompts_per_step)
+            self.steps = min(self.steps, trainer.max_steps or self.steps)
         new_tokens = config.rollout.max_new_tokens if isinstance(config, Config) else 0
         self.longest_row = max(self.train.longest, self.val.longest)
         self.longest_episode = self.longest_row + new_tokens
@@ -202,13 +203,14 @@ class Job:
     def identity(self) -> JsonObject:
         """What must not change in the course of a run, by the name that a user knows it under."""
         config = self.config
+        lora = config.model.lora.model_dump(mode="json", exclude={"init"})  # which only a first step sees
         return {
             "command": "sft" if isinstance(config, SftConfig) else "train",
             "model.path": self.bridges[ACTOR].source.fingerprint(),
             "critic": self.bridges[CRITIC].source.fingerprint() if CRITIC in self.bridges else None,
             "model.path's config": self._model_config(ACTOR),
             "critic's config": self._model_config(CRITIC) if CRITIC in self.bridges else None,
-            "model.lora": config.model.lora.model_dump(mode="json") if config.model.lora.rank else None,
+            "model.lora": lora if config.model.lora.rank else None,
             "model.freeze_router": config.model.freeze_router,
             "model.freeze_vision": config.model.freeze_vision,
             "data.train": self.train.fingerprint(),

@@ -220,14 +220,15 @@ def _plain_budget(config: EngineConfig) -> int:
     return min(budget, CPU_FILL) if current_device().type == "cpu" else budget
 
 
-def _decays(name: str, parameter: Tensor) -> bool:
+def _decays(name: str, parameter: Tensor, config: OptimConfig) -> bool:
     """Experts' biases have two dimensions. Sparse attention's indexer has no gradient to balance a decay."""
-    return parameter.dim() > 1 and not name.endswith("bias") and ".indexer." not in name
+    is_matrix = parameter.dim() > 1 and not name.endswith("bias")
+    return (is_matrix or config.decay_vectors) and ".indexer." not in name
 
 
 def _build_optimizer(parameters: dict[str, Tensor], config: OptimConfig) -> torch.optim.AdamW:
     """Its state is there from the start, so that a checkpoint can be loaded into it."""
-    decays = {name: _decays(name, own) for name, own in parameters.items()}
+    decays = {name: _decays(name, own, config) for name, own in parameters.items()}
     groups = [
         {
             "params": [own for name, own in parameters.items() if decays[name]],
