@@ -307,6 +307,8 @@ class Config(RunConfig):
                 f"{'dynamic sampling' if algorithm.dynamic_sampling else algorithm.advantage} compares the "
                 "responses to one prompt; set rollout.samples_per_prompt to 2 or more"
             )
+        if self.rollout.router_replay and self.engine.backend == "fsdp":
+            raise ValueError("rollout.router_replay applies only to engine.backend=megatron")
         if self.parallel.ranks % self.rollout.tp:
             raise ValueError(
                 f"rollout.tp ({self.rollout.tp}) must divide the {self.parallel.ranks} ranks of `parallel`"

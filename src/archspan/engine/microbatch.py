@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from archspan.batch.episode import Episode
+from archspan.batch.kept_ids import join_kept_ids
 from archspan.device import current_device, to_device
 from archspan.engine.protocol import Head, Loss, Result, Tensors
 
@@ -49,7 +50,8 @@ class LossInputs(Mapping[str, Tensor]):
             return numpy.repeat(numpy.arange(len(self.lengths)), self.lengths)
         if not all(name in episode.per_token for episode in self.episodes):
             raise ValueError(f"The loss reads the column {name}, which only some of the episodes have.")
-        return numpy.concatenate([episode.per_token[name] for episode in self.episodes])
+        parts = [episode.per_token[name] for episode in self.episodes]
+        return join_kept_ids(parts) if name == "kept_ids" else numpy.concatenate(parts)
 
 
 class OutputCollector:

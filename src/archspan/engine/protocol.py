@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from archspan.batch.episode import Episode
+from archspan.batch.kept_ids import join_kept_ids
 from archspan.bridge.export import Export
 from archspan.bridge.state_dict_adapter import Stored
 from archspan.ops.head_outputs import Extras
@@ -44,7 +45,7 @@ class Head:
             if name is None:
                 return None
             parts = [episode.per_token[name] for episode in episodes]
-            return torch.from_numpy(numpy.concatenate(parts or [numpy.zeros((0, 1), numpy.int32)]))
+            return torch.from_numpy(join_kept_ids(parts or [numpy.zeros((0, 1), numpy.int32)]))
 
         return Extras(column(self.ids), column(self.within), self.top_k)
 

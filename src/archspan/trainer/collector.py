@@ -82,7 +82,14 @@ class Collector:
             data, top_k, top_p = self.job.train, rollout.top_k, rollout.top_p
         else:
             data, top_k, top_p = self.job.val, rollout.val_top_k, rollout.val_top_p
-        samplings = tuple(Sampling(temperature, top_k, top_p, stop_ids) for temperature in temperatures)
+        with_kept_ids = purpose == TRAINING and rollout.sampling_mask
+        with_routes = purpose == TRAINING and rollout.router_replay
+        samplings = tuple(
+            Sampling(
+                temperature, top_k, top_p, stop_ids, with_kept_ids=with_kept_ids, with_routes=with_routes
+            )
+            for temperature in temperatures
+        )
         trainer_state = TrainerState(self.version, self.job.steps)
         jobs, pending = [], []
         for turn, (group, index) in enumerate(rows.items(), start=first_turn):

@@ -4,6 +4,7 @@ The controller imports this module to name them, so Megatron is imported only by
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from archspan.config.algorithm import AlgorithmConfig
 from archspan.config.schema import Config, RunConfig
 from archspan.device import current_device, dtype_name
 from archspan.engine.fsdp import FsdpEngine
-from archspan.engine.protocol import Engine, Loss
+from archspan.engine.protocol import Engine, Head, Loss
 from archspan.errors import RunError
 from archspan.files import import_file, make_shared_folder, wait_until_visible
 from archspan.ops import forms
@@ -72,6 +73,7 @@ class Worker:
                 self.bridges[name], dtype, role.engine, role.optim, role.is_frozen
             )
         self.trained = [name for name, role in roles.items() if role.optim]
+        self.replays_routes = isinstance(config, Config) and config.rollout.router_replay
         self.actor_version = 0  # its updates since this rank started
         self.sampler_version: int | None = None
         self.has_sampler = False
@@ -85,7 +87,13 @@ class Worker:
     def _build_sampler(self, config: Config, actor: Role) -> Sampler:
         rollout = config.rollout
         max_tokens = config.data.max_prompt_tokens + rollout.max_new_tokens
-        settings = SamplerSettings(rollout.cache_gib, max_tokens, rollout.cuda_graphs, actor.spare_ids)
+        settings = SamplerSettings(
+            rollout.cache_gib,
+            max_tokens,
+            rollout.cuda_graphs,
+            actor.spare_ids,
+            router_replay=rollout.router_replay,
+        )
         return build_sampler(self.bridges[ACTOR].architecture, self._switch_to(ACTOR), settings, rollout.tp)
 
     def describe(self) -> hardware.Hardware:
@@ -144,16 +152,21 @@ class Worker:
         torch.cuda.ipc_collect()  # an update's buffers, which servers still had open when they were dropped
         torch.cuda.empty_cache()
 
+    def _head(self, role: str, request: Pass) -> Head:
+        """Routes are the policy's, so no other model replays them."""
+        is_policy = role == ACTOR and request.head.adapters
+        return replace(request.head, replay_routes=self.replays_routes and is_policy)
+
     @explaining_memory("forward", "Lower engine.max_tokens_per_microbatch.")
     def forward(self, role: str, share: Ref[Share], request: Pass) -> PassResult:
         microbatches = fetch_share(share.get())
-        result = self._switch_to(role).forward(microbatches, request.head)
+        result = self._switch_to(role).forward(microbatches, self._head(role, request))
         return reduce_result(result, microbatches, request, self.count_flops[role], self.put)
 
     @explaining_memory("update", "Lower engine.max_tokens_per_microbatch, or set engine.recompute=true.")
     def update(self, role: str, share: Ref[Share], request: Pass, loss: Loss, lr: float) -> PassResult:
         engine, microbatches = self._switch_to(role), fetch_share(share.get())
-        result = engine.forward_backward(microbatches, request.head, loss)
+        result = engine.forward_backward(microbatches, self._head(role, request), loss)
         result.grad_norm = engine.step(lr)
         if role == ACTOR:
             self.actor_version += 1
