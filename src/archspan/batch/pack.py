@@ -13,6 +13,8 @@ from torch import Tensor
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.batch.prefix_tree import ABSENT, PrefixTrees
+from archspan.batch.replay import routes_of
+from archspan.batch.routes import unknown_routes
 from archspan.errors import UserError
 from archspan.ops.attention import Tree
 from archspan.ops.attention.trees import runs_of
@@ -41,6 +43,8 @@ class Pack:
     # One entry for each response token, in the order of the episodes:
     sources: Tensor  # the index of the token whose output predicts it
     targets: Tensor  # its id
+    places: list[Indices]  # for each episode, the indices of those of its tokens that are computed
+    routes: numpy.ndarray | None  # the experts that each token must use
 
 
 def text_positions(prompt: Prompt) -> Tensor:
@@ -53,6 +57,7 @@ def pack(
     vision: ImageTokens | None = None,
     shared_up_to: float = math.inf,
     score_last: bool = False,
+    with_routes: bool = False,
 ) -> Pack:
     """Lay episodes out in a row, filled up to a multiple that the ranks can divide.
 
@@ -62,7 +67,8 @@ def pack(
         raise UserError("Images were given to a text model.")
     placeholder = vision.placeholder if vision else None
     positions_of = vision.positions if vision else text_positions
-    merged = PrefixTrees(episodes, placeholder, shared_up_to, keep_last=score_last)
+    routes = routes_of(episodes) if with_routes else None
+    merged = PrefixTrees(episodes, placeholder, shared_up_to, keep_last=score_last, routes=routes)
     filler = -merged.tokens % multiple if merged.tokens else multiple
 
     prompts = dict.fromkeys(episode.prompt for episode in episodes)
@@ -79,11 +85,17 @@ def pack(
     if vision:
         tokens[is_image] = vision.placeholder
 
+    row_routes = None
+    if routes is not None:
+        pieces = [routes[episode][span] for episode, span in merged.pieces]
+        row_routes = numpy.concatenate([*pieces, unknown_routes(filler, routes[0])])
+
+    places = [merged.places(index) for index in range(len(episodes))]
     if score_last:
-        sources = _joined([merged.places(index)[-1:] for index in range(len(episodes))])
+        sources = _joined([own[-1:] for own in places])
         targets = torch.zeros_like(sources)
     else:
-        sources = _joined([_sources(episode, merged.places(index)) for index, episode in enumerate(episodes)])
+        sources = _joined([_sources(episode, own) for episode, own in zip(episodes, places, strict=True)])
         targets = _joined([episode.response_ids for episode in episodes])
     return Pack(
         trees=merged.trees(filler),
@@ -94,6 +106,8 @@ def pack(
         image_runs=image_runs,
         sources=sources,
         targets=targets,
+        places=[own[own != ABSENT] for own in places],
+        routes=row_routes,
     )
 
 

@@ -28,7 +28,7 @@ class _Node:
     start: int = 0
     stop: int = 0
     parent: "_Node | None" = None
-    children: "dict[int, _Node]" = field(default_factory=dict)  # by their first key
+    children: "dict[tuple[int, bytes], _Node]" = field(default_factory=dict)  # by their first token
     always_shared: bool = False  # a prompt ends here, or a branch begins, and the planner counts on that
     leaves: int = 0
     place: int = ABSENT  # in the row; of any one copy, if it is repeated
@@ -44,6 +44,8 @@ class PrefixTrees:
     A run's last token predicts nothing, so it is left out, unless `keep_last` asks for it. An episode longer than
     `shared_up_to` has a tree of its own and keeps its last token, because some RoPE scalings make every position
     depend on the whole length. `placeholder` is the id that stands for a part of an image.
+
+    With `routes`, tokens are equal only if their experts are too, so no episode is computed with another's.
     """
 
     def __init__(
@@ -52,12 +54,13 @@ class PrefixTrees:
         placeholder: int | None = None,
         shared_up_to: float = math.inf,
         keep_last: bool = False,
+        routes: Sequence[numpy.ndarray] | None = None,
     ) -> None:
-        self.placeholder = placeholder
+        self.placeholder, self.routes = placeholder, routes
         # For each episode, its ids. An image's placeholder is `~index`, for an index in `images`.
         self.keys: list[Ids] = []
         self.images: list[Prompt] = []  # each different one
-        self._image_indices: dict[int, int] = {}  # by their keys
+        self._image_indices: dict[tuple[int, bytes], int] = {}  # by their keys and routes
         self._prompt_images: dict[Prompt, tuple[PlacedImage, ...]] = {}
         self._segments: list[list[tuple[int, int, _Node]]] = []  # for each episode: start, stop and last node
 
@@ -131,13 +134,14 @@ class PrefixTrees:
                 self._segments[-1].append((segment_start, segment_stop, node))
 
     def _mark_images(self, episode: Episode, keys: Ids) -> None:
-        """Then placeholders are equal only if their pixels are."""
+        """Then placeholders are equal only if their pixels are, and all their routes, so that no fork cuts an image."""
         prompt, placeholder = episode.prompt, self.placeholder
         assert placeholder is not None
         if prompt not in self._prompt_images:
             self._prompt_images[prompt] = prompt.placed_images(placeholder)
         for image in episode.placed_images(self._prompt_images[prompt]):
-            index = self._image_indices.setdefault(image.key, len(self.images))
+            routes = self._route_bytes(len(self.keys), image.start, image.stop)
+            index = self._image_indices.setdefault((image.key, routes), len(self.images))
             if index == len(self.images):
                 self.images.append(image.content)
             keys[image.start : image.stop][image.content.ids == placeholder] = ~index
@@ -145,21 +149,36 @@ class PrefixTrees:
     def _keys_of(self, node: _Node) -> Ids:
         return self.keys[node.episode][node.start : node.stop]
 
+    def _route_bytes(self, episode: int, start: int, stop: int) -> bytes:
+        return b"" if self.routes is None else self.routes[episode][start:stop].tobytes()
+
+    def _token(self, episode: int, index: int) -> tuple[int, bytes]:
+        return int(self.keys[episode][index]), self._route_bytes(episode, index, index + 1)
+
+    def _matched(self, node: _Node, episode: int, start: int, stop: int) -> int:
+        """How many of a node's tokens an episode has from `start` on."""
+        length = _common_length(self._keys_of(node), self.keys[episode][start:stop])
+        if self.routes is None:
+            return length
+        theirs = self.routes[node.episode][node.start : node.start + length]
+        ours = self.routes[episode][start : start + length]
+        return _common_length(theirs.ravel(), ours.ravel()) // ours[0].size
+
     def _insert(self, node: _Node, start: int, stop: int) -> _Node:
         """Put tokens of the newest episode below `node`, and give the node that ends with them."""
-        keys = self.keys[-1]
+        episode = len(self.keys) - 1
         while start < stop:
-            first = int(keys[start])
+            first = self._token(episode, start)
             child = node.children.get(first)
             if child is None:
-                child = node.children[first] = _Node(len(self.keys) - 1, start, stop, node)
+                child = node.children[first] = _Node(episode, start, stop, node)
                 return child
-            matched = _common_length(self._keys_of(child), keys[start:stop])
+            matched = self._matched(child, episode, start, stop)
             if matched < child.length:
                 # The old node keeps the end, which segments refer to.
                 upper = node.children[first] = _Node(child.episode, child.start, child.start + matched, node)
                 child.start, child.parent = upper.stop, upper
-                upper.children[int(self._keys_of(child)[0])] = child
+                upper.children[self._token(child.episode, child.start)] = child
                 child = upper
             node, start = child, start + matched
         return node
@@ -192,7 +211,7 @@ class PrefixTrees:
             self.tokens += node.length
 
 
-def _common_length(first: Ids, second: Ids) -> int:
+def _common_length(first: NDArray[numpy.integer], second: NDArray[numpy.integer]) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     index = int(differs.argmax())

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from archspan.config.balancing import BALANCING_SETTINGS, BIAS_RATE, Balancing
 from archspan.config.layout import Layout
 from archspan.errors import UserError, some
 from archspan.modeling.blueprint import Blueprint
@@ -31,6 +32,17 @@ ENGINE_SETTINGS = {
     "moe_router_dtype": "fp32",
     "hetereogenous_dist_checkpoint": True,  # one key for each layer (the spelling is Megatron's)
 }
+HONOURED_MOE_SETTINGS = (*BALANCING_SETTINGS, "moe_router_dtype")
+# These choose among Megatron's ways to compute one result. Our MoE layer has its own.
+HARMLESS_MOE_SETTINGS = (
+    "moe_token_dispatcher_type",
+    "moe_grouped_gemm",
+    "moe_permute_fusion",
+    "moe_router_fusion",
+    "moe_enable_deepep",
+    "moe_shared_expert_overlap",
+    "moe_layer_recompute",
+)
 
 
 def megatron_settings(
@@ -52,19 +64,39 @@ def megatron_settings(
         "expert_model_parallel_size": layout.ep,
         "expert_tensor_parallel_size": layout.etp,
     }
+    overrides = {
+        name: value
+        for name, value in overrides.items()
+        if not (name.startswith("moe_") and name in derived and derived[name] == value)
+    }
     owned = {*derived, "variable_seq_lengths", "calculate_per_token_loss", "perform_initialization"}
     if taken := sorted(owned & set(overrides)):
         raise UserError(
             f"{some(taken)} cannot be passed to Megatron: the model's config, model.dtype and parallel set that."
         )
-    for name in overrides:
-        if name.startswith("moe_") and not derived.get("num_moe_experts"):
-            raise UserError(f"{name} cannot be passed to Megatron: this model has no experts.")
-    if overrides.get("moe_aux_loss_coeff"):
-        derived["moe_router_load_balancing_type"] = "aux_loss"
+    _check_moe_settings(blueprint, overrides)
     if layout.pp > 1:
         derived["pipeline_model_parallel_layout"] = _stages(blueprint, layout)
     return ENGINE_SETTINGS | derived | overrides
+
+
+def _check_moe_settings(blueprint: Blueprint, overrides: dict[str, Any]) -> None:
+    for name, value in overrides.items():
+        if not name.startswith("moe_"):
+            continue
+        if not blueprint.settings.get("num_moe_experts"):
+            raise UserError(f"{name} cannot be passed to Megatron: this model has no experts.")
+        is_off = value is None or value is False
+        if not is_off and name not in HONOURED_MOE_SETTINGS + HARMLESS_MOE_SETTINGS:
+            raise UserError(
+                f"{name} is not supported, so leave it out. The experts take {', '.join(HONOURED_MOE_SETTINGS)}."
+            )
+    if not Balancing.from_settings(overrides).bias_rate:
+        return
+    if not blueprint.settings.get("moe_router_enable_expert_bias"):
+        raise UserError(f"{BIAS_RATE}: this model's routers have no such bias. Use moe_aux_loss_coeff.")
+    if blueprint.adapters:
+        raise UserError(f"{BIAS_RATE} cannot be used with LoRA, since an adapter cannot hold the new bias.")
 
 
 def _padded_sizes(blueprint: Blueprint, layout: Layout) -> dict[str, int]:

@@ -72,10 +72,10 @@ class PackedModel(compat.GPTModel):
                 if plan := blueprint.adapters.get(f"decoder.layers.{layer.layer_number - 1}.{name}.weight"):
                     adapters.attach(module, plan, self.adapters)
 
-    def pack(self, episodes: Sequence[Episode], score_last: bool = False) -> Pack:
+    def pack(self, episodes: Sequence[Episode], score_last: bool = False, with_routes: bool = False) -> Pack:
         tp, cp = self.tp_group.size(), self.cp_group.size()
         multiple = tp if cp == 1 else cp * math.lcm(tp, CHUNKS_A_RANK)
-        return pack(episodes, multiple, self.blueprint.vision, self.rope.fixed_up_to, score_last)
+        return pack(episodes, multiple, self.blueprint.vision, self.rope.fixed_up_to, score_last, with_routes)
 
     def forward(
         self, pack: Pack, output: Output = "logits", temperature: float = 1.0, extras: Extras = NO_EXTRAS

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from archspan.config.balancing import Balancing
 from archspan.errors import UserError, suggest
 from archspan.megatron import compat, kinds, ranks  # noqa: F401 - importing `kinds` registers them
 from archspan.megatron.builders import Site, builder
@@ -16,6 +17,8 @@ def transformer_config(settings: dict[str, Any]) -> compat.TransformerConfig:
     for name in settings:
         if name not in known:
             raise UserError(f"Megatron's TransformerConfig has no setting {name}. {suggest(name, known)}")
+    if Balancing.from_settings(settings).is_on:
+        raise UserError("Balancing the experts takes a whole update. Ask a run for it, in engine.megatron.")
     try:
         return kind(**settings)
     except (AssertionError, TypeError, ValueError) as error:

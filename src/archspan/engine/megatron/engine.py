@@ -1,18 +1,23 @@
 """Megatron's pipeline schedules and DistributedDataParallel, with a sharded optimizer."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from archspan.batch.pack import Pack
+from archspan.batch.replay import check_routes
 from archspan.bridge import AutoBridge, checkpoint
 from archspan.bridge.exchange import current_values
 from archspan.bridge.export import Export
 from archspan.bridge.megatron_shards import find_tensors
 from archspan.bridge.shards import Shard
 from archspan.bridge.state_dict_adapter import Stored
+from archspan.config.balancing import BALANCING_SETTINGS, Balancing
 from archspan.config.engine import EngineConfig
 from archspan.config.schema import OptimConfig
 from archspan.device import current_device
@@ -24,8 +29,10 @@ from archspan.engine.protocol import Head, Loss, Microbatches, Result, Tensors
 from archspan.engine.recompute import Recompute
 from archspan.engine.saver import STEPS_KEY, Saver
 from archspan.megatron import compat
+from archspan.megatron.balancer import Balancer
 from archspan.megatron.compat.overrides import finalize_gradients
 from archspan.megatron.compat.pipeline import KnownShapes
+from archspan.megatron.kinds.routers import Router
 
 # What Megatron's schedules call on the last stage. It gives the loss, a token count and values to log.
 LossFunc = Callable[[Tensors], tuple[Tensor, int, None]]
@@ -45,7 +52,13 @@ class MegatronEngine:
         self.bridge, self.dtype = bridge, dtype
         self.saver = Saver(bridge, dtype)
         recompute = Recompute.from_setting(config.recompute)
-        self.chunks = bridge.build_model(dtype, **recompute.megatron_settings() | config.megatron)
+        settings = {name: value for name, value in config.megatron.items() if name not in BALANCING_SETTINGS}
+        self.chunks = bridge.build_model(dtype, **recompute.megatron_settings() | settings)
+        self.routers = [
+            module for chunk in self.chunks for module in chunk.modules() if isinstance(module, Router)
+        ]
+        self.balancing = Balancing.from_settings(config.megatron)
+        self.balancer: Balancer | None = None  # the last backward pass's
         for chunk in self.chunks:
             chunk.recomputed_parts = recompute.parts
         bridge.load_weights(self.chunks)
@@ -109,7 +122,7 @@ class MegatronEngine:
     @torch.no_grad()
     def forward(self, microbatches: Microbatches, head: Head) -> Result:
         self._reload_weights()
-        return self._run(microbatches, head, None)
+        return self._run(microbatches, self._pack(microbatches, head), head, None)
 
     def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result:
         self._reload_weights()
@@ -117,20 +130,53 @@ class MegatronEngine:
         self.optimizer_state.start_reload()  # it arrives during the passes
         for chunk in self.wrapped:
             chunk.zero_grad_buffer()
-        return self._run(microbatches, head, loss)
+        packs = self._pack(microbatches, head)
+        if any(self.bridge.blueprint.sparse) and (self.balancing.is_on or head.replay_routes):
+            return self._run_with_balancer(microbatches, packs, head, loss)
+        return self._run(microbatches, packs, head, loss)
 
-    def _run(self, microbatches: Microbatches, head: Head, loss: Loss | None) -> Result:
+    def _pack(self, microbatches: Microbatches, head: Head) -> list[Pack]:
+        model = self.chunks[0]
+        packs = [model.pack(episodes, head.last_token_only, head.replay_routes) for episodes in microbatches]
+        for pack in packs:
+            if pack.routes is not None:
+                layers, config = sum(model.blueprint.sparse), model.config
+                check_routes(pack.routes, layers, config.moe_router_topk, config.num_moe_experts)
+        return packs
+
+    def _run_with_balancer(
+        self, microbatches: Microbatches, packs: list[Pack], head: Head, loss: Loss
+    ) -> Result:
+        config, layers = self.chunks[0].config, sum(self.bridge.blueprint.sparse)
+        balancer = Balancer(self.balancing, config, layers, packs, self.groups.dp, self.groups.tp_cp)
+        for router in self.routers:
+            router.balancer = balancer
+        try:
+            if balancer.is_counting:
+                self._run_without_outputs(packs, head)
+                balancer.end_counting()
+            result = self._run(microbatches, packs, head, loss)
+        finally:
+            for router in self.routers:
+                router.balancer = None
+        self.balancer = balancer
+        metrics = balancer.finish(head.replay_routes)
+        # The controller divides these by the tokens of all replicas and updates.
+        if tokens := result.sums.get("tokens"):
+            result.sums |= {f"mean/{name}": value * tokens for name, value in metrics.items()}
+        return result
+
+    @torch.no_grad()
+    def _run_without_outputs(self, packs: list[Pack], head: Head) -> None:
+        bare = [replace(pack, sources=pack.sources[:0], targets=pack.targets[:0]) for pack in packs]
+        self._run([[] for _ in packs], bare, Head(head.output, adapters=head.adapters), None)
+
+    def _run(self, microbatches: Microbatches, packs: list[Pack], head: Head, loss: Loss | None) -> Result:
         collector = OutputCollector(head, loss)
         for chunk in self.chunks:
             chunk.adapters.on = head.adapters
-        packs = [self.chunks[0].pack(episodes, head.last_token_only) for episodes in microbatches]
         lengths = [len(pack.tokens) for pack in packs]
         config = self.chunks[0].config
-        if loss is not None and config.num_moe_experts:
-            # Megatron weights a router's auxiliary loss by its micro-batch's tokens, and leaves the mean to us.
-            tokens = torch.full((1,), float(sum(lengths)), device=current_device())
-            dist.all_reduce(tokens, group=self.groups.dp)
-            config.moe_grad_scale_func = lambda: 1 / tokens
 
         def forward_step(
             remaining: Iterator[int], model: torch.nn.Module
@@ -161,7 +207,11 @@ class MegatronEngine:
         assert self.gradients.is_on_device, "offloading drops the gradients, so the step must come first"
         self.trained_weights.reload(for_writing=True)
         self.optimizer_state.reload(for_writing=True)
-        return self.optimizer.step(lr)
+        norm = self.optimizer.step(lr)
+        if self.balancer is not None and self.balancing.bias_rate and math.isfinite(norm):
+            for router in self.routers:
+                router.expert_bias += self.balancer.bias_change(router.expert_layer)
+        return norm
 
     def drop_gradients(self) -> None:
         """Their buffers stay, and each pass starts by zeroing them."""

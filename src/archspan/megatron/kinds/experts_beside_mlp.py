@@ -6,16 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from archspan.device import current_device
-from archspan.megatron import compat
 from archspan.megatron.builders import Builder, Site, builder
 from archspan.megatron.kinds.moe import MoELayer, mixture_builder
+from archspan.megatron.kinds.routers import Router
 from archspan.megatron.layers import RMSNorm
+from archspan.megatron.view import PackView
 from archspan.modeling.kinds import sandwich as kinds
 from archspan.ops.norm import rms_norm
 from archspan.ops.sandwich import add_normed
 
 
-class NormedRouter(compat.TopKRouter):
+class NormedRouter(Router):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.scale = self._ones(self.config.hidden_size)
@@ -26,11 +27,14 @@ class NormedRouter(compat.TopKRouter):
         vars(parameter)["sequence_parallel"] = self.config.sequence_parallel
         return parameter
 
-    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, view: PackView) -> tuple[Tensor, Tensor]:
         scale = self.scale.float() * self.config.hidden_size**-0.5
-        normed = rms_norm(hidden, scale, self.config.layernorm_epsilon)
-        probs, routed = super().forward(normed, *args, **kwargs)
-        return probs * self.per_expert_scale, routed
+        return super().forward(rms_norm(hidden, scale, self.config.layernorm_epsilon), view)
+
+    def weigh(self, logits: Tensor, choices: Tensor) -> Tensor:
+        # Indexing's backward pass would queue all of an expert's tokens on one address.
+        scales = self.per_expert_scale.float().expand_as(logits).gather(1, choices)
+        return super().weigh(logits, choices) * scales
 
 
 class ExpertsBesideMlp(MoELayer):
@@ -46,9 +50,9 @@ class ExpertsBesideMlp(MoELayer):
     def forward(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, None]:
         return self.shared_experts(hidden), None
 
-    def with_experts(self, dense: Tensor, residual: Tensor) -> Tensor:
+    def with_experts(self, dense: Tensor, residual: Tensor, view: PackView) -> Tensor:
         """`dense` is the MLP's output, and `residual` its input before the norm."""
-        routed = self.through_experts(self.pre_experts_layernorm(residual), *self.choose(residual))
+        routed = self.through_experts(self.pre_experts_layernorm(residual), *self.router(residual, view))
         norm = self.post_experts_layernorm
         return add_normed(self.post_shared_layernorm(dense), routed, norm.scale, norm.eps, None)
 

@@ -13,6 +13,7 @@ from archspan.megatron import compat
 from archspan.megatron.builders import Builder, Site, builder, resized
 from archspan.megatron.kinds.attention import PackedAttention, attention_spec
 from archspan.megatron.kinds.moe import GroupedExperts, StackedLinear, mixture_builder
+from archspan.megatron.kinds.routers import Router
 from archspan.megatron.view import PackView
 from archspan.modeling.kinds.gpt_oss import BiasedRouter, ClampedExperts, SinkAttention
 from archspan.ops.attention import attention
@@ -37,7 +38,7 @@ class PackedSinkAttention(PackedAttention):
         return out.flatten(1).unsqueeze(1)
 
 
-class RouterWithBias(compat.TopKRouter):
+class RouterWithBias(Router):
     def __init__(self, config: compat.TransformerConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(resized(config, add_bias_linear=True), *args, **kwargs)
 

@@ -13,6 +13,7 @@ from archspan.megatron.builders import Builder, Site, builder
 from archspan.megatron.compat.overrides import SharedExpertMLP
 from archspan.megatron.kinds.mlp import projections
 from archspan.megatron.layers import MLP
+from archspan.megatron.view import PackView
 from archspan.modeling.kinds.mlp import MixtureOfExperts
 from archspan.ops.activation import gated
 from archspan.ops.experts import Groups, Sorting, grouped_linear
@@ -73,17 +74,11 @@ class MoELayer(compat.MoELayer):
         super().__init__(*args, pg_collection=pg_collection, **kwargs)
         self.expert_ranks = pg_collection.tp_ep  # in which the expert-tensor rank changes fastest
 
-    def forward(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, None]:
-        out = self.through_experts(hidden, *self.choose(hidden))
+    def forward(self, hidden: Tensor, *, packed_seq_params: PackView, **_: object) -> tuple[Tensor, None]:
+        out = self.through_experts(hidden, *self.router(hidden, packed_seq_params))
         if self.shared_experts is not None:
             out = out + self.shared_experts(hidden)
         return out, None
-
-    def choose(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their weights, as [tokens, chosen]."""
-        probs, routed = self.router(hidden)
-        choices = routed.float().topk(self.router.topk).indices
-        return choices, probs.gather(1, choices)
 
     def through_experts(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         choices, weights = self._with_every_shard(choices, weights)
@@ -130,7 +125,7 @@ def mixture_builder(
     submodules = compat.MoESubmodules(
         experts=experts,
         shared_experts=partial(SharedExperts, submodules=projections(site)),
-        router=builder(kind.router, site),
+        router=partial(builder(kind.router, site), expert_layer=sum(site.blueprint.sparse[: site.layer])),
     )
     return partial(module, submodules=submodules)
 

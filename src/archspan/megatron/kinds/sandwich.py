@@ -55,9 +55,9 @@ class SandwichLayer(compat.TransformerLayer):
             self.input_layernorm(hidden), packed_seq_params=packed_seq_params, lent=lent
         )
         hidden = _added(hidden, out, self.post_attention_layernorm)
-        out, _ = self.mlp(self.pre_mlp_layernorm(hidden))
+        out, _ = self.mlp(self.pre_mlp_layernorm(hidden), packed_seq_params=packed_seq_params)
         if isinstance(self.mlp, ExpertsBesideMlp):
-            out = self.mlp.with_experts(out, hidden)
+            out = self.mlp.with_experts(out, hidden, packed_seq_params)
         if context_mask is None:
             return _added(hidden, out, self.post_mlp_layernorm, self.layer_scalar), lent.tensor
 
