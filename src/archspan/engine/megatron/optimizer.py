@@ -77,6 +77,7 @@ class Optimizer:
         main_grad: Tensor = vars(parameter)["main_grad"]  # Megatron's view of its gradient buffer
         weights = parameter.detach().view(-1)[span]
         master = self._master(weights)
+        is_matrix = parameter.dim() > 1 and not getattr(parameter, "is_bias", False)
         return Range(
             start=span.start,
             weights=weights,
@@ -84,7 +85,7 @@ class Optimizer:
             master=master,
             exp_avg=torch.zeros_like(master),
             exp_avg_sq=torch.zeros_like(master),
-            decays=parameter.dim() > 1 and not getattr(parameter, "is_bias", False),
+            decays=is_matrix or self.config.decay_vectors,
         )
 
     def _master(self, weights: Tensor) -> Tensor:
