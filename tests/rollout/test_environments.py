@@ -133,6 +133,7 @@ def forms(job):
 @pytest.fixture
 def stage(model):
     encoder = Encoder(model("llama"), DataConfig(train="x"))
+    encoder.model_config.max_position_embeddings = 4096
 
     def stage(environments=None, **options):
         config = RolloutConfig(environments=environments, **options)
@@ -235,7 +236,7 @@ def test_the_forms_of_an_opening(forms, stage):
     plain = play("x").seen[0]
     assert play("x", first=("Board.", {})).seen == [plain.replace("Play.", "Play.\n\nBoard.")]
     assert play("x", first=[{"role": "user", "content": "Other."}]).seen == [plain.replace("Play.", "Other.")]
-    with pytest.raises(ValueError, match=r"Raise rollout.max_new_tokens"):
+    with pytest.raises(ValueError, match=r"data.max_prompt_tokens.*allow 1024"):
         play("x", first="long " * 3000)
 
 

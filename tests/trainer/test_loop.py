@@ -1,5 +1,6 @@
 """Callbacks, a filter on groups, a sampler of rows and weights for sources, and how they resume."""
 
+import collections
 import json
 import math
 import random
@@ -277,6 +278,8 @@ def test_a_state_comes_back_from_json_as_it_was():
         assert reread(state) == state
 
     check()
+    counts = reread([collections.defaultdict(list, {1: [2]}), collections.Counter("aab")])
+    assert (counts[0][1], counts[0]["new"], counts[1].most_common(1)) == ([2], [], [("a", 2)])
     array = numpy.array([[0.1, math.nan]], numpy.float32)
     numpy.testing.assert_array_equal(reread(array), array, strict=True)
 

@@ -231,11 +231,12 @@ def test_under_lora_a_sleeping_replica_keeps_the_base(tmp_path, model, backend):
 
 
 @pytest.mark.parametrize("name", [*tiny.DENSE, *tiny.SPARSE, *tiny.VISION])
-def test_served_names_lead_back_to_every_tensor_and_hold_no_stack(model, name):
+def test_served_names_lead_back_to_every_tensor_and_hold_stacks_only_for_gpt_oss(model, name):
     bridge = AutoBridge.from_pretrained(model(name))
     served = bridge.served(torch.bfloat16)
     parts = bridge.architecture.find_parts({name: stored.shape for name, stored in served.items()})
-    assert [part.name for (part,) in parts.values()] == list(bridge.architecture.shapes)
+    assert [part.name for own in parts.values() for part in own] == list(bridge.architecture.shapes)
+    assert any(len(own) > 1 for own in parts.values()) == bridge.architecture.family.interleaved_experts
     if name in ("mixtral", "qwen2.5-vl"):  # transformers writes these as they were published
         assert served.keys() == bridge.stored.keys()
     bucket = Bucket.holding(served, None)

@@ -11,7 +11,7 @@ from archspan.errors import UserError, some
 from archspan.files import find_function, split_function
 from archspan.rewards.builtin import REWARDS
 from archspan.rewards.score import NOT_APPLICABLE, Score, as_number, finite, read_score
-from archspan.rewards.signature import EPISODE_NAMES, LOGGERS, Signature
+from archspan.rewards.signature import ARGUMENTS, LOGGERS, Signature
 from archspan.types import JsonObject
 
 BUILT_IN_MODULES = ("archspan.rewards.builtin", "archspan.verl.rewards")
@@ -151,7 +151,7 @@ def _signature(function: Callable[..., Any], name: str, options: JsonObject) -> 
         key
         for key, parameter in parameters.items()
         if takes_group
-        or key in EPISODE_NAMES
+        or key in (*ARGUMENTS, "finish_reason")
         or parameter.default is Parameter.empty
         or parameter.default is None
     ]

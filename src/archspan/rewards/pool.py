@@ -17,6 +17,7 @@ from archspan.types import JsonObject
 class Started(NamedTuple):
     episode: JsonObject  # as Signature describes it
     calls: dict[int, Call]  # by function, for those that take one episode
+    functions: Sequence[int]  # all that apply to its row
 
 
 class RewardPool:
@@ -38,14 +39,16 @@ class RewardPool:
         self.required = {name for signature in self.signatures for name in signature.required}
         self.needs = {name for signature in self.signatures for name in signature.needs}
 
-    def start(self, episode: JsonObject) -> Started:
-        """Call the functions that need not wait for the rest of the group."""
+    def start(self, episode: JsonObject, functions: Sequence[int] | None = None) -> Started:
+        """Call those of the functions, by default all, that need not wait for the rest of the group."""
+        if functions is None:
+            functions = range(len(self.signatures))
         calls = {
             function: self._call(function, signature.of_episode(episode), 1)
             for function, signature in enumerate(self.signatures)
-            if not signature.takes_group
+            if not signature.takes_group and function in functions
         }
-        return Started(episode, calls)
+        return Started(episode, calls, functions)
 
     def finish(self, group: Sequence[Started]) -> list[Future[Score]]:
         """Call the functions that take a whole group, and give each episode's weighted sum of all."""
@@ -53,7 +56,7 @@ class RewardPool:
         shared = {
             function: self._call(function, signature.of_group(episodes), len(group))
             for function, signature in enumerate(self.signatures)
-            if signature.takes_group and group
+            if signature.takes_group and group and function in group[0].functions
         }
         return [self._total(started.calls | shared, index) for index, started in enumerate(group)]
 
@@ -82,10 +85,11 @@ class RewardPool:
             if next(finished) < len(calls):
                 return
             parts = []
-            for function, weight in enumerate(self.config.functions.values()):
+            weights = list(self.config.functions.values())
+            for function in sorted(calls):
                 signature, scores = self.signatures[function], calls[function].scores.result()
-                name = signature.name if len(calls) > 1 else None
-                parts.append((name, weight, scores[index if signature.takes_group else 0]))
+                name = signature.name if len(weights) > 1 else None
+                parts.append((name, weights[function], scores[index if signature.takes_group else 0]))
             total.set_result(weighted_sum(parts))
 
         for call in calls.values():

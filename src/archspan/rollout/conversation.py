@@ -1,11 +1,12 @@
 """An episode as an agent builds it. Sampled ids are kept as they were drawn, and never encoded again."""
 
 import asyncio
+import copy
 import math
 import threading
 import zlib
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 from archspan.batch.episode import Episode
@@ -17,6 +18,7 @@ from archspan.rollout.gateway import Gateway, Session
 from archspan.rollout.history import Cue, Exchange, History
 from archspan.rollout.reply import Reply
 from archspan.rollout.request import Generator, Request
+from archspan.rollout.trajectory import Trajectory
 from archspan.types import JsonObject
 
 
@@ -29,8 +31,8 @@ class Conversation:
         max_turns: int,
         gateway: Gateway | None = None,
     ) -> None:
-        self.messages = opening.prompt.messages
-        self.task = opening.prompt.task
+        # As its group shares them. The agent gets copies, which it may change.
+        self.opening_messages, self.row_task = opening.prompt.messages, opening.prompt.task
         self.prompt_text: str | None = None  # if the row gave its prompt as a string; the runner sets it
         self.extra_info: JsonObject = {}  # added to what the reward function is given
         # The same for all samples of a group.
@@ -38,10 +40,24 @@ class Conversation:
         self.turn_rewards: list[tuple[int, float]] = []  # each at its turn's last token in the response
         self._prompt, self._encoder, self._gateway = opening.prompt, encoder, gateway
         self._history = History(opening, generator, encoder, max_turns)
-        self._cue = Cue(opening.prompt, self.messages)  # where `generate` goes on
+        self._cue = Cue(opening.prompt, self.opening_messages)  # where `generate` goes on
         self._session: Session | None = None
         self._session_lock = threading.Lock()
         self._is_closed = False
+
+    @cached_property
+    def messages(self) -> Messages:
+        return copy.deepcopy(self.opening_messages)
+
+    @cached_property
+    def task(self) -> JsonObject:
+        return copy.deepcopy(self.row_task)
+
+    def row(self) -> JsonObject:
+        """A copy of all the row's columns."""
+        prompt = self.prompt_text or self.opening_messages
+        prompts = {self._encoder.config.prompt_key: prompt, "prompt": prompt}
+        return copy.deepcopy(self.row_task["extra_info"] | self.row_task | prompts)
 
     @property
     def base_url(self) -> str:
@@ -105,7 +121,7 @@ class Conversation:
     def chat(self) -> Messages:
         """The branch that was sampled last, from its first message to the model's last turn."""
         exchanges = self._history.exchanges
-        return exchanges[-1].chat() if exchanges else list(self.messages)
+        return exchanges[-1].chat() if exchanges else list(self.opening_messages)
 
     async def generate(self, max_new_tokens: int | None = None) -> Reply:
         if not self.is_open:
@@ -114,7 +130,7 @@ class Conversation:
         cue = self._cue
         if cue.context.images and cue.context.images is not history.trajectory.prompt.images:
             # A request to the gateway has taken the place of the row's prompt.
-            cue = history.cue_of(self.messages, self._prompt.template_kwargs)
+            cue = history.cue_of(self.opening_messages, self._prompt.template_kwargs)
         room = history.room(cue.context)
         if room <= 0:
             raise RuntimeError(
@@ -161,6 +177,22 @@ class Conversation:
             return False
         _check_messages(messages, "rewrite")
         return self._move_to(self._history.cue_of(list(messages), self._prompt.template_kwargs))
+
+    def begin_with(self, messages: Messages) -> None:
+        """Before the first turn: they take the place of the row's prompt, and are no part of the response."""
+        _check_messages(messages, "reset")
+        history = self._history
+        cue = history.cue_of(messages, self._prompt.template_kwargs)
+        limit = min(
+            self._encoder.config.max_prompt_tokens, history.positions - history.opening.max_new_tokens
+        )
+        if len(cue.context.ids) > limit:
+            raise ValueError(
+                f"The episode's opening has {len(cue.context.ids)} tokens. data.max_prompt_tokens, and the model's "
+                f"positions less rollout.max_new_tokens, allow {limit:.0f}."
+            )
+        history.trajectory = Trajectory(cue.context)
+        self._cue, self.opening_messages = cue, messages
 
     def _move_to(self, cue: Cue) -> bool:
         if self._history.room(cue.context) <= 0:

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import copy
 import sys
 from typing import Any
 
@@ -100,11 +99,7 @@ class _Episode:
 
     async def play(self) -> dict[str, float]:
         kind, conversation = self.kind, self.conversation
-        task, seed = conversation.task, conversation.group_seed
-        # A group's episodes share their row, and an environment may change what it is given.
-        row = copy.deepcopy(
-            task["extra_info"] | task | {"prompt": conversation.prompt_text or conversation.messages}
-        )
+        row, seed = conversation.row(), conversation.group_seed
         # Not in a thread, where a cancelled episode would lose an instance that must be closed.
         self.instance = kind.with_row(kind.create, row, seed)()
         self._begin(first_observation(await call_either(kind.with_row(self.instance.reset, row, seed))))
@@ -121,10 +116,8 @@ class _Episode:
         if observation is None or (isinstance(observation, str | list) and not observation):
             return
         opening = _opening(self.conversation.messages, observation)
-        if opening != self.conversation.messages and not self.conversation.rewrite(opening):
-            raise ValueError(
-                f"{self.kind.name}: what `reset` gave leaves no room for a reply. Raise rollout.max_new_tokens."
-            )
+        if opening != self.conversation.messages:
+            self.conversation.begin_with(opening)
 
     async def _answer(self, reply: Reply) -> Messages:
         """What the model is told next. Nothing ends the episode."""

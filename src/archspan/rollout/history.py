@@ -15,6 +15,7 @@ from archspan.batch.summary import FinishReason
 from archspan.chat import Messages, Turn
 from archspan.chat.messages import Options, text_of
 from archspan.data.encoder import Encoder
+from archspan.modeling.rope import fixed_up_to, max_positions
 from archspan.rollout.reply import Reply
 from archspan.rollout.request import Completion, Generator, Request
 from archspan.rollout.trajectory import Trajectory
@@ -74,6 +75,12 @@ class History:
         self._time_left: float | None = None
 
     @property
+    def positions(self) -> float:
+        """The longest sequence that the model can read."""
+        config = self.encoder.model_config.get_text_config()
+        return min(max_positions(config), fixed_up_to(config))
+
+    @property
     def has_turns_left(self) -> bool:
         return len(self.turn_ends) + self.waiting < self.max_turns
 
@@ -100,6 +107,7 @@ class History:
             max_new_tokens=max_new_tokens,
             min_new_tokens=min(max_new_tokens, max(0, still_needed)),
             seed=(*self.opening.seed, *seed),
+            routes_from=self.trajectory.routed_length(context),
         )
 
     @contextmanager

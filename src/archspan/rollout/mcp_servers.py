@@ -6,6 +6,7 @@ import contextvars
 import io
 import json
 import os
+import re
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -197,4 +198,5 @@ def _item(block: types.ContentBlock) -> object:
 def _cause(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return str(error) or type(error).__name__
+    # An address can hold a key.
+    return re.sub(r"https?://[^\s'\"]+", "its address", str(error)) or type(error).__name__

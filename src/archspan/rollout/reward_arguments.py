@@ -59,7 +59,7 @@ class RowFacts:
         return {
             **self._common(),
             "finish_reason": conversation.finish_reason,
-            "extra_info": conversation.task["extra_info"] | conversation.extra_info,
+            "extra_info": conversation.row_task["extra_info"] | conversation.extra_info,
             **{name: compute() for name, compute in costly.items() if name in needs},
         }
 
@@ -82,7 +82,7 @@ class RowFacts:
 
 def _completion_messages(conversation: Conversation, text: Callable[[], str]) -> Messages:
     """One plain turn keeps its <think> block in its content, where TRL's functions look for it."""
-    chat, prompt = conversation.chat, conversation.messages
+    chat, prompt = conversation.chat, conversation.opening_messages
     if conversation.turns == 1 and not chat[-1].get("tool_calls"):
         return [{"role": "assistant", "content": text()}]
     if len(chat) > len(prompt) and chat[: len(prompt)] == prompt:

@@ -42,7 +42,7 @@ class RewardModelInputs:
 
 def _chat(conversation: Conversation) -> Messages:
     """A classifier sees no images, so a message keeps only its text."""
-    messages = [message | {"content": text_of(message)} for message in conversation.messages]
+    messages = [message | {"content": text_of(message)} for message in conversation.opening_messages]
     transcript = conversation.transcript()
     first, *rest = transcript or [{"role": "assistant", "content": conversation.response_text()}]
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):

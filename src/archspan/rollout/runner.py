@@ -22,10 +22,7 @@ NO_REWARD = (
     "Nothing gives a reward: the agent returned no number and rewarded no turn, and reward.function is not "
     "set. Return a number from the agent, or set reward.function."
 )
-RAN_OUT = (
-    "The agent raised an error at rollout.max_new_tokens or rollout.max_turns, before it returned a reward. "
-    "Catch the client's error and return one, or set reward.function."
-)
+RAN_OUT = Score(None, {}, "The agent raised an error at rollout.max_new_tokens or rollout.max_turns.")
 
 
 class Played(NamedTuple):
@@ -53,9 +50,11 @@ class Runner:
             returned = await self._run_agent(conversation)
         finally:
             conversation.close()
-        if returned.error in (None, NOT_APPLICABLE.error) and self.user_code.has_functions(conversation.task):
+        functions = self.user_code.functions_for(opening.prompt.task)
+        if functions and returned.error in (None, NOT_APPLICABLE.error, RAN_OUT.error):
             rewards = self.user_code.rewards
-            return Played(conversation, returned, rewards.start(row.describe(conversation, rewards.needs)))
+            started = rewards.start(row.describe(conversation, rewards.needs), functions)
+            return Played(conversation, returned, started)
         return Played(conversation, returned)
 
     async def _run_agent(self, conversation: Conversation) -> Score:
@@ -64,7 +63,7 @@ class Runner:
         result = None
         try:
             async with asyncio.timeout(self.config.agent_timeout_s) as conversation.deadline:
-                result = await self.user_code.agents.of(conversation.task)(conversation)
+                result = await self.user_code.agents.of(conversation.row_task)(conversation)
         except (UserError, RunError):
             raise
         except asyncio.CancelledError:
@@ -74,18 +73,22 @@ class Runner:
             activity.end()
             if conversation.deadline.expired():
                 return Score(None, {}, "The agent took longer than rollout.agent_timeout_s.")
-            if not (conversation.ran_out and conversation.turns):
-                return Score(None, {}, traceback.format_exc())
+            if conversation.ran_out and conversation.turns:
+                return RAN_OUT
+            return Score(None, {}, traceback.format_exc())
         if not conversation.turns:
             return Score(
                 None, {}, "The agent ended without calling generate() or sending a request to base_url."
             )
-        if isinstance(result, dict) or as_number(result) is not None:
+        # Beside a reward function, a dict without a score is such as a framework's last state.
+        is_score = isinstance(result, dict) and ("score" in result or not self.user_code.rewards.signatures)
+        if is_score or as_number(result) is not None:
             return read_score(result, "An agent that returns its reward")
         return NOT_APPLICABLE  # such as its last reply
 
     async def score(self, group: Sequence[Played]) -> list[Score]:
         rewards = self.user_code.rewards
+        group = self._with_lowest_for_those_that_ran_out(group)
         totals = iter(rewards.finish([played.started for played in group if played.started]))
         scores = []
         for played in group:
@@ -95,6 +98,17 @@ class Runner:
         if not self.has_seen_reward and all(score.error == NO_REWARD for score in scores):
             raise UserError(NO_REWARD)
         return scores
+
+    def _with_lowest_for_those_that_ran_out(self, group: Sequence[Played]) -> list[Played]:
+        """To leave them out would let an agent escape a low reward by looping."""
+        values = [played.returned.value for played in group if played.returned.value is not None]
+        config = self.user_code.rewards.config
+        lowest = NOT_APPLICABLE
+        if values or not (config.functions or config.model):
+            lowest = Score(min([0.0, *values]), {}, None)
+        return [
+            played._replace(returned=lowest) if played.returned == RAN_OUT else played for played in group
+        ]
 
     def _total(self, played: Played, of_functions: Score) -> Score:
         conversation, config = played.conversation, self.user_code.rewards.config
@@ -109,4 +123,4 @@ class Runner:
             return Score(0.0, {}, None)
         if config.functions:
             return total
-        return Score(None, {}, RAN_OUT if conversation.ran_out else NO_REWARD)
+        return Score(None, {}, NO_REWARD)

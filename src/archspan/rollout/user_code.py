@@ -6,6 +6,7 @@ from archspan.chat.messages import Options
 from archspan.config.schema import Config
 from archspan.errors import UserError
 from archspan.rewards.pool import RewardPool
+from archspan.rewards.signature import Signature
 from archspan.rollout.agents import Agents
 from archspan.types import JsonObject
 
@@ -27,24 +28,30 @@ class UserCode:
                 )
             self.processes = stack.pop_all()
 
-    def has_functions(self, task: JsonObject) -> bool:
-        """Whether reward functions score this row. An environment's row may lack what they need."""
-        if not self.rewards.signatures:
-            return False
+    def functions_for(self, task: JsonObject) -> list[int]:
+        """The indices of the reward functions that score this row. An environment's row may lack what one needs."""
+        signatures = self.rewards.signatures
         if not self.agents.environments.of(task):
-            return True
-        if task["ground_truth"] is None and "ground_truth" in self.rewards.required:
+            return list(range(len(signatures)))
+        return [index for index, signature in enumerate(signatures) if self._supplies(task, signature)]
+
+    def has_functions(self, task: JsonObject) -> bool:
+        """Whether there are reward functions, and all of them score this row."""
+        return 0 < len(self.functions_for(task)) == len(self.rewards.signatures)
+
+    def _supplies(self, task: JsonObject, signature: Signature) -> bool:
+        if task["ground_truth"] is None and "ground_truth" in signature.required:
             return False
-        needed = {name for signature in self.rewards.signatures for name in signature.required_columns}
-        return all(task["extra_info"].get(name) is not None for name in needed - {self.prompt_key})
+        needed = set(signature.required_columns) - {self.prompt_key}
+        return all(task["extra_info"].get(name) is not None for name in needed)
 
     def admit(self, task: JsonObject) -> Options:
         """Check a row at start-up, and give what its agent adds to the chat template's variables."""
         self.columns.update(task["extra_info"])
-        if self.has_functions(task):
-            for signature in self.rewards.signatures:
-                if not signature.takes_group:
-                    signature.check_columns([self.prompt_key, *task["extra_info"]])
+        for index in self.functions_for(task):
+            signature = self.rewards.signatures[index]
+            if not signature.takes_group:
+                signature.check_columns([self.prompt_key, *task["extra_info"]])
         return self.agents.template_kwargs(task)
 
     def check_columns(self) -> None:

@@ -1,12 +1,14 @@
 """A user's state as JSON, and back. What JSON would change, such as a tuple or a number as a key, is tagged."""
 
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
+from typing import Any
 
 import numpy
 
 from archspan.types import JsonValue
 
 TAG = "$type"
+DEFAULTS = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set)}  # of a defaultdict
 
 
 def to_json(value: object) -> JsonValue:
@@ -18,6 +20,18 @@ def to_json(value: object) -> JsonValue:
             return value
         case list():
             return [to_json(item) for item in value]
+        case Counter() | OrderedDict():
+            return {
+                TAG: "Counter" if isinstance(value, Counter) else "OrderedDict",
+                "items": to_json(dict(value)),
+            }
+        case defaultdict():
+            for name, kind in DEFAULTS.items():
+                if value.default_factory is kind:
+                    return {TAG: "defaultdict", "items": to_json(dict(value)), "default": name}
+            raise TypeError(
+                f"it holds a defaultdict whose default is none of {', '.join(DEFAULTS)}. Give a dict"
+            )
         case dict() if TAG not in value and all(isinstance(key, str) for key in value):
             return {key: to_json(item) for key, item in value.items()}
         case dict():
@@ -36,12 +50,18 @@ def to_json(value: object) -> JsonValue:
     )
 
 
-def from_json(value: JsonValue) -> object:
+def from_json(value: JsonValue) -> Any:
     match value:
         case list():
             return [from_json(item) for item in value]
         case {"$type": "dict", "items": items}:
             return {from_json(key): from_json(item) for key, item in items}
+        case {"$type": "Counter", "items": items}:
+            return Counter(from_json(items))
+        case {"$type": "OrderedDict", "items": items}:
+            return OrderedDict(from_json(items))
+        case {"$type": "defaultdict", "items": items, "default": name}:
+            return defaultdict(DEFAULTS[name], from_json(items))
         case {"$type": "tuple", "items": items}:
             return tuple(map(from_json, items))
         case {"$type": "set", "items": items}:

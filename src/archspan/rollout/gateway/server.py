@@ -2,6 +2,7 @@
 
 import contextvars
 import hashlib
+import os
 import re
 import socket
 import threading
@@ -11,7 +12,6 @@ from aiohttp import web
 
 from archspan.config.gateway import GatewayConfig
 from archspan.errors import UserError
-from archspan.modeling.rope import fixed_up_to, max_positions
 from archspan.rollout.event_loop import EventLoop
 from archspan.rollout.gateway import anthropic_api, openai_api
 from archspan.rollout.gateway.contexts import Recent
@@ -46,8 +46,7 @@ class Gateway:
         self._url = ""
 
     def open(self, history: History) -> Session:
-        model = history.encoder.model_config.get_text_config()
-        session = Session(history, self.recent, min(max_positions(model), fixed_up_to(model)))
+        session = Session(history, self.recent, history.positions)
         self.sessions[_hashed(session.key)] = session
         return session
 
@@ -76,7 +75,8 @@ class Gateway:
         self.events.start(self._serve(listener)).result()
         if host in ("0.0.0.0", "::"):
             host = socket.gethostname()
-        elif ":" in host:
+        _bypass_proxies(host)
+        if ":" in host:
             host = f"[{host}]"
         return f"http://{host}:{listener.getsockname()[1]}/v1"
 
@@ -161,3 +161,10 @@ def _model(name: str) -> JsonObject:
     openai = {"object": "model", "created": 0, "owned_by": "archspan"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
     return {"id": name, **openai, **anthropic, "lifecycle": "active"}
+
+
+def _bypass_proxies(host: str) -> None:
+    """Or an agent's client would send its requests, and its key, to a cluster's HTTP_PROXY."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if listed != "*" and host not in listed.split(","):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{listed},{host}".lstrip(",")

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 
 from archspan.batch.episode import Prompt
 from archspan.rollout.history import History
@@ -26,6 +27,8 @@ async def sample(
     while drawn.finish_reason == "length" and (start := len(drawn.ids)) < limit:
         size = min(max(FIRST_PIECE, start), LONGEST_PIECE, limit - start)
         request = history.request(context.followed_by(drawn.ids), size, (*seed, start))
+        if drawn.routes:
+            request = replace(request, routes_from=drawn.routes.stop)
         piece = await history.generator.generate(request)
         if not len(piece.ids):  # a server's context is full
             break
