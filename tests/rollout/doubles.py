@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -24,6 +25,7 @@ from safetensors.torch import load_file
 from archspan import plugins
 from archspan.rollout.servers.host import Host
 from rollout import wire
+from rollout.experts import chosen_experts
 
 sys.path += plugins.__path__
 from archspan_receiver import Receiver
@@ -218,7 +220,22 @@ class Double:
                     self.cache[tuple(ids)] = output.logits[0, -1]
                 return self.cache[tuple(ids)]
 
-        return wire.events(self.backend, body, logits, lambda: self.version, lambda: self.pauses != pauses)
+        def experts(ids):
+            with self.lock:
+                chosen = chosen_experts(self.model, ids)
+            rows = numpy.zeros((len(ids), len(self.model.model.layers), chosen.shape[2]), dtype=int)
+            rows[:, [hasattr(layer.mlp, "experts") for layer in self.model.model.layers]] = chosen
+            return rows
+
+        return wire.events(
+            self.backend,
+            body,
+            logits,
+            lambda: self.version,
+            lambda: self.pauses != pauses,
+            experts=experts if self.option("enable-return-routed-experts") else None,
+            is_masking=bool(self.option("return-sampling-mask")),
+        )
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

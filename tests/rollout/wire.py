@@ -1,9 +1,12 @@
 """The streams of vLLM's /inference/v1/generate and SGLang's /generate, for doubles of those servers."""
 
+import base64
+import io
 import json
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy
 import torch
 
 PATHS = {"vllm": "/inference/v1/generate", "sglang": "/generate"}
@@ -15,6 +18,8 @@ class Step(NamedTuple):
     logprob: float
     scores: dict[int, float]  # of the ids that the request names
     label: str
+    kept_ids: list[int] | None = None
+    kept_logprob: float = 0.0
 
 
 def sse(event: dict) -> bytes:
@@ -57,12 +62,21 @@ def events(
     is_aborted: Callable[[], bool] = lambda: False,
     max_context: int | None = None,
     incremental: bool = True,
+    experts: Callable[[list[int]], numpy.ndarray] | None = None,
+    is_masking: bool = False,
 ) -> Iterator[dict]:
-    """Send each with `sse`, and then `DONE`. `is_aborted` and `label` are asked before each token."""
+    """Send each with `sse`, and then `DONE`. `is_aborted` and `label` are asked before each token.
+
+    `experts` gives [tokens, all layers, chosen], if the server was started to. `is_masking` is vLLM's flag.
+    """
     assert body["stream"]
     params, prompt = body["sampling_params"], prompt_ids(backend, body)
     if problem := _problem(backend, body, max_context):
         yield error_event(400, problem)
+        return
+    is_masking = is_masking if backend == "vllm" else body.get("return_sampling_mask", False)
+    if is_masking and (params["top_k"] <= 0 or (backend == "vllm" and not params["temperature"])):
+        yield error_event(400, "A sampling mask needs a temperature and a top-k.")
         return
     generator = torch.Generator()
     if backend == "vllm" and "seed" in params:
@@ -78,20 +92,37 @@ def events(
         else:
             version = label()
             row = logits(prompt + [step.token for step in steps])
-            steps.append(_draw(backend, body, row, len(steps), generator, version))
+            steps.append(_draw(backend, body, row, len(steps), generator, version, is_masking))
             if steps[-1].token in params["stop_token_ids"]:
                 finish = "stop"
             elif len(steps) == max_tokens(backend, body):
                 finish = "length"
         if finish or sent == 0 or len(steps) - sent >= params.get("stream_interval", 1):
+            routes = None
+            if finish and experts and steps:
+                routes = _encoded(
+                    backend, body, experts(prompt + [step.token for step in steps[:-1]]), finish
+                )
             if backend == "vllm":
-                yield _vllm_event(body, steps, sent, finish)
+                yield _vllm_event(body, steps, sent, finish, routes)
             else:
                 first = sent if incremental else 0
-                yield _sglang_event(body, steps, first, finish, label())
+                yield _sglang_event(body, steps, first, finish, label(), routes)
             sent = len(steps)
     if backend == "vllm" and body.get("stream_options", {}).get("include_usage"):
         yield {"choices": [], "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(steps)}}
+
+
+def _encoded(backend: str, body: dict, experts: numpy.ndarray, finish: str) -> str | None:
+    if backend == "vllm":
+        file = io.BytesIO()
+        numpy.save(
+            file, experts[body["sampling_params"].get("routed_experts_prompt_start", 0) :].astype("uint8")
+        )
+        return base64.b64encode(file.getvalue()).decode()
+    if finish == "abort" or not body.get("return_routed_experts"):
+        return None
+    return base64.b64encode(experts[body["routed_experts_start_len"] :].astype("int32").tobytes()).decode()
 
 
 def _problem(backend: str, body: dict, max_context: int | None) -> str | None:
@@ -108,7 +139,13 @@ def _problem(backend: str, body: dict, max_context: int | None) -> str | None:
 
 
 def _draw(
-    backend: str, body: dict, row: torch.Tensor, index: int, generator: torch.Generator, label: str
+    backend: str,
+    body: dict,
+    row: torch.Tensor,
+    index: int,
+    generator: torch.Generator,
+    label: str,
+    is_masking: bool,
 ) -> Step:
     """Log-probs include the biases and the temperature. vLLM's processed ones include top-k and top-p too."""
     params = body["sampling_params"]
@@ -123,10 +160,12 @@ def _draw(
         token = int(torch.multinomial(kept.softmax(0), 1, generator=generator))
     else:
         token = int(row.argmax())
-    is_processed = backend == "vllm" and params["temperature"] != 1
+    is_processed = backend == "vllm" and (params["temperature"] != 1 or is_masking)
     logprobs = (kept if is_processed else row).log_softmax(0).clamp(min=-9999)
     named = params.get("logprob_token_ids") or body.get("token_ids_logprob") or []
-    return Step(token, float(logprobs[token]), {other: float(logprobs[other]) for other in named}, label)
+    scores = {other: float(logprobs[other]) for other in named}
+    kept_ids = kept.isfinite().nonzero().flatten().tolist() if is_masking else None
+    return Step(token, float(logprobs[token]), scores, label, kept_ids, float(kept.log_softmax(0)[token]))
 
 
 def _truncated(row: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
@@ -147,7 +186,7 @@ def _spans(steps: list[Step]) -> list[dict]:
     return spans
 
 
-def _vllm_event(body: dict, steps: list[Step], first: int, finish: str | None) -> dict:
+def _vllm_event(body: dict, steps: list[Step], first: int, finish: str | None, routes: str | None) -> dict:
     content = []
     for step in steps[first:]:
         # As in 0.32: the drawn token comes first, and takes one of the places that were asked for.
@@ -161,6 +200,8 @@ def _vllm_event(body: dict, steps: list[Step], first: int, finish: str | None) -
         "logprobs": {"content": content},
         "finish_reason": finish,
         "weight_versions": _spans(steps) if finish and steps else None,
+        "routed_experts": routes,
+        "sampling_mask": [step.kept_ids for step in steps[first:] if step.kept_ids] or None,
     }
     usage, options = None, body.get("stream_options", {})
     if options.get("include_usage") and options.get("continuous_usage_stats"):
@@ -168,7 +209,9 @@ def _vllm_event(body: dict, steps: list[Step], first: int, finish: str | None) -
     return {"choices": [choice], "usage": usage}
 
 
-def _sglang_event(body: dict, steps: list[Step], first: int, finish: str | None, label: str) -> dict:
+def _sglang_event(
+    body: dict, steps: list[Step], first: int, finish: str | None, label: str, routes: str | None
+) -> dict:
     if not steps:
         return sglang_abort(None, "Abort in waiting queue", label)
     info = {
@@ -183,6 +226,12 @@ def _sglang_event(body: dict, steps: list[Step], first: int, finish: str | None,
         info["weight_versions"] = _spans(steps)
     if finish == "abort":
         info["finish_reason"] = {"type": "abort", "message": "Aborted", "status_code": None}
+    if routes is not None:
+        info["routed_experts"] = routes
+    if body.get("return_sampling_mask"):
+        info["output_token_sampling_mask"] = [step.kept_ids for step in steps[first:]]
+        info["output_token_sampling_logprobs"] = [step.kept_logprob for step in steps[first:]]
+        info["output_token_sampling_mask_length"] = len(steps)
     if body.get("token_ids_logprob"):
         info["output_token_ids_logprobs"] = [
             [[logprob, token, None] for token, logprob in step.scores.items()] for step in steps[first:]

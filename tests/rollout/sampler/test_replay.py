@@ -15,26 +15,14 @@ from archspan.errors import UserError
 from archspan.ops.draw import DrawSettings, draw
 from archspan.rollout.request import Request, Sampling
 from archspan.rollout.trajectory import Trajectory
-
-from .test_sampler import complete, load, start
+from rollout.experts import chosen_experts
+from rollout.sampler.test_sampler import complete, load, start
 
 ROUTED = Sampling(0.8, with_routes=True)
 
 
-def own_routes(theirs, ids):
-    """What transformers' routers hand to its experts, with each row sorted."""
-    chosen = []
-    stacks = [module for name, module in theirs.named_modules() if name.endswith(".experts")]
-    hooks = [stack.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1])) for stack in stacks]
-    with torch.no_grad():
-        theirs(input_ids=torch.tensor([list(ids)], device=theirs.device))
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(chosen, dim=1).sort().values.cpu().numpy()
-
-
 def assert_routes(theirs, request, completion):
-    expected = own_routes(theirs, [*request.prompt.ids, *completion.ids[:-1]])
+    expected = chosen_experts(theirs, [*request.prompt.ids, *completion.ids[:-1]])
     assert completion.routes.start == request.routes_from
     numpy.testing.assert_array_equal(numpy.sort(completion.routes.choices), expected[request.routes_from :])
 
@@ -90,7 +78,7 @@ def test_an_episode_gets_each_route_once_through_turns_and_branches(model):
     assert sum(sent) == len(episode.routes) - 3
     for sequence in trajectory.sequences:
         routes = numpy.sort(episode.routes[sequence.places])
-        numpy.testing.assert_array_equal(routes[:-1], own_routes(theirs, sequence.context.ids[:-1]))
+        numpy.testing.assert_array_equal(routes[:-1], chosen_experts(theirs, sequence.context.ids[:-1]))
         assert (routes[-1] == 255).all()
     other = replace(episode, routes=numpy.roll(episode.routes, 1, axis=0))
     assert other.size().prompt_hash != episode.size().prompt_hash
@@ -109,7 +97,9 @@ def test_a_token_keeps_the_route_of_the_weights_that_drew_the_next(model):
     load(sampler, newer)
     [(_, completion)] = [pair for ended in steps for pair in ended]
     ids = [*request.prompt.ids, *completion.ids[:-1]]
-    expected = numpy.concatenate([own_routes(theirs, ids)[:computed], own_routes(newer, ids)[computed:]])
+    expected = numpy.concatenate(
+        [chosen_experts(theirs, ids)[:computed], chosen_experts(newer, ids)[computed:]]
+    )
     numpy.testing.assert_array_equal(numpy.sort(completion.routes.choices), expected)
 
 

@@ -8,10 +8,11 @@ from functools import cached_property, partial
 
 import aiohttp
 
+from archspan.batch.routes import join_routes
 from archspan.errors import RunError
 from archspan.rollout.event_loop import EventLoop
 from archspan.rollout.request import Completion, Request, Sampling
-from archspan.rollout.servers.codec import Tokens, check_answer, versioned
+from archspan.rollout.servers.codec import Tokens, check_answer, checked_routes, versioned
 from archspan.rollout.servers.endpoint import Endpoint, ReplicaFailed
 from archspan.rollout.servers.generation import GENERATIONS, Answer, Context, Query
 from archspan.rollout.servers.pictures import PictureUrls
@@ -64,9 +65,15 @@ class Client:
             response = await self._respond(request)
         finally:
             self.waiting -= 1
-        has_stopped = bool(response) and response.ids[-1] in request.sampling.stop_ids
+        sampling = request.sampling
+        has_stopped = bool(response) and response.ids[-1] in sampling.stop_ids
         return Completion(
-            response.ids, response.logprobs, "stop" if has_stopped else "length", response.version_runs()
+            response.ids,
+            response.logprobs,
+            "stop" if has_stopped else "length",
+            response.version_runs(),
+            response.padded_kept_ids(sampling.top_k) if sampling.with_kept_ids else None,
+            response.routes,
         )
 
     async def _respond(self, request: Request) -> Tokens:
@@ -80,6 +87,9 @@ class Client:
             if not tokens:
                 break
             end = next((i for i, token in enumerate(tokens.ids) if token in sampling.stop_ids), len(tokens))
+            if tokens.routes:  # the token at `end` may be replaced
+                routes = tokens.routes.before(len(request.prompt.ids) + len(response) + end)
+                response.routes = join_routes(response.routes, routes)
             if end == len(tokens):
                 response.extend(tokens, end)
             elif tokens.ids[end] not in self._bans(request, len(response) + end):
@@ -99,18 +109,20 @@ class Client:
     async def _redraw(self, request: Request, response: Tokens, rejected: int) -> Tokens:
         """Draws the next token under the ban, and then asks for its log-prob without the ban."""
         bans = self._bans(request, len(response))
-        rejections = {rejected}
+        sampling, rejections = replace(request.sampling, with_routes=False), {rejected}
         for attempt in range(MAX_REDRAWS):
             # If the server cannot take all bans, it gets those that the model has shown to matter.
             biased = [*sorted(rejections), *sorted(bans - rejections)][:MAX_LOGIT_BIASES]
             seed = (*request.seed, len(response), attempt)
-            drawn = await self._ask(request, response, Query(request.sampling, 1, seed, tuple(biased)))
+            drawn = await self._ask(request, response, Query(sampling, 1, seed, tuple(biased)))
             if not drawn:
                 return drawn
             (token,) = drawn.ids
             if token in bans:
                 rejections.add(token)
                 continue
+            if self.router.routing.is_masking:  # it is scored within its mask, which has the ban
+                return drawn
             untruncated = Sampling(request.sampling.temperature)
             scored = await self._ask(request, response, Query(untruncated, 1, seed, scored_id=token))
             if scored.versions == drawn.versions:  # or an update came between the two
@@ -124,6 +136,9 @@ class Client:
         prompt = request.prompt
         prompt_tokens = len(prompt.ids) + len(response)
         images = await self.picture_urls.of(prompt.pictures)
+        routes_from = prompt_tokens
+        if query.sampling.with_routes:
+            routes_from = response.routes.stop if response.routes else request.routes_from
         empty_answers = 0
         while True:
             answer = Answer()
@@ -133,11 +148,22 @@ class Client:
                     if room <= 0:
                         return Tokens()
                     query = replace(query, max_tokens=min(query.max_tokens, room))
-                context = Context(prompt.ids_with_marks() + response.ids, images, routing.adapter)
+                context = Context(
+                    prompt.ids_with_marks() + response.ids,
+                    images,
+                    routing.adapter,
+                    routes_from if routing.expert_layers else None,
+                    routing.is_masking,
+                )
                 await self._stream(endpoint, routing, context, query, answer)
             if answer.ids:
                 check_answer(endpoint, query, answer, prompt.row, prompt_tokens)
                 if tokens := self._versioned(endpoint, routing, answer):
+                    if query.sampling.with_routes:
+                        assert routing.expert_layers is not None
+                        tokens.routes = checked_routes(
+                            endpoint, answer, routing.expert_layers, routes_from, prompt_tokens
+                        )
                     return tokens
             elif answer.is_finished and self.router.routing is routing:
                 empty_answers += 1

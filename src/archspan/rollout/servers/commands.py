@@ -46,8 +46,8 @@ class Command(NamedTuple):
 
 
 def vllm_logprobs_mode(rollout: RolloutConfig) -> str:
-    """Only the processed ones include the temperature, but they also include top-k and top-p."""
-    return "raw_logprobs" if rollout.temperature == 1 else "processed_logprobs"
+    """Only the processed ones include the temperature, but they also include top-k and top-p, as a mask needs."""
+    return "raw_logprobs" if rollout.temperature == 1 and not rollout.sampling_mask else "processed_logprobs"
 
 
 def vllm_command(launch: Launch, node: Node) -> Command:
@@ -90,6 +90,10 @@ def vllm_command(launch: Launch, node: Node) -> Command:
         arguments.append("--headless")
     if servers.ep:
         arguments.append("--enable-expert-parallel")
+    if config.rollout.router_replay:
+        arguments.append("--enable-return-routed-experts")
+    if config.rollout.sampling_mask:
+        arguments.append("--return-sampling-mask")
     if servers.quantization:
         arguments.append("--quantization=fp8_per_block")
     if launch.lora:
@@ -139,6 +143,8 @@ def sglang_command(launch: Launch, node: Node) -> Command:
         variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{SCRATCH}/store"
     if servers.ep:
         arguments.append(f"--ep-size={servers.tp}")
+    if config.rollout.router_replay:
+        arguments.append("--enable-return-routed-experts")
     if launch.lora:
         arguments += ["--enable-lora", f"--max-lora-rank={launch.lora.rank}", "--max-loras-per-batch=2"]
         arguments += ["--lora-target-modules", *(launch.lora.targets or ())]

@@ -92,7 +92,9 @@ class Vllm:
         }
         reply = post(Call("/inference/v1/generate", {"token_ids": [7, 3, 11], "sampling_params": sampling}))
         logprob = reply["choices"][0]["logprobs"]["content"][0]["logprob"]
-        if logprob < 0:
+        if rollout.sampling_mask:
+            is_right = logprob == 0
+        elif logprob < 0:
             is_right = rollout.temperature == 1
         else:
             is_right = logprob == 0 and not rollout.top_k and rollout.top_p == 1

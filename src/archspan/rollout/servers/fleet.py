@@ -27,6 +27,7 @@ from archspan.rollout.servers.choice import (
 from archspan.rollout.servers.commands import KEY_VARIABLE, Launch
 from archspan.rollout.servers.dialects import DIALECTS, Call
 from archspan.rollout.servers.endpoint import missed_update
+from archspan.rollout.servers.experts import ExpertLayers
 from archspan.rollout.servers.replica import Replica, Site
 from archspan.rollout.servers.routing import Clients, Routing
 from archspan.rollout.servers.supervision import Replicas
@@ -94,6 +95,10 @@ class Fleet:
         on_cpu = hardware.device == "cpu"
         self.sleeps = config.rollout.shares_gpus and not on_cpu
         require_quantizable(ranks.architectures["actor"], settings)
+        self.is_masking = config.rollout.sampling_mask
+        self.expert_layers = (
+            ExpertLayers.of(ranks.architectures["actor"]) if config.rollout.router_replay else None
+        )
         self.lora = self._served_lora(ranks.architectures["actor"], hardware)
         key = os.environ.get(KEY_VARIABLE, "") if settings.urls else secrets.token_hex(24)
         model = self.scratch / "model"
@@ -282,6 +287,8 @@ class Fleet:
             client_count=self.clients.count,
             adapter=self._parcel_name if self.lora else None,
             max_tokens=min((replica.facts.max_tokens for replica in live), default=None),
+            expert_layers=self.expert_layers,
+            is_masking=self.is_masking,
         )
 
     def _publish_routing(self) -> None:

@@ -1,12 +1,16 @@
 """How each server is asked for tokens, and what the events of its stream say."""
 
+import base64
+import io
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
+
+import numpy
 
 from archspan.rollout.request import Sampling
 from archspan.rollout.servers.dialects import Call
-from archspan.types import JsonObject
+from archspan.types import JsonObject, JsonValue
 
 STREAM_INTERVAL = 64  # tokens to an event
 BAN = -100.0  # the strongest logit bias that vLLM takes
@@ -30,6 +34,8 @@ class Context(NamedTuple):
     ids: list[int]
     images: list[str]  # data URLs
     adapter: str | None
+    routes_from: int | None = None  # the first token whose experts are to be sent, if the server gives any
+    is_masking: bool = False  # whether the server gives sampling masks
 
 
 @dataclass
@@ -42,6 +48,9 @@ class Answer:
     scores: dict[int, float] = field(default_factory=dict)  # log-probs at the first position, by id
     prompt_tokens: int | None = None
     is_finished: bool = False  # the server has ended it, perhaps by an abort
+    is_aborted: bool = False
+    kept_ids: list[numpy.ndarray] = field(default_factory=list)  # for each token
+    experts: numpy.ndarray | None = None  # of all layers and tokens, which come with the last event
 
 
 class Refusal(Exception):
@@ -83,8 +92,15 @@ def _labels(spans: list[JsonObject]) -> dict[int, str]:
     return {span["start"]: span["version"] for span in spans}
 
 
+def _arrays(rows: list[list[int]]) -> list[numpy.ndarray]:
+    """A list of ids takes nine times the memory."""
+    return [numpy.array(row, dtype=numpy.int32) for row in rows]
+
+
 class Vllm:
     def call(self, context: Context, query: Query) -> Call:
+        if context.is_masking and query.sampling.temperature == 0:  # it would refuse a greedy request
+            query = replace(query, sampling=replace(query.sampling, temperature=1.0, top_k=1))
         params = _sampling_params(query) | {
             "max_tokens": query.max_tokens,
             "seed": zlib.crc32(repr(query.seed).encode()) >> 1,
@@ -95,6 +111,8 @@ class Vllm:
             # 0.32 lists the drawn token first and cuts the list to as many as were asked for, so ask for two.
             filler = 1 if query.scored_id == 0 else 0
             params |= {"logprob_token_ids": [query.scored_id, filler], "logprobs": 2}
+        if context.routes_from is not None:
+            params["routed_experts_prompt_start"] = context.routes_from
         body: JsonObject = {
             "token_ids": context.ids,
             "sampling_params": params,
@@ -118,8 +136,11 @@ class Vllm:
             answer.logprobs += [float(entry["logprob"]) for entry in entries]
             if spans := choice.get("weight_versions"):  # in the last event only, for all tokens
                 answer.labels = _labels(spans)
-            if choice.get("finish_reason"):
-                answer.is_finished = True
+            answer.kept_ids += _arrays(choice.get("sampling_mask") or [])
+            if experts := choice.get("routed_experts"):
+                answer.experts = numpy.load(io.BytesIO(base64.b64decode(experts)), allow_pickle=False)
+            if reason := choice.get("finish_reason"):
+                answer.is_finished, answer.is_aborted = True, reason == "abort"
 
 
 class Sglang:
@@ -134,6 +155,10 @@ class Sglang:
         }
         if query.scored_id is not None:
             body["token_ids_logprob"] = [query.scored_id]
+        if query.sampling.with_routes:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": context.routes_from}
+        if query.sampling.with_kept_ids:
+            body["return_sampling_mask"] = True
         if context.images:
             body["image_data"] = context.images
         if context.adapter:
@@ -146,8 +171,12 @@ class Sglang:
         answer.prompt_tokens = info.get("prompt_tokens", answer.prompt_tokens)  # an abort may have none
 
         received = len(answer.ids)
-        if entries := self._new_entries(info, received):
-            answer.logprobs += [float(logprob) for logprob, *_ in entries]
+        if entries := self._new_entries(info, "output_token_logprobs", received):
+            logprobs = [logprob for logprob, *_ in entries]
+            if "output_token_sampling_mask" in info:
+                answer.kept_ids += _arrays(self._new_entries(info, "output_token_sampling_mask", received))
+                logprobs = self._new_entries(info, "output_token_sampling_logprobs", received)
+            answer.logprobs += map(float, logprobs)
             answer.ids += [token for _, token, *_ in entries]
             if (label := info.get("weight_version")) is not None:
                 answer.labels[received] = label
@@ -157,15 +186,18 @@ class Sglang:
             for logprob, token, *_ in scores[0]:
                 answer.scores[token] = LOWEST_LOGPROB if logprob is None else logprob
 
+        if (experts := info.get("routed_experts")) is not None:
+            answer.experts = numpy.frombuffer(base64.b64decode(experts), dtype=numpy.int32)
+
         if finish:
-            answer.is_finished = True
+            answer.is_finished, answer.is_aborted = True, finish["type"] == "abort"
             status = finish.get("status_code") or 0  # the abort of a pause has none
-            if finish["type"] == "abort" and status >= 400:
+            if answer.is_aborted and status >= 400:
                 raise Refusal(status, finish.get("message", ""))
 
-    def _new_entries(self, info: JsonObject, received: int) -> list[tuple[float, int, str | None]]:
+    def _new_entries(self, info: JsonObject, name: str, received: int) -> list[JsonValue]:
         """An event lists all tokens so far, or just the new ones. An abort may list the new ones and then all."""
-        entries = info.get("output_token_logprobs") or []
+        entries = info.get(name) or []
         total = info.get("output_token_logprobs_length", received)
         if total <= received:
             return []

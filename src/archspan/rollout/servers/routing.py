@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from archspan.rollout.servers.endpoint import Endpoint
+from archspan.rollout.servers.experts import ExpertLayers
 from archspan.rollout.servers.traffic import Traffic
 
 CONCURRENT_REQUESTS = 1024  # to one replica, from all clients together
@@ -20,6 +21,8 @@ class Routing:
     client_count: int = 1
     adapter: str | None = None  # the name under which the replicas hold the LoRA adapter
     max_tokens: int | None = None  # of a prompt and its response together, which every replica takes
+    expert_layers: ExpertLayers | None = None  # if the replicas give routes
+    is_masking: bool = False  # whether they give the sampling mask
 
     @property
     def endpoints(self) -> list[Endpoint]:
