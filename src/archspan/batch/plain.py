@@ -38,7 +38,7 @@ def rows_of(episode: Episode, placeholder: int | None = None, score_last: bool =
 
     images = [] if placeholder is None else episode.placed_images(prompt.placed_images(placeholder))
     rows = []
-    for path in reversed(_paths(episode, len(tokens))):  # a path comes before any that it goes on from
+    for path in reversed(paths_of(episode, len(tokens))):  # a path comes before any that it goes on from
         outputs = numpy.flatnonzero(is_wanted & numpy.isin(sources, path))
         if len(outputs):
             is_wanted[outputs] = False
@@ -58,7 +58,7 @@ def _on_path(images: list[PlacedImage], path: Indices) -> tuple[PlacedImage, ...
     )
 
 
-def _paths(episode: Episode, total: int) -> list[Indices]:
+def paths_of(episode: Episode, total: int) -> list[Indices]:
     """For each run: the indices of its context and of its own tokens, in prompt + response."""
     starts = [0, *(len(episode.prompt.ids) + branch.start for branch in episode.branches)]
     parents = [-1, *(branch.parent for branch in episode.branches)]

@@ -286,6 +286,11 @@ class Config(RunConfig):
                 raise ValueError(
                     f"{key} works through a reward, and here the teacher alone trains; remove it"
                 )
+        # Greedy responses estimate no KL.
+        if self.is_teacher_alone and "val_temperature" not in self.rollout.model_fields_set:
+            vars(self)["rollout"] = self.rollout.model_copy(
+                update={"val_temperature": self.rollout.temperature}
+            )
         return self
 
     @model_validator(mode="after")

@@ -20,6 +20,10 @@ PASS_MARK = 1.0
 def evaluate(config: Config) -> list[JsonObject]:
     if not config.data.val:
         raise UserError("There is nothing to evaluate. Set data.val.")
+    if config.is_teacher_alone and not config.has_reward:
+        raise UserError(
+            "Evaluation scores with a reward, and this config has only a teacher. Set reward.function."
+        )
     console.note(f"Scoring {config.model.path}.")
     with (
         RlJob(config, training=False) as job,

@@ -23,13 +23,14 @@ from archspan.data.order import rows_at
 from archspan.errors import UserError, some, suggest
 from archspan.files import find_function, import_file
 from archspan.rollout.sampler.model import require_splittable
+from archspan.rollout.servers.teacher import TeacherServer
 from archspan.rollout.user_code import UserCode
 from archspan.trainer import console
 from archspan.trainer.hooks import Hooks
 from archspan.trainer.identity import meaning_of
 from archspan.types import JsonObject
 from archspan.workers.memory import MemoryPlanner
-from archspan.workers.roles import ACTOR, CRITIC, REFERENCE, REWARD_MODEL, roles_of
+from archspan.workers.roles import ACTOR, CRITIC, REFERENCE, REWARD_MODEL, TEACHER, roles_of
 from archspan.workers.rollout_setup import reward_model_inputs
 
 
@@ -109,8 +110,10 @@ class Job:
             raise UserError(
                 f"model.path is a classifier ({architecture}). The policy must be a language model."
             )
-        if name == REFERENCE and labels:
-            raise UserError(f"reference.path is a classifier ({architecture}). It must be a language model.")
+        if role.section in (REFERENCE, TEACHER) and labels:
+            raise UserError(
+                f"{role.section}.path is a classifier ({architecture}). It must be a language model."
+            )
         if name == REWARD_MODEL and not architecture.endswith("Classification"):
             raise UserError(f"reward.model is a {architecture}. It must be a sequence classifier.")
         if name in (CRITIC, REWARD_MODEL) and labels != 1:
@@ -243,9 +246,43 @@ class RlJob(Job):
             super().__init__(config, training, self._needs_answer, self.user_code.admit)
             self.user_code.check_columns()
             self._check_models()
-            if config.rollout.agent not in (None, "single_turn", "tools"):
+            if config.rollout.agent not in (None, "single_turn", "tools") or config.rollout.environments:
                 self._allow_for_own_prompts()
+            if training and config.teacher.teachers:
+                self._assign_teachers()
+                self._connect_teachers()
             stack.pop_all()
+
+    def _assign_teachers(self) -> None:
+        settings = self.config.teacher
+        sources = [*self.train.indices_by_source, *self.val.indices_by_source]
+        for source in settings.by_source:
+            if source not in sources and source not in self.train.overlong_by_source:
+                raise UserError(
+                    f"teacher.by_source: no row has the data_source {source!r}. {suggest(source, sources)}"
+                )
+        teachers = settings.teachers.items()
+        self.teacher_of_source = {
+            source: name for source in sources for name, own in teachers if own == settings.of_source(source)
+        }
+        if lacking := sorted(set(sources) - self.teacher_of_source.keys()):
+            raise UserError(
+                f"teacher.by_source lacks {some(lacking)}. Add them, or set teacher.path for the rest."
+            )
+
+    def _connect_teachers(self) -> None:
+        settings = self.config.teacher
+        self.teacher_servers = {
+            name: TeacherServer.connect(teacher.url, settings, self.encoder)
+            for name, teacher in settings.teachers.items()
+            if teacher.url
+        }
+        for server in self.teacher_servers.values():
+            if server.max_tokens and self.longest_episode >= server.max_tokens:
+                raise UserError(
+                    f"Episodes here reach {self.longest_episode} tokens, but the teacher at {server.endpoint.url} takes "
+                    f"fewer than {server.max_tokens}. Start it with a longer context, or lower rollout.max_new_tokens."
+                )
 
     def _needs_answer(self, task: JsonObject) -> bool:
         code = self.user_code
@@ -261,9 +298,12 @@ class RlJob(Job):
         self.longest_row = self.longest_episode - new_tokens
 
     def _check_vocabulary(self, name: str) -> None:
-        with self.bridges[name].source.tokenizer_folder() as folder:
-            encoder = Encoder(folder, self.config.data, self.encoder.processor is not None)
-        if not self.encoder.tokenizer.get_vocab().items() <= encoder.tokenizer.get_vocab().items():
+        bridge, ours = self.bridges[name], self.encoder.tokenizer.get_vocab()
+        has_vision = self.encoder.processor is not None and bridge.blueprint.vision is not None
+        with bridge.source.tokenizer_folder() as folder:
+            encoder = Encoder(folder, self.config.data, has_vision)
+        largest = max(token for token in ours.values() if token < self.encoder.vocab_size)
+        if largest >= encoder.vocab_size or not ours.items() <= encoder.tokenizer.get_vocab().items():
             raise UserError(
                 f"{self.roles[name].section}.path has another vocabulary than model.path. "
                 f"The {name} reads the policy's ids."

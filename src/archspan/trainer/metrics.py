@@ -53,6 +53,15 @@ def source_metrics(episodes: Sequence[Summary]) -> Metrics:
     return {**counts, **{name: fmean(numbers) for name, numbers in values.items()}}
 
 
+def without_rewards(metrics: Metrics) -> Metrics:
+    """For a run that has only a teacher, in which every episode's reward is 0."""
+    return {
+        name: value
+        for name, value in metrics.items()
+        if name == "reward/failed" or not (name.startswith("reward/") or name.endswith("/reward/mean"))
+    }
+
+
 def numbers_of(episode: Summary) -> Metrics | None:
     """All that the reward gave, or None if it failed."""
     return None if episode.reward is None else episode.reward_metrics | {"reward": episode.reward}

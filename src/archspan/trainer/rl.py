@@ -12,6 +12,7 @@ from archspan.trainer.performance import Performance, idle_shares
 from archspan.trainer.recorder import MetricNames
 from archspan.trainer.rollout import Rollout
 from archspan.trainer.supervisor import Supervisor
+from archspan.trainer.teachers import add_teacher_columns, named_for_teacher
 from archspan.trainer.validation import validate
 
 
@@ -36,9 +37,12 @@ def _loop(job: RlJob, attempt: Attempt) -> None:
             episodes, metrics = rollout.collect(step)
             collector.backend.make_room()  # servers that share the GPUs sleep
             if episodes:
+                if job.config.teacher.teachers:
+                    with timer("teacher"):
+                        add_teacher_columns(episodes, job, workers, job.config.teacher.top_k)
                 metrics |= algorithm.prepare(episodes, step)
                 state.begin_update()
-                metrics |= algorithm.update(episodes, step)
+                metrics |= named_for_teacher(algorithm.update(episodes, step))
                 recorder.add_rollouts(step, episodes)
             with attempt.finishing(step, metrics, episodes):
                 with timer("sync"):

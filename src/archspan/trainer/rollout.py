@@ -13,7 +13,7 @@ from archspan.trainer.collector import TRAINING, Collector, Pending
 from archspan.trainer.groups import groups_of
 from archspan.trainer.logprob_guard import probe_sampler
 from archspan.trainer.lookahead import Lookahead
-from archspan.trainer.metrics import Metrics, episode_metrics, lower_floors, source_metrics
+from archspan.trainer.metrics import Metrics, episode_metrics, lower_floors, source_metrics, without_rewards
 from archspan.trainer.row_order import RowOrder
 from archspan.trainer.state import Progress
 from archspan.trainer.timer import Timer
@@ -56,6 +56,8 @@ class Rollout:
         metrics = episode_metrics(sampled)
         if len(self.job.train.indices_by_source) > 1:
             metrics |= source_metrics(sampled)
+        if not self.config.has_reward:
+            metrics = without_rewards(metrics)
         if refills:
             metrics |= {"rollout/rounds": rounds, "rollout/kept_groups": min(len(kept), wanted)}
         if not episodes:

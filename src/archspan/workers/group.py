@@ -21,6 +21,7 @@ from archspan.engine.protocol import Loss
 from archspan.errors import UserError
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.replica import Site
+from archspan.rollout.servers.teacher import TeacherServer
 from archspan.rollout.serving import Served
 from archspan.weights.transport import Failures, Parcel, Receiver, Transport
 from archspan.workers import ray_store
@@ -150,13 +151,23 @@ class Workers:
             indices = list(chain.from_iterable(planned[layout.dp_index(rank)]))
             if result.numbers:
                 measured.update(zip(indices, result.numbers, strict=True))
-            if request.keep_as and result.columns:
-                add_column([handles[index] for index in indices], request.keep_as, result.columns)
+            result.add_columns_to([handles[index] for index in indices])
             for name, value in result.sums.items():
                 total.sums[name] = total.sums.get(name, 0.0) + value
             total.forward_flops += result.forward_flops
         total.numbers = [measured[index] for index in sorted(measured)]
         return total
+
+    def ask_teacher(self, server: TeacherServer, handles: Sequence[Handle], top_k: int) -> None:
+        """The actor's ranks share the requests, and its scores are added to the handles as columns."""
+        count, server = self.roles[ACTOR].layout.ranks, replace(server, top_k=top_k)
+        parts = [handles[rank::count] for rank in range(count)]
+        shares = [self.put([[handle.with_columns(()) for handle in part]]) for part in parts]
+        calls = [Call(Worker.ask_teacher, server, share) for share in shares]
+        for part, result in zip(
+            parts, self.groups.workers[ACTOR].call_each(calls, collective=False), strict=True
+        ):
+            result.add_columns_to(part)
 
     def _plan(self, role: str, sizes: list[Size]) -> list[list[list[int]]]:
         layout = self.roles[role].layout

@@ -1,17 +1,20 @@
 """A pass over stored episodes: what the controller asks for, and how a rank keeps the tokens out of its answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
 import numpy
 
+from archspan.algorithms.distillation import top_columns
 from archspan.algorithms.estimation import Advantages, estimate
 from archspan.algorithms.measures import Measure, Numbers
 from archspan.algorithms.stored import ScoredBatch
 from archspan.batch.episode import Episode
-from archspan.batch.handles import Columns, Fetcher, Handle, Put, Ref
+from archspan.batch.handles import Columns, Fetcher, Handle, Put, Ref, add_column
 from archspan.config.algorithm import AlgorithmConfig
+from archspan.engine.microbatch import TOP_K_OUTPUTS
 from archspan.engine.protocol import Head, Microbatches, Result
 from archspan.workers.flops import FlopCounter
 
@@ -24,6 +27,7 @@ class Pass:
     reads: tuple[str, ...] = ()  # which of the handles' added columns the loss or the measure needs
     keep_as: str | None = None  # the head's output becomes this column
     measure: Measure | None = None
+    top_ids_below: int = 0  # a teacher's top k are kept too, without ids that the policy has no logit for
 
 
 @dataclass
@@ -32,9 +36,16 @@ class PassResult:
 
     numbers: list[Numbers] = field(default_factory=list)  # what the measure gave for each episode
     columns: Ref[Columns] | None = None
+    column_names: tuple[str, ...] = ()
     sums: dict[str, float] = field(default_factory=dict)
     grad_norm: float = 0.0
     forward_flops: float = 0.0
+
+    def add_columns_to(self, handles: Sequence[Handle]) -> None:
+        """Those of the episodes that the rank computed, in its order."""
+        if self.columns:
+            for name in self.column_names:
+                add_column(handles, name, self.columns)
 
 
 def fetch_share(share: Share) -> list[list[Episode]]:
@@ -54,7 +65,13 @@ def reduce_result(
         pairs = zip(chain.from_iterable(microbatches), outputs, strict=True)
         reduced.numbers = [request.measure(episode, output) for episode, output in pairs]
     if request.keep_as:
-        reduced.columns = put({request.keep_as: numpy.concatenate(outputs)})
+        columns = {request.keep_as: numpy.concatenate(outputs)}
+        if request.head.top_k:
+            ids, logprobs = (
+                numpy.concatenate([own[name].numpy() for own in result.outputs]) for name in TOP_K_OUTPUTS
+            )
+            columns |= top_columns(ids, logprobs, request.top_ids_below)
+        reduced.columns, reduced.column_names = put(columns), tuple(columns)
     return reduced
 
 

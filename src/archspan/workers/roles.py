@@ -14,6 +14,7 @@ from archspan.config.schema import Config, OptimConfig, ReferenceConfig, RunConf
 from archspan.errors import UserError
 
 ACTOR, REFERENCE, CRITIC, REWARD_MODEL = "actor", "reference", "critic", "reward model"
+TEACHER = "teacher"  # the section of every teacher's role
 HUB_COMMITS = "hub_commits.json"  # in a run folder
 ROUTERS = (".router.", ".gate.")  # parts of their keys
 
@@ -79,7 +80,28 @@ def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
         )
     if config.reward.model:
         roles[REWARD_MODEL] = role(config.reward.model, "reward", config.reward)
+    for name, teacher in config.teacher.teachers.items():
+        if training and teacher.path:
+            roles[name] = replace(role(teacher.path, TEACHER, teacher), lora=_adapter_of(teacher.path))
+            if teacher.engine is None:
+                roles[name] = _on_an_engine_that_runs_it(
+                    roles[name], keeps_layout=teacher.parallel is not None
+                )
     return roles
+
+
+def _on_an_engine_that_runs_it(teacher: Role, keeps_layout: bool) -> Role:
+    """The actor's Megatron settings describe another model. A teacher without a family goes to FSDP."""
+    teacher = replace(teacher, engine=teacher.engine.model_copy(update={"megatron": {}}))
+    replicas = Layout(dp=teacher.layout.ranks)
+    if keeps_layout and teacher.layout != replicas:
+        return teacher
+    try:
+        teacher.open()
+    except UserError:
+        engine = teacher.engine.model_copy(update={"backend": "fsdp", "recompute": False})
+        return replace(teacher, layout=replicas, engine=engine)
+    return teacher
 
 
 def _actor(config: RunConfig, training: bool) -> Role:

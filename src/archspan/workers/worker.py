@@ -24,6 +24,7 @@ from archspan.plugins.archspan_link import nccl_settings
 from archspan.rollout.own_cache import OwnCacheSampler
 from archspan.rollout.request import Completion, Request, Sampling
 from archspan.rollout.sampler import Sampler, SamplerSettings
+from archspan.rollout.servers.teacher import TeacherServer
 from archspan.rollout.serving import Exchange, SamplingLoop, Served
 from archspan.weights.transport import Actor, Failures, Parcel, Receiver, Transport
 from archspan.workers import hardware
@@ -171,6 +172,13 @@ class Worker:
         if role == ACTOR:
             self.actor_version += 1
         return reduce_result(result, microbatches, request, self.count_flops[role], self.put)
+
+    def ask_teacher(self, server: TeacherServer, share: Ref[Share]) -> PassResult:
+        [episodes] = fetch_share(share.get())
+        if not episodes:
+            return PassResult()
+        columns = server.columns(episodes)
+        return PassResult(columns=self.put(columns), column_names=tuple(columns))
 
     def estimate_advantages(self, batch: ScoredBatch, config: AlgorithmConfig) -> StoredAdvantages:
         return estimate_advantages(batch, config, self.put)
