@@ -35,6 +35,9 @@ from archspan.workers.rollout_setup import reward_model_inputs
 
 
 class Job:
+    dataset_class = Dataset
+    row_noun = "chats"
+
     def __init__(
         self,
         config: RunConfig,
@@ -61,7 +64,7 @@ class Job:
         )
         self.roles[ACTOR] = replace(self.roles[ACTOR], spare_ids=self._spare_ids(), chat_defaults=chat)
         read = partial(
-            Dataset,
+            self.dataset_class,
             encoder=self.encoder,
             whole_chats=isinstance(config, SftConfig),
             needs_answer=needs_answer,
@@ -106,7 +109,7 @@ class Job:
                     f"{role.section}.engine."
                 ) from None
         architecture, labels = bridge.architecture.name, bridge.blueprint.labels
-        if name == ACTOR and labels:
+        if name == ACTOR and labels and not role.as_classifier:
             raise UserError(
                 f"model.path is a classifier ({architecture}). The policy must be a language model."
             )
@@ -118,6 +121,18 @@ class Job:
             raise UserError(f"reward.model is a {architecture}. It must be a sequence classifier.")
         if name in (CRITIC, REWARD_MODEL) and labels != 1:
             raise UserError(f"The {name} has {labels} labels. It must give one number.")
+
+    def _check_vocabulary(self, name: str) -> None:
+        bridge, ours = self.bridges[name], self.encoder.tokenizer.get_vocab()
+        has_vision = self.encoder.processor is not None and bridge.blueprint.vision is not None
+        with bridge.source.tokenizer_folder() as folder:
+            encoder = Encoder(folder, self.config.data, has_vision)
+        largest = max(token for token in ours.values() if token < self.encoder.vocab_size)
+        if largest >= encoder.vocab_size or not ours.items() <= encoder.tokenizer.get_vocab().items():
+            raise UserError(
+                f"{self.roles[name].section}.path has another vocabulary than model.path. "
+                f"The {name} reads the policy's ids."
+            )
 
     def _check_rope(self, is_sampled: bool) -> None:
         for name, role in self.roles.items():
@@ -280,8 +295,8 @@ class RlJob(Job):
         for server in self.teacher_servers.values():
             if server.max_tokens and self.longest_episode >= server.max_tokens:
                 raise UserError(
-                    f"Episodes here reach {self.longest_episode} tokens, but the teacher at {server.endpoint.url} takes "
-                    f"fewer than {server.max_tokens}. Start it with a longer context, or lower rollout.max_new_tokens."
+                    f"Episodes here reach {self.longest_episode} tokens, but the teacher at {server.endpoint.url} "
+                    f"takes fewer than {server.max_tokens}. Give it a longer context, or lower rollout.max_new_tokens."
                 )
 
     def _needs_answer(self, task: JsonObject) -> bool:
@@ -296,18 +311,6 @@ class RlJob(Job):
         allowed = int(min(self.config.data.max_prompt_tokens + new_tokens, positions))
         self.longest_episode = max(self.longest_episode, allowed)
         self.longest_row = self.longest_episode - new_tokens
-
-    def _check_vocabulary(self, name: str) -> None:
-        bridge, ours = self.bridges[name], self.encoder.tokenizer.get_vocab()
-        has_vision = self.encoder.processor is not None and bridge.blueprint.vision is not None
-        with bridge.source.tokenizer_folder() as folder:
-            encoder = Encoder(folder, self.config.data, has_vision)
-        largest = max(token for token in ours.values() if token < self.encoder.vocab_size)
-        if largest >= encoder.vocab_size or not ours.items() <= encoder.tokenizer.get_vocab().items():
-            raise UserError(
-                f"{self.roles[name].section}.path has another vocabulary than model.path. "
-                f"The {name} reads the policy's ids."
-            )
 
     def _check_models(self) -> None:
         bridges, encoder = self.bridges, self.encoder

@@ -10,6 +10,7 @@ from archspan.bridge.lora import Lora
 from archspan.bridge.source import Source
 from archspan.config.engine import EngineConfig, RoleConfig
 from archspan.config.layout import Layout
+from archspan.config.preferences import DpoConfig, RewardModelConfig
 from archspan.config.schema import Config, OptimConfig, ReferenceConfig, RunConfig
 from archspan.errors import UserError
 
@@ -28,6 +29,7 @@ class Role:
     is_separate: bool = False  # it has devices of its own
     optim: OptimConfig | None = None  # None if it is not trained
     value_head: bool = False
+    as_classifier: bool = False  # a language model becomes a sequence classifier
     lora: Lora | None = None
     frozen: tuple[str, ...] = ()  # parts of the keys of tensors that are not trained
     spare_ids: tuple[int, ...] = ()  # embeddings that the tokenizer has no token for
@@ -36,7 +38,9 @@ class Role:
 
     def open(self) -> AutoBridge:
         any_family = self.engine.backend == "fsdp"
-        bridge = AutoBridge.from_pretrained(self.path, self.value_head, self.lora, any_family, self.resumed)
+        bridge = AutoBridge.from_pretrained(
+            self.path, self.value_head, self.lora, any_family, self.resumed, self.as_classifier
+        )
         bridge.chat_defaults = self.chat_defaults
         keys = "\n".join(weight.key for weight in bridge.architecture.weights)
         if ROUTERS[0] in self.frozen and ".experts." in keys and not any(part in keys for part in ROUTERS):
@@ -46,7 +50,7 @@ class Role:
     def is_frozen(self, key: str) -> bool:
         if self.optim is None or any(part in key for part in self.frozen):
             return True
-        return self.lora is not None and ".lora_" not in key
+        return self.lora is not None and ".lora_" not in key and not key.startswith("score.")
 
 
 def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
@@ -59,16 +63,21 @@ def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
 
     actor = replace(_actor(config, training), resumed=checkpoints_of(ACTOR))
     roles = {ACTOR: actor}
-    if not isinstance(config, Config):
+    if isinstance(config, RewardModelConfig):
+        return {ACTOR: replace(actor, as_classifier=True)}
+    if not isinstance(config, Config | DpoConfig):
         return roles
 
     def role(path: str, section: str, settings: RoleConfig) -> Role:
         layout, engine = settings.parallel or config.parallel, settings.engine or config.engine
         return Role(path, layout, engine, section, is_separate=settings.placement == "separate")
 
-    if training and config.algorithm.kl_coef and not _actor_is_its_own_reference(config):
+    needs_reference = isinstance(config, DpoConfig) or config.algorithm.kl_coef
+    if training and needs_reference and not _actor_is_its_own_reference(config):
         path = config.reference.path or config.model.path
         roles[REFERENCE] = replace(role(path, "reference", config.reference), lora=_adapter_of(path))
+    if isinstance(config, DpoConfig):
+        return roles
     if training and config.has_critic:
         critic = role(config.critic.path or config.model.path, "critic", config.critic)
         roles[CRITIC] = replace(
@@ -125,7 +134,7 @@ def _adapter_of(path: str) -> Lora | None:
     return Lora(adapter.rank, adapter.alpha, targets=()) if adapter else None
 
 
-def _actor_is_its_own_reference(config: Config) -> bool:
+def _actor_is_its_own_reference(config: Config | DpoConfig) -> bool:
     """It is, with its new adapters turned off, unless the config asks for another."""
     has_new_adapters = config.model.lora.rank > 0 and _adapter_of(config.model.path) is None
     return has_new_adapters and config.reference == ReferenceConfig()
