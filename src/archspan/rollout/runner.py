@@ -20,7 +20,7 @@ from archspan.rollout.user_code import UserCode
 
 NO_REWARD = (
     "Nothing gives a reward: the agent returned no number and rewarded no turn, and reward.function is not "
-    "set. Return a number from the agent, or set reward.function."
+    "set. Return a number from the agent, or set reward.function. With a teacher, set teacher.use_reward=false."
 )
 RAN_OUT = Score(None, {}, "The agent raised an error at rollout.max_new_tokens or rollout.max_turns.")
 
@@ -120,6 +120,8 @@ class Runner:
         if total != NOT_APPLICABLE:
             return total
         if config.model:  # the controller adds its score
+            return Score(0.0, {}, None)
+        if not self.user_code.needs_reward:  # the teacher alone trains
             return Score(0.0, {}, None)
         if config.functions:
             return total

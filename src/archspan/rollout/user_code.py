@@ -16,15 +16,16 @@ class UserCode:
         self.columns = {config.data.prompt_key}  # of all rows so far
         self.prompt_key = config.data.prompt_key
         has_reward = bool(config.reward.function or config.reward.model)
+        self.needs_reward = not config.is_teacher_alone
         with ExitStack() as stack:
             self.rewards = stack.enter_context(RewardPool(config.reward))
-            self.agents = Agents(config.rollout, has_reward)
+            self.agents = Agents(config.rollout, has_reward or not self.needs_reward)
             stack.callback(self.agents.toolbox.close)
             is_built_in = self.agents.default in self.agents.builtin.values()
-            if is_built_in and not has_reward and not config.rollout.environments:
+            if self.needs_reward and is_built_in and not has_reward and not config.rollout.environments:
                 raise UserError(
                     "reward.function is not set. Give file.py:function or a built-in's name, or a "
-                    "rollout.agent that returns its reward."
+                    "rollout.agent that returns its reward. Or distill from a teacher.path."
                 )
             self.processes = stack.pop_all()
 
