@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from archspan.errors import UserError, suggest
 from archspan.quiet import silence_libraries
@@ -10,9 +10,10 @@ from archspan.types import JsonObject
 
 if TYPE_CHECKING:
     from archspan.config.load import Override
-    from archspan.config.schema import Config, SftConfig
+    from archspan.config.schema import Config, RunConfig
 
 ConfigSource = str | Path | JsonObject | None
+Command = Literal["train", "sft", "dpo", "reward-model"]
 Function = str | Callable[..., Any]
 
 
@@ -67,11 +68,11 @@ def _load_rl(config: ConfigSource, overrides: "list[Override]") -> "Config":
     return load_rl(config or {}, overrides)
 
 
-def _load_sft(config: ConfigSource, overrides: "list[Override]") -> "SftConfig":
+def _load[C: RunConfig](kind: type[C], config: ConfigSource, overrides: "Iterable[Override]") -> C:
     silence_libraries()
-    from archspan.recipes import load_sft
+    from archspan.recipes import load
 
-    return load_sft(config or {}, overrides)
+    return load(kind, config or {}, overrides)
 
 
 def train(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywords]) -> Path:
@@ -84,10 +85,32 @@ def train(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywo
 
 def sft(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywords]) -> Path:
     """Run or resume supervised fine-tuning, and give the folder of the final model."""
-    checked = _load_sft(config, _overrides(overrides, keywords))
+    from archspan.config.schema import SftConfig
+
+    checked = _load(SftConfig, config, _overrides(overrides, keywords))
     from archspan.trainer.sft import fine_tune
 
     return fine_tune(checked)
+
+
+def dpo(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywords]) -> Path:
+    """Run or resume direct preference optimization, and give the folder of the final model."""
+    from archspan.config.preferences import DpoConfig
+
+    checked = _load(DpoConfig, config, _overrides(overrides, keywords))
+    from archspan.trainer.preferences import train_dpo
+
+    return train_dpo(checked)
+
+
+def reward_model(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywords]) -> Path:
+    """Run or resume a reward model's training, and give its folder, which `reward.model` takes."""
+    from archspan.config.preferences import RewardModelConfig
+
+    checked = _load(RewardModelConfig, config, _overrides(overrides, keywords))
+    from archspan.trainer.preferences import train_reward_model
+
+    return train_reward_model(checked)
 
 
 def evaluate(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywords]) -> list[JsonObject]:
@@ -110,20 +133,24 @@ def evaluate(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Ke
     return evaluation.evaluate(checked.model_copy(update={"model": model}))
 
 
-def dry_run(config: ConfigSource, *overrides: str, supervised: bool = False) -> None:
+def dry_run(config: ConfigSource, *overrides: str, command: Command = "train") -> None:
     """Check the config, data, reward and layout without loading weights, and print what a run would do."""
-    checked = _load_sft(config, [*overrides]) if supervised else _load_rl(config, [*overrides])
+    from archspan.recipes import CONFIGS
+
+    checked = _load(CONFIGS[command], config, overrides)
     from archspan.trainer.dry_run import describe_run
 
     describe_run(checked)
 
 
-def preview(config: str | Path | JsonObject, *overrides: str, rows: int = 3) -> None:
-    """Print the first rows of an RL or SFT config as the model will see them, with the trained tokens marked."""
+def preview(
+    config: str | Path | JsonObject, *overrides: str, rows: int = 3, command: Command | None = None
+) -> None:
+    """Print the first rows of a config as the model will see them, with the trained tokens marked."""
     silence_libraries()
-    from archspan.recipes import load_either
+    from archspan.recipes import CONFIGS, command_of
 
-    checked = load_either(config, overrides)
+    checked = _load(CONFIGS[command or command_of(config, overrides)], config, overrides)
     from archspan.trainer import preview
 
     preview.preview(checked, rows)

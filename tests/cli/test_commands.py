@@ -10,7 +10,7 @@ import torch
 from support import Command, Run, assert_same_tensors, read_lines
 
 import archspan
-from archspan.recipes import RECIPES, load_rl, load_sft
+from archspan.recipes import CONFIGS, RECIPES, load
 from archspan.trainer.evaluation import estimate, pass_at
 
 ROOT = Path(__file__).parents[2]
@@ -152,7 +152,8 @@ def test_trackers(job, monkeypatch):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_is_valid(name):
-    assert (load_sft if "sft" in name else load_rl)(name).trainer.output_dir.endswith(name)
+    command = next((command for command in ("sft", "dpo") if command in name), "train")
+    assert load(CONFIGS[command], name).trainer.output_dir.endswith(name)
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ class Architecture:
     def is_in_head(self, name: str) -> bool:
         """Of a tensor under any of its names."""
         today, _ = self.family.todays(name, ())
-        return any(own.startswith(f"{self.family.head}.") for own in (name, today))
+        return name == HEAD or any(own.startswith(f"{self.family.head}.") for own in (name, today))
 
     def _adaptable_weights(self) -> list[Weight]:
         return [weight for weight in self.weights if self.family.takes_adapter(weight)]

@@ -49,9 +49,29 @@ def sft(config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False
     """Fine-tune on chats. The same command resumes a run."""
     with _status_of_signal():
         if dry_run:
-            api.dry_run(config, *overrides or (), supervised=True)
+            api.dry_run(config, *overrides or (), command="sft")
         else:
             api.sft(config, *overrides or ())
+
+
+@app.command()
+def dpo(config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False) -> None:
+    """Train on pairs of a chosen and a rejected response. The same command resumes a run."""
+    with _status_of_signal():
+        if dry_run:
+            api.dry_run(config, *overrides or (), command="dpo")
+        else:
+            api.dpo(config, *overrides or ())
+
+
+@app.command()
+def reward_model(config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False) -> None:
+    """Train a model for reward.model on such pairs. The same command resumes a run."""
+    with _status_of_signal():
+        if dry_run:
+            api.dry_run(config, *overrides or (), command="reward-model")
+        else:
+            api.reward_model(config, *overrides or ())
 
 
 @app.command()
@@ -59,9 +79,12 @@ def preview(
     config: ConfigName,
     overrides: Overrides = None,
     rows: Annotated[int, typer.Option(min=1, help="How many rows to show.")] = 3,
+    command: Annotated[
+        api.Command | None, typer.Option("--for", help="The config's command, if it cannot be told.")
+    ] = None,
 ) -> None:
     """Show the first rows as the model will see them, with the trained tokens marked."""
-    api.preview(config, *overrides or (), rows=rows)
+    api.preview(config, *overrides or (), rows=rows, command=command)
 
 
 @app.command("eval")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow
 
-from archspan.data.rows import TEMPLATE_COLUMNS
+from archspan.data.rows import CHOSEN, REJECTED, TEMPLATE_COLUMNS
 from archspan.errors import UserError
 from archspan.types import JsonObject, JsonValue
 
@@ -14,10 +14,13 @@ LISTS = (pyarrow.ListArray, pyarrow.LargeListArray, pyarrow.FixedSizeListArray)
 
 
 def arrow_rows(batches: Iterable[pyarrow.RecordBatch], key: str) -> Iterator[JsonObject]:
+    for_template = (key, *TEMPLATE_COLUMNS)
+    if key == CHOSEN:
+        for_template += ("prompt", REJECTED)
     for batch in batches:
         rows = batch.to_pylist()
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            if restore := _restorer(column, for_template=name == key or name in TEMPLATE_COLUMNS):
+            if restore := _restorer(column, for_template=name in for_template):
                 for row in rows:
                     if row[name] is not None:
                         row[name] = restore(row[name])

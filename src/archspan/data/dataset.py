@@ -16,16 +16,20 @@ from numpy.typing import NDArray
 
 from archspan.batch.episode import Episode, Prompt
 from archspan.chat import Rendered
-from archspan.chat.messages import Options
+from archspan.chat.messages import Messages, Options
 from archspan.config.schema import DataConfig
 from archspan.data import images
 from archspan.data.encoder import Encoder
-from archspan.data.readers import read_parts
+from archspan.data.readers import Part, read_parts
 from archspan.data.rows import Row, check_answer, parse_row
 from archspan.errors import UserError, some
 from archspan.types import JsonObject
 
 MAX_CHARACTERS_PER_TOKEN = 100  # longer text is overlong without being tokenised
+NO_PLACE_FOR_SYSTEM_PROMPT = (
+    "its prompt is used as it is, without a chat template, so it has no place for data.system_prompt. "
+    "Give the prompt as messages, or write that text into it."
+)
 
 
 @dataclass
@@ -103,8 +107,8 @@ class Dataset:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the data set
         self._ends = array("q", [0])  # record i lies between bytes _ends[i] and _ends[i + 1] of the spool
         self._checksum = self._task_checksum = 0
-        if whole_chats and sources:
-            encoder.check_template()
+        if sources:
+            self._check_template()
         for batch in itertools.batched(self._records(sources, split), 256):
             self._add(batch)
         self._spool.flush()
@@ -114,42 +118,58 @@ class Dataset:
                 f"({self.config.max_prompt_tokens}). Raise it."
             )
 
+    def _check_template(self) -> None:
+        if self.whole_chats:
+            self.encoder.check_template()
+
+    @property
+    def _required_column(self) -> str:
+        return self.config.prompt_key
+
     def _records(self, sources: Sequence[str], split: str) -> Iterator[Record]:
         number = 0
         for source in sources:
             first = number
-            for part in read_parts(source, self.config.prompt_key, split):
+            for part in read_parts(source, self._required_column, split):
                 for index, (place, values) in enumerate(part.rows):
                     where = f"{part.name}, {place}"
                     if place.startswith("line"):
                         where += f" (row {index})"
                     with located(where):
-                        row = parse_row(values, part.folder, self.config)
-                        self._add_system_prompt(row)
-                        if not self.whole_chats:
-                            check_answer(row.task["ground_truth"])
-                        task = {**row.task, "data_source": row.task["data_source"] or part.data_source}
-                        self._require_answer(task)
-                        row.template_kwargs |= self.template_kwargs(task)
-                        record = Record(number, where, row, self._render(row))
-                    row.task["data_source"] = task["data_source"]
+                        record = self._read(number, where, values, part)
+                    # Until here `data_source` is the row's own, and not a file's name.
+                    task = record.row.task
+                    self._task_checksum = zlib.crc32(ascii(_comparable(task)).encode(), self._task_checksum)
+                    task["data_source"] = task["data_source"] or part.data_source
                     yield record
                     number += 1
             if number == first:
                 raise UserError(f"{source} has no rows.")
 
+    def _read(self, number: int, where: str, values: object, part: Part) -> Record:
+        row = parse_row(values, part.folder, self.config)
+        self._add_system_prompt(row)
+        if not self.whole_chats:
+            check_answer(row.task["ground_truth"])
+        task = {**row.task, "data_source": row.task["data_source"] or part.data_source}
+        self._require_answer(task)
+        row.template_kwargs |= self.template_kwargs(task)
+        return Record(number, where, row, self._render(row))
+
     def _add_system_prompt(self, row: Row) -> None:
         if self.config.system_prompt is None:
             return
         if not self.whole_chats and self.encoder.is_raw(row):
-            raise UserError(
-                "its prompt is used as it is, without a chat template, so it has no place for data.system_prompt. "
-                "Give the prompt as messages, or write that text into it."
-            )
-        if row.messages[0]["role"] in ("system", "developer"):
+            raise UserError(NO_PLACE_FOR_SYSTEM_PROMPT)
+        if not self._insert_system_prompt(row.messages):
             self.own_system_prompts += 1
-        else:
-            row.messages.insert(0, {"role": "system", "content": self.config.system_prompt})
+
+    def _insert_system_prompt(self, messages: Messages) -> bool:
+        """False if the chat has its own."""
+        if messages[0]["role"] in ("system", "developer"):
+            return False
+        messages.insert(0, {"role": "system", "content": self.config.system_prompt})
+        return True
 
     def _require_answer(self, task: JsonObject) -> None:
         if task["ground_truth"] is None and self.needs_answer(task):
@@ -158,11 +178,12 @@ class Dataset:
                 "data.answer_key, or give ground_truth a default in the reward function."
             )
 
-    def _render(self, row: Row) -> Rendered:
+    def _require_vision(self, row: Row) -> None:
         if row.images and not self.encoder.processor:
             raise UserError("it has images, but the model is a text model. Use a vision-language model.")
-        # Here `data_source` is still the row's own, and not yet a file's name.
-        self._task_checksum = zlib.crc32(ascii(_comparable(row.task)).encode(), self._task_checksum)
+
+    def _render(self, row: Row) -> Rendered:
+        self._require_vision(row)
         if self.whole_chats:
             rendered = self.encoder.chat.chat(row.messages, row.template_kwargs)
         else:
@@ -194,12 +215,16 @@ class Dataset:
             self.dropped.update(record.rendered.dropped)
             record.ids = numpy.array(ids, numpy.int32)
             record.trained = trained
-            record.rendered = Rendered(record.rendered.text if sizes else "")  # only images are encoded again
-            self.longest = max(self.longest, length)
-            self.indices_by_source[str(record.row.task["data_source"])].append(len(self))
-            written = self._spool.write(pickle.dumps(record))
-            self._ends.append(self._ends[-1] + written)
-            self._add_to_checksum(record, sizes)
+            self._keep(record, length, sizes)
+
+    def _keep(self, record: Record, length: int, image_sizes: list[tuple[int, int]]) -> None:
+        # Only images are encoded again.
+        record.rendered = Rendered(record.rendered.text if image_sizes else "")
+        self.longest = max(self.longest, length)
+        self.indices_by_source[str(record.row.task["data_source"])].append(len(self))
+        written = self._spool.write(pickle.dumps(record))
+        self._ends.append(self._ends[-1] + written)
+        self._add_to_checksum(record, image_sizes)
 
     def _skip_overlong(self, record: Record) -> None:
         if self.config.overlong == "error":

@@ -169,11 +169,13 @@ class Encoder:
         if row.text is None or not self.is_raw(row):
             return self.chat.prompt(row.messages, row.template_kwargs)
         # A template writes its own BOS. Raw text gets the tokenizer's, unless it has one already.
+        return Rendered(self.added_bos + row.text.removeprefix(self.added_bos))
+
+    @cached_property
+    def added_bos(self) -> str:
+        """What the tokenizer puts before a text, if anything."""
         bos = self.tokenizer.bos_token
-        adds_bos = bos and self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
-        if adds_bos and not row.text.startswith(bos):
-            return Rendered(bos + row.text)
-        return Rendered(row.text)
+        return bos if bos and self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id] else ""
 
     def continuation(self, prompt: Prompt, turn: Turn, stop_id: int | None, replies: Messages) -> Prompt:
         """What lies between a sampled turn and the model's next. Without a `stop_id`, the turn was cut off."""
@@ -351,8 +353,8 @@ class Encoder:
         """The text with a zero-width space inside each special token, which makes it plain text."""
         return _defused(text, self.special)
 
-    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._encode(texts)["input_ids"]
+    def tokenize(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
+        return self._encode(texts, add_special_tokens)["input_ids"]
 
     def tokenize_rendered(self, chats: Sequence[Rendered]) -> list[tuple[list[int], list[tuple[int, int]]]]:
         """Each text's ids, and the ranges of them that are trained."""
@@ -367,9 +369,9 @@ class Encoder:
             results.append((ids, trained))
         return results
 
-    def _encode(self, texts: Sequence[str]) -> "transformers.BatchEncoding":
+    def _encode(self, texts: Sequence[str], add_special_tokens: bool = False) -> "transformers.BatchEncoding":
         encoded = self.tokenizer(
-            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+            list(texts), add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
         )
         largest = max((max(ids) for ids in encoded["input_ids"] if ids), default=0)
         if largest >= self.vocab_size:

@@ -15,6 +15,7 @@ from archspan.types import JsonObject, JsonValue, Task
 
 MAX_DEPTH = 32
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution")
+CHOSEN, REJECTED = "chosen", "rejected"  # the columns of a preference pair
 TEMPLATE_COLUMNS = ("tools", "enable_thinking", "chat_template_kwargs")
 # Arguments of `apply_chat_template` itself. A row may set only the template's variables.
 NOT_VARIABLES = ("chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "messages")

@@ -42,6 +42,17 @@ def sum_chats(split: str) -> Iterator[JsonObject]:
         yield {"messages": [*row["prompt"], {"role": "assistant", "content": row["answer"]}]}
 
 
+def sum_pairs(split: str) -> Iterator[JsonObject]:
+    """The bare number is preferred to a sentence."""
+    for row in sums(split):
+        chosen, rejected = row["answer"], f"The answer is {row['answer']}."
+        yield {
+            "prompt": row["prompt"],
+            "chosen": [{"role": "assistant", "content": chosen}],
+            "rejected": [{"role": "assistant", "content": rejected}],
+        }
+
+
 def choices(split: str) -> Iterator[JsonObject]:
     """Say one of two numbers, and stop. A small model's likeliest reply is wrong, so sharpening cannot solve it."""
     pairs = [(a, b) for a in range(10, 100) for b in range(a + 1, 100)]
@@ -98,6 +109,6 @@ def shapes(split: str) -> Iterator[JsonObject]:
 
 TASKS: dict[str, Callable[[], Iterator[JsonObject]]] = {
     f"{task.__name__}/{split}": partial(task, split)
-    for task in (sums, sum_chats, choices, prices, shapes)
+    for task in (sums, sum_chats, sum_pairs, choices, prices, shapes)
     for split in ("train", "val")
 }

@@ -2,18 +2,26 @@
 
 import json
 import random
+import re
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from archspan.config.load import Override, load_config, read_sections
-from archspan.config.schema import Config, SftConfig
+from archspan.config.preferences import DpoConfig, RewardModelConfig
+from archspan.config.schema import Config, RunConfig, SftConfig
 from archspan.data.tasks import sums
 from archspan.errors import UserError, suggest
 from archspan.files import new_folder
 from archspan.types import JsonObject
 
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+CONFIGS: dict[str, type[RunConfig]] = {
+    "train": Config,
+    "sft": SftConfig,
+    "dpo": DpoConfig,
+    "reward-model": RewardModelConfig,
+}
 
 
 def _locate(config: str | Path | JsonObject) -> Path | JsonObject:
@@ -29,20 +37,43 @@ def _locate(config: str | Path | JsonObject) -> Path | JsonObject:
 
 
 def load_rl(config: str | Path | JsonObject, overrides: Iterable[Override] = ()) -> Config:
-    return load_config(Config, _locate(config), overrides)
+    return load(Config, config, overrides)
 
 
 def load_sft(config: str | Path | JsonObject, overrides: Iterable[Override] = ()) -> SftConfig:
-    return load_config(SftConfig, _locate(config), overrides)
+    return load(SftConfig, config, overrides)
 
 
-def load_either(config: str | Path | JsonObject, overrides: Sequence[str] = ()) -> Config | SftConfig:
-    """A config is for RL if it has a reward, or a rollout, whose agent may return the reward."""
+def load[C: RunConfig](
+    kind: type[C], config: str | Path | JsonObject, overrides: Iterable[Override] = ()
+) -> C:
+    return load_config(kind, _locate(config), overrides)
+
+
+def command_of(config: str | Path | JsonObject, overrides: Sequence[str] = ()) -> str:
+    """By the config's sections, or else by its first row. An agent in `rollout` may return the reward."""
     located = _locate(config)
     sections = located if isinstance(located, dict) else read_sections(located)
-    if any(str(key).startswith(("reward", "rollout")) for key in (*sections, *overrides)):
-        return load_rl(config, overrides)
-    return load_sft(config, overrides)
+    names = {re.split("[.=]", str(key))[0] for key in (*sections, *overrides)}
+    if "reward_model" in names:
+        return "reward-model"
+    if names & {"reward", "rollout", "teacher"}:
+        return "train"
+    if names & {"dpo", "reference"} or _has_pairs(load_sft(config, overrides)):
+        return "dpo"
+    return "sft"
+
+
+def _has_pairs(config: SftConfig) -> bool:
+    from archspan.data.readers import read_rows  # it imports torch
+    from archspan.data.rows import CHOSEN
+
+    try:
+        _, row = next(iter(read_rows(config.data.train[0], CHOSEN, "train")), ("", {}))
+    except UserError:  # reading them as chats will say what is wrong
+        return False
+    has_chat = isinstance(row, dict) and config.data.prompt_key in row.keys() - {"prompt", CHOSEN}
+    return isinstance(row, dict) and CHOSEN in row and not has_chat
 
 
 def write_starter(folder: Path) -> None:

@@ -11,14 +11,19 @@ from archspan.errors import printable
 
 COLUMNS = {
     "reward/mean": "reward {:.3f}",
+    "teacher/kl": "teacher kl {:.4f}",
     "response/length/mean": "length {:.1f}",
+    "actor/accuracy": "accuracy {:.2f}",
+    "actor/margin": "margin {:.3f}",
     "actor/grad_norm": "grad {:.3g}",
     "critic/loss": "critic {:.3g}",
     "rollout/logprob_gap": "gap {:.1e}",
     "perf/tokens_per_s": "{:,.0f} tok/s",
     "timing_s/step": "{:.1f} s",
     "val/reward/mean": "val reward {:.3f}",
+    "val/teacher/kl": "val teacher kl {:.4f}",
     "val/loss": "val loss {:.4f}",
+    "val/accuracy": "val accuracy {:.3f}",
 }
 ALARMS = {"reward/failed": "{:.0f} rewards failed", "actor/skipped_updates": "{:.0f} updates skipped"}
 

@@ -13,6 +13,7 @@ from archspan.rewards.signature import TrainerState
 from archspan.rollout.reward_arguments import RowFacts
 from archspan.trainer import console
 from archspan.trainer.job import Job, RlJob
+from archspan.trainer.jobs import open_job
 from archspan.workers.hardware import local_device
 from archspan.workers.memory import RoleChoice
 from archspan.workers.roles import group_roles
@@ -22,7 +23,7 @@ ASSUMED_GPU = Device("cuda", 79 * GIB)  # what torch finds on an 80 GB A100 or H
 
 
 def describe_run(config: RunConfig) -> None:
-    with RlJob(config) if isinstance(config, Config) else Job(config) as job:
+    with open_job(config) as job:
         record = job.train.record(job.row_at(0))
         prompt = make_prompt(record, job.encoder)
         text = job.encoder.decode(prompt.ids.tolist(), special=True)
@@ -59,7 +60,7 @@ def _arithmetic(job: Job) -> str:
             f"{updates * trainer.epochs_per_step} update(s), each on {trainer.prompts_per_step / updates:g} groups."
         )
     else:
-        step = f"Each step makes one update on {trainer.prompts_per_step} chats."
+        step = f"Each step makes one update on {trainer.prompts_per_step} {job.row_noun}."
     return (
         f"{step}\nAn update is divided among {config.parallel.dp} replica(s). The longest row has "
         f"{job.train.longest} tokens.\n"

@@ -12,6 +12,7 @@ METRICS = "metrics.jsonl"
 DAMAGED_METRICS = "metrics.damaged.jsonl"
 CONFIG = "config.yaml"
 TOKENIZER = "tokenizer.json"
+WITHOUT_REWARD = {"sft": "an SFT", "dpo": "a DPO", "reward-model": "a reward model's"}  # by command
 
 
 def step_name(step: int) -> str:
@@ -29,9 +30,10 @@ def run_config(path: Path) -> Path | None:
         return None
     for folder in (path, *path.resolve().parents[:3]):
         if (folder / RUN_FILE).is_file():
-            if json.loads((folder / RUN_FILE).read_bytes())["identity"].get("command") == "sft":
+            command = json.loads((folder / RUN_FILE).read_bytes())["identity"].get("command")
+            if command in WITHOUT_REWARD:
                 raise UserError(
-                    f"{folder} is an SFT run, which has no reward to score with. "
+                    f"{folder} is {WITHOUT_REWARD[command]} run, which has no reward to score with. "
                     f"Give an RL config, and model.path={path}."
                 )
             return folder / CONFIG

@@ -105,6 +105,8 @@ class Supervisor:
                 self.state = self._newest_state()
         model = self.folder.path / "model"
         kind = "ImageTextToText" if self.job.encoder.processor else "CausalLM"
+        if self.job.roles[ACTOR].as_classifier:
+            kind = "SequenceClassification"
         ending = f"All {self.job.steps} steps are done."
         if stop := self.state.finished.stop:
             ending = (
@@ -188,7 +190,8 @@ class Supervisor:
                 remove_folder(stale)
         workers.export(path / "model")
         adapter = self.checkpointer.path(step) / ACTOR / ADAPTER_FOLDER
-        if adapter.exists():
+        # A classifier's adapters would lack its trained head.
+        if adapter.exists() and not self.job.roles[ACTOR].as_classifier:
             with new_folder(path / ADAPTER_FOLDER) as draft:
                 shutil.copytree(adapter, draft, dirs_exist_ok=True)
         self.folder.remember(model_step=step)
