@@ -33,6 +33,8 @@ def archspan(workload, model, folder, steps, *overrides):
         config["data"]["processor_kwargs"] = {"do_image_splitting": False}
     if workload.kind == "sft":
         archspan.sft(config, *overrides)
+    elif workload.kind == "dpo":
+        archspan.dpo(config, *overrides)
     else:
         config["reward"] = {"function": workloads.__file__, "workers": 1}
         config["rollout"] = {
@@ -97,6 +99,10 @@ def trl(workload, model, folder, steps):
         trl.SFTTrainer(
             model, trl.SFTConfig(**settings, max_length=None, train_sampling_strategy="sequential"), **options
         ).train()
+        return results
+    if workload.kind == "dpo":  # both compute the reference's log-probs within the step
+        config = trl.DPOConfig(**settings, max_length=None, train_sampling_strategy="sequential")
+        trl.DPOTrainer(model, args=config, **options).train()
         return results
     if workload.images:
         options["train_dataset"] = data.cast_column("images", List(Image())).map(

@@ -35,7 +35,7 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Workload:
-    kind: str = "rl"  # or "sft", "sample" or "limit"
+    kind: str = "rl"  # or "sft", "dpo", "sample" or "limit"
     model: str = SMOLLM
     prompts: int = 8
     samples: int = 8
@@ -69,6 +69,7 @@ WORKLOADS = {
         peer_warms_up=False,
     ),
     "sft": Workload("sft", prompts=8, samples=1, prompt_tokens=128, new_tokens=128, peer_batch=4),
+    "dpo": Workload("dpo", prompts=4, samples=1, prompt_tokens=128, new_tokens=128, peer_batch=4),
     "sampler": Workload("sample"),
     "sampler-ragged": Workload(
         "sample", prompts=12, samples=4, prompt_tokens=400, new_tokens=160, exact=False, ragged_prompts=True
@@ -133,6 +134,10 @@ def prepare(workload, steps, folder: Path):
                 row = {
                     "messages": [*row["prompt"], {"role": "assistant", "content": words(length - 1).strip()}]
                 }
+            if workload.kind == "dpo":
+                for side in ("chosen", "rejected"):
+                    response = words(rng.randint(8, workload.new_tokens) - 1).strip()
+                    row[side] = [{"role": "assistant", "content": response}]
             if workload.images:
                 from PIL import Image
 
