@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class Lora:
     alpha: float = 16
     targets: tuple[str, ...] | None = None  # by default, every projection of attention and of the dense MLPs
     seed: int = 0
+    init: Literal["kaiming", "xavier"] = "kaiming"  # how A is drawn: as by PEFT, or by Megatron-Bridge
 
     @property
     def scale(self) -> float:
@@ -73,7 +74,7 @@ class Lora:
         return {factor_name(name, "A"): (self.rank, shape[1]), factor_name(name, "B"): (shape[0], self.rank)}
 
     def initial(self, name: str, shape: Shape, start: "Adapter | None") -> Tensor:
-        """A whole factor. A is as PEFT draws it, by the seed and the name and not the layout, and B is zero.
+        """A whole factor. A is drawn by the seed and the name and not the layout, and B is zero.
 
         The ranks that `start` has come first, so that at any rank and alpha the model computes what it did.
         """
@@ -81,7 +82,10 @@ class Lora:
         factor = torch.zeros(shape)
         if is_a:
             generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed}/{name}".encode()))
-            factor = factor.uniform_(-1, 1, generator=generator) / shape[1] ** 0.5
+            if self.init == "xavier":
+                factor.normal_(std=(2 / (self.rank + shape[1])) ** 0.5, generator=generator)
+            else:
+                factor = factor.uniform_(-1, 1, generator=generator) / shape[1] ** 0.5
         if start and name in start.tensors:
             trained = start.tensors[name]
             if not is_a:
