@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from archspan.config.preferences import DpoLossConfig, RewardModelLossConfig
 from archspan.config.schema import Config
 from archspan.verl import keys
 
@@ -31,6 +32,7 @@ def settings(kind, prefix):
 
 def config_reference():
     sections = {name: field.annotation for name, field in Config.model_fields.items() if name != "parallel"}
+    sections |= {"dpo": DpoLossConfig, "reward_model": RewardModelLossConfig}
     return "".join(
         f"\n## {name}\n\n{table(['Key', 'Default', 'Meaning'], settings(kind, f'{name}.'))}"
         for name, kind in sections.items()
@@ -46,9 +48,11 @@ def verl_keys():
         (f"`{row.pattern}`", ", ".join(f"`{value}`" for value in row.allowed), row.reason)
         for row in keys.REFUSED
     )
+    kept = ((f"`{row.pattern}`", row.ours) for row in keys.KEPT)
     return (
         f"\n### Translated\n\n{table(['Key', 'Default', 'Becomes'], map(translated, keys.TRANSLATED))}"
         f"\n### Refused, but for some values\n\n{table(['Key', 'Accepted', 'Why'], refused)}"
+        f"\n### Not applied, with a note at start-up\n\n{table(['Key', 'Here'], kept)}"
         "\n### No effect\n\n" + "".join(f"- `{row.pattern}`\n" for row in keys.HINTS)
     )
 

@@ -7,12 +7,14 @@ import yaml
 from support import Command, Run, slow
 
 from archspan.config.load import validate
-from archspan.config.schema import Config
+from archspan.config.schema import Config, SftConfig
 from archspan.errors import UserError
-from archspan.verl.rewards import by_data_source
 from archspan.verl.translate import translate
 
 BASE = "data.train_files=a.parquet ~.model.path=m "
+OVERRIDE = "+~.actor.megatron.override_transformer_config"
+CORRECTION = "algorithm.rollout_correction"
+TEACHER = "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=t"
 DASHBOARD = """
 critic/score/mean critic/rewards/max critic/advantages/min actor/pg_loss actor/pg_clipfrac actor/ppo_kl actor/entropy
 actor/grad_norm actor/lr response_length/mean response_length/clip_ratio timing_s/gen timing_s/reward timing_s/old_log_prob
@@ -162,29 +164,164 @@ def test_print_config_gives_the_equal_yaml():
             },
         ),
         (
+            "~.rollout.response_length=64 ~.rollout.prompt_length=512 ~.rollout.max_model_len=576 trainer.critic_warmup=3",
+            {"rollout.max_new_tokens": 64, "critic.warmup_steps": 2, "optim.decay_vectors": True},
+        ),
+        (
+            f"model_engine=megatron ~.actor.megatron.router_replay.mode=R3 {OVERRIDE}.moe_z_loss_coeff=0.1",
+            {
+                "rollout.router_replay": True,
+                "engine.megatron.moe_z_loss_coeff": 0.1,
+                "optim.decay_vectors": False,
+            },
+        ),
+        (
+            f"{CORRECTION}={{rollout_is:token,rollout_is_batch_normalize:true}} {CORRECTION}.rollout_is_threshold=0.4_3.0 "
+            f"{CORRECTION}.rollout_rs=\"'seq_sum_k1,token_k3'\" {CORRECTION}.rollout_rs_threshold=4",
+            {
+                "algorithm.importance_bounds": [0.4, 3],
+                "algorithm.importance_normalize": True,
+                "algorithm.rejection.seq_sum_k1": [0.25, 4],
+                "algorithm.rejection.token_k3": 4,
+            },
+        ),
+        (
+            f"{CORRECTION}={{rollout_is:token,bypass_mode:true}}",
+            {"algorithm.old_logprobs": "sampler", "algorithm.loss": "ppo", "algorithm.importance": "none"},
+        ),
+        (
+            f"{CORRECTION}={{rollout_is:token,bypass_mode:true,loss_type:reinforce}}",
+            {"algorithm.old_logprobs": "sampler", "algorithm.loss": "pg", "algorithm.importance": "token"},
+        ),
+        (
+            f"{TEACHER} distillation.distillation_loss={{distillation_loss_coef:0.5,log_prob_min_clamp:-5}}",
+            {"teacher.path": "t", "teacher.estimator": "k3", "teacher.coef": 0.5, "teacher.temperature": 1},
+        ),
+        (
+            f"{TEACHER} algorithm.adv_estimator=grpo distillation.distillation_loss={{loss_mode:forward_kl_topk,"
+            "use_task_rewards:false,distillation_loss_coef:0.5,log_prob_min_clamp:-5}",
+            {"teacher.top_k": 32, "teacher.min_logprob": -5, "teacher.coef": 1, "teacher.use_reward": False},
+        ),
+        (
+            "distillation.enabled=True +distillation.teacher_models={a:{key:x,model_path:p},b:{key:z,model_path:q}}",
+            {"teacher.path": None, "teacher.by_source.x.path": "p", "teacher.by_source.z.path": "q"},
+        ),
+        ("~.model.lora_adapter_path=adapter", {"model.path": "adapter", "reference.path": "m"}),
+        ("~.model.lora.rank=4", {"model.lora.init": "xavier", "model.lora.targets": None}),
+        (
+            "trainer.total_training_steps=9 +archspan.trainer.steps=2",
+            {"trainer.steps": 2, "trainer.epochs": None},
+        ),
+        (
+            "~.rollout.name=vllm rollout.nnodes=2 rollout.n_gpus_per_node=4",
+            {
+                "rollout.max_staleness": 1,
+                "rollout.servers.placement": "separate",
+                "rollout.servers.replicas": 4,
+                "algorithm.old_logprobs": "sampler",
+            },
+        ),
+        (
+            "--config-name=fully_async_ppo_megatron_trainer data.train_batch_size=0 ~.actor.ppo_mini_batch_size=5 "
+            "async_training={require_batches:2,trigger_parameter_sync_step:3,staleness_threshold:1.5} "
+            f"rollout.total_rollout_steps=310 ~.actor.optim.lr_warmup_steps=12 {CORRECTION}.bypass_mode=False",
+            {
+                "engine.backend": "megatron",
+                "trainer.prompts_per_step": 30,
+                "trainer.updates_per_step": 6,
+                "trainer.max_steps": 10,
+                "rollout.max_staleness": 2,
+                "optim.warmup_steps": 4,
+                "algorithm.old_logprobs": "trainer",
+            },
+        ),
+        (
             "trainer.default_local_dir='/x/${trainer.project_name}' data.max_response_length='${data.max_prompt_length}' data.max_prompt_length=9",
             {"trainer.output_dir": "/x/verl_examples", "rollout.max_new_tokens": 9},
         ),
     ],
 )
 def test_meanings_and_defaults(line, expected):
-    assert {key: native(line)[key] for key in expected} == expected
+    values = native(line)
+    assert {key: values[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [
+        ("model_engine=megatron ~.actor.optim.betas=[0.9,0.95]", "optim.betas on Megatron"),
+        ("~.actor.grad_clip=0.5", "ignores actor_rollout_ref.actor.grad_clip"),
+        ("~.actor.freeze_vision_tower=True", "ignores actor_rollout_ref.actor.freeze_vision_tower"),
+        ("~.rollout.val_kwargs={do_sample:false,temperature:1}", "Validation is greedy"),
+        (
+            "+reward.reward_kwargs.overlong_buffer_cfg={enable:True,len:8,penalty_factor:1}",
+            "naive reward manager",
+        ),
+        ("~.actor.policy_loss.loss_mode=geo_mean", "each micro-batch's mean"),
+        ("~.actor.ppo_mini_batch_size=512", "whole groups"),
+        (f"{OVERRIDE}.moe_aux_loss_coeff=0.1", "unless moe_router_load_balancing_type"),
+        ("~.actor.fsdp_config.model_dtype=bf16", "master weights"),
+        ("~.rollout.name=vllm ~.rollout.expert_parallel_size=8", "its own 2 GPUs"),
+    ],
+)
+def test_a_difference_is_said_only_where_it_applies(line, note):
+    plain = BASE + "~.actor.ppo_mini_batch_size=1024 "
+    assert note in " ".join(translate(words(plain + line))[1])
+    assert note not in " ".join(translate(words(plain))[1])
+
+
+def test_each_seed_changes_ours():
+    lines = ("", "data.seed=1", "data.seed=1 ~.rollout.seed=2", "data.seed=1 ~.rollout.seed=3")
+    assert len({native(line)["trainer.seed"] for line in lines}) == len(lines)
+
+
+def test_an_adapter_of_another_model_is_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "other"}')
+    with pytest.raises(UserError, match="an adapter of other"):
+        native(f"~.model.lora_adapter_path={tmp_path}")
+
+
+def test_the_sft_trainer_has_its_own_keys_and_defaults():
+    line = "data.train_files=a.parquet model.path=m engine=megatron engine.tensor_model_parallel_size=2 "
+    config, _ = translate(words(line + "data.max_length=99 data.messages_key=chat"))
+    assert isinstance(config, SftConfig)
+    assert (config.parallel.dp, config.parallel.tp, config.optim.lr) == (1, 2, 1e-3)
+    assert (config.data.max_prompt_tokens, config.data.prompt_key) == (99, "chat")
+    assert (config.trainer.epochs, config.trainer.prompts_per_step) == (4, 256)
+    assert translate(words(f"--nproc_per_node 8 -m verl.trainer.sft_trainer {line}"))[0].parallel.dp == 4
+    with pytest.raises(UserError, match=r"^model.mtp.enable=True is not"):
+        translate(words(line + "model.mtp.enable=True"))
+    with pytest.raises(UserError, match=r"belong to verl.trainer.sft_trainer"):
+        translate(words(f"verl.trainer.main_ppo {line}"))
 
 
 @pytest.mark.parametrize(
     "override",
     [
         "~.actor.megatron.use_mbridge=False",
-        "~.actor.policy_loss.loss_mode=clip_cov",
-        "algorithm.adv_estimator=gdpo",
+        "~.actor.policy_loss.loss_mode=dro",
+        "algorithm.adv_estimator=made_up",
         "~.actor.kl_loss_type=k3+ ~.actor.use_kl_loss=True",
         "~.actor.made_up=1",
-        "+~.actor.megatron.override_transformer_config.moe_aux_loss_coeff=0.1",
+        "+~.actor.megatron.override_transformer_config.moe_expert_capacity_factor=1.0",
         "+~.model.override_config.rope_theta=1",
         "critic.ppo_epochs=3",
         "~.actor.ppo_mini_batch_size=100",
         "data.train_batch_size=many",
-        "algorithm.rollout_correction.bypass_mode=True",
+        "algorithm.rollout_correction.rollout_rs_threshold=low algorithm.rollout_correction.rollout_rs=token_k1",
+        "algorithm.rollout_correction.rollout_rs_threshold=1,2,3 algorithm.rollout_correction.rollout_rs=token_k1",
+        "~.actor.megatron.router_replay.mode=R2",
+        "~.rollout.max_model_len=600",
+        "~.rollout.prompt_length=100",
+        "+~.rollout.engine_kwargs.vllm.hf_overrides.rope_theta=1",
+        "+~.model.override_config.attention_dropout=0.1",
+        "~.model.mtp.enable=True",
+        "~.actor.checkpoint.load_contents=[model]",
+        "~.actor.optim.lr_decay_steps=7 ~.actor.optim.lr_decay_style=cosine",
+        "~.actor.loss_scale_factor=7",
+        "trainer.resume_mode=resume_path",
+        "distillation.teacher_key=ability",
+        "distillation.enabled=True",
     ],
 )
 def test_what_would_change_the_maths_is_refused_by_name(override):
@@ -210,11 +347,11 @@ def test_the_common_keys_together():
         " ".join(f"{section}.{word}" for section, line in COMMON.items() for word in line.split())
     )
     assert (
-        config["trainer.steps"],
+        config["trainer.max_steps"],
         config["trainer.epochs"],
         config["trainer.trackers"],
         config["parallel.vpp"],
-    ) == (9, None, ["wandb"], 2)
+    ) == (9, 30, ["wandb"], 2)
 
 
 def test_a_users_config_file_that_builds_on_verls(tmp_path):
@@ -227,13 +364,6 @@ def test_a_users_config_file_that_builds_on_verls(tmp_path):
         config["rollout.max_new_tokens"],
         config["trainer.prompts_per_step"],
     ) == ("megatron", 33, 256)
-
-
-def test_the_data_source_picks_the_reward():
-    assert by_data_source("openai/gsm8k", "#### 5", "5") == 1
-    assert by_data_source("math_dapo", "Answer: 5", "5") == {"score": 1, "acc": 1}
-    assert by_data_source("math_dapo", "so it may be 5", "5") == {"score": -1, "acc": 0}
-    assert by_data_source("aime24", "Answer: 6", "5") == {"score": -1, "acc": 0}
 
 
 def test_a_replica_spans_nodes_with_its_experts_in_fp8():
@@ -256,7 +386,6 @@ def test_one_gpu_cuts_the_default_tp_and_says_so():
     [
         ("~.rollout.tensor_model_parallel_size=32", r"tensor_model_parallel_size \(32\) is more than"),
         ("~.rollout.tensor_model_parallel_size=12 trainer.nnodes=3", "must be a multiple"),
-        ("~.rollout.expert_parallel_size=8 ~.rollout.data_parallel_size=4", r"expert_parallel_size \(8\)"),
         ("~.rollout.quantization=torchao", "quantization=torchao is not supported"),
         ("~.rollout.quantization=fp8 ~.rollout.name=sglang", "quantization needs .*name=vllm"),
     ],

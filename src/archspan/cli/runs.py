@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -117,8 +118,9 @@ def verl(
         bool, typer.Option("--print-config", help="Print the equal YAML, and stop.")
     ] = False,
 ) -> None:
-    """Train with the overrides of `python -m verl.trainer.main_ppo`."""
+    """Train with the overrides of verl's `main_ppo`, its asynchronous trainers or its `sft_trainer`."""
     from archspan.config.load import dump_config
+    from archspan.config.schema import SftConfig
     from archspan.verl.metrics import verl_metrics
     from archspan.verl.translate import translate
 
@@ -128,10 +130,13 @@ def verl(
     if print_config:
         print(dump_config(config), end="")
         return
-    from archspan.trainer import rl
+    from archspan.trainer import rl, sft
 
     with _status_of_signal():
-        rl.train(config, lambda metrics: verl_metrics(config, metrics))
+        if isinstance(config, SftConfig):
+            sft.fine_tune(config)
+        else:
+            rl.train(config, partial(verl_metrics, config))
 
 
 @app.command()

@@ -18,6 +18,9 @@ NAMES = {
     "timing_s/update_actor": "timing_s/update",
     "timing_s/update_weights": "timing_s/sync",
     "timing_s/testing": "timing_s/validate",
+    "distillation/loss": "teacher/loss",
+    "distillation/teacher_mass": "teacher/top_k_mass",
+    "distillation/student_mass": "teacher/student_top_k_mass",
     "perf/mfu/actor": "perf/utilization",
 } | {
     f"{theirs}/{statistic}": f"{ours}/{statistic}"
@@ -39,9 +42,9 @@ def verl_metrics(config: Config, metrics: dict[str, float]) -> dict[str, float]:
         named["actor/entropy"] = metrics.get("actor/entropy", metrics["rollout/entropy"])
         named["perf/throughput"] = metrics["perf/tokens_per_s"] / config.parallel.ranks
         for statistic in ("mean", "max", "min"):
-            named[f"critic/rewards/{statistic}"] = metrics.get(
-                f"reward_with_kl/{statistic}", metrics[f"reward/{statistic}"]
-            )
+            reward = metrics.get(f"reward_with_kl/{statistic}", metrics.get(f"reward/{statistic}"))
+            if reward is not None:
+                named[f"critic/rewards/{statistic}"] = reward
     for key, value in metrics.items():
         if found := re.fullmatch(r"val/(.+)/([^/]+)/mean", key):
             source, name = found.groups()

@@ -1,0 +1,1 @@
+"""Each function here reads a few of verl's keys together, and gives settings of ours."""
