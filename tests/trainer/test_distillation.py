@@ -170,6 +170,13 @@ def test_validation_reports_the_held_out_kl_and_keeps_the_lowest(alone, student,
     assert kept == {run.checkpoint(step).name for step in (later.index(min(later)) + 1, 4)}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("overrides", [[], ["rollout.top_k=5", "rollout.sampling_mask=true"]], ids=str)
+def test_a_policy_that_equals_its_teacher_has_no_gradient(alone, student, overrides):
+    run = alone.train(f"teacher.path={student}", *overrides)
+    assert run.column("teacher/kl") + run.column("actor/grad_norm") == pytest.approx([0, 0], abs=1e-5)
+
+
 def with_two_tokens_swapped(folder):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
@@ -360,6 +367,7 @@ def test_a_real_server_scores_as_transformers_does(student, tmp_path, kind):
     python, url = Path(__file__).parents[2] / f".engines/{kind}/bin/python", f"http://127.0.0.1:{port}"
     variables = {
         "PYTHONPATH": "",
+        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
         "TORCH_COMPILE_DISABLE": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",

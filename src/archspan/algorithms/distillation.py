@@ -57,7 +57,7 @@ class TeacherTerm:
 
     def means(self, batch: Mapping[str, Tensor], tokens: Tokens) -> dict[str, Tensor]:
         """The KL is that of the weights that the step started from."""
-        means = {"teacher_kl": batch.get("old_logprobs", tokens.logprobs) - batch[LOGPROBS]}
+        means = {"teacher_kl": tokens.old_logprobs - batch[LOGPROBS]}
         if self.config.top_k:
             is_id = batch[TOP_IDS] >= 0
             means["teacher_top_k_mass"] = (batch[TOP_LOGPROBS].exp() * is_id).sum(1)

@@ -270,6 +270,10 @@ class Config(RunConfig):
     def _check_teacher(self) -> Self:
         for teacher in self.teacher.teachers.values():
             _check_backend(teacher.engine or self.engine, teacher.parallel or self.parallel, "teacher.")
+            if teacher.url and self.rollout.sampling_mask:
+                raise ValueError(
+                    "a server cannot score within rollout.sampling_mask; give the teacher as a path"
+                )
             if teacher.url and self.teacher_temperature != 1:
                 raise ValueError(
                     "a server scores only at a temperature of 1; set teacher.temperature=1, or rollout.temperature=1"

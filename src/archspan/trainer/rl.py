@@ -39,7 +39,7 @@ def _loop(job: RlJob, attempt: Attempt) -> None:
             if episodes:
                 if job.config.teacher.teachers:
                     with timer("teacher"):
-                        add_teacher_columns(episodes, job, workers, job.config.teacher.top_k)
+                        add_teacher_columns(episodes, job, workers, for_training=True)
                 metrics |= algorithm.prepare(episodes, step)
                 state.begin_update()
                 metrics |= named_for_teacher(algorithm.update(episodes, step))

@@ -14,11 +14,16 @@ from archspan.workers.passes import Pass
 from archspan.workers.roles import ACTOR
 
 
-def add_teacher_columns(episodes: Sequence[Summary], job: RlJob, workers: Workers, top_k: int) -> None:
+def add_teacher_columns(
+    episodes: Sequence[Summary], job: RlJob, workers: Workers, for_training: bool
+) -> None:
+    """The teacher scores within the sampling mask wherever the policy does."""
     by_teacher: dict[str, list[Handle]] = defaultdict(list)
     for episode in scored(episodes):
         by_teacher[job.teacher_of_source[episode.data_source]].append(episode.handle)
-    head = Head(temperature=job.config.teacher_temperature, top_k=top_k)
+    top_k = job.config.teacher.top_k if for_training else 0
+    within = "kept_ids" if for_training and job.config.rollout.sampling_mask else None
+    head = Head(temperature=job.config.teacher_temperature, top_k=top_k, within=within)
     for name, handles in by_teacher.items():
         if name in job.teacher_servers:
             workers.ask_teacher(job.teacher_servers[name], handles, top_k)
@@ -41,7 +46,7 @@ class HeldOutKl:
 
     def add(self, episodes: Sequence[Summary]) -> None:
         episodes = scored(episodes)
-        add_teacher_columns(episodes, self.job, self.workers, top_k=0)
+        add_teacher_columns(episodes, self.job, self.workers, for_training=False)
         head = Head(temperature=self.job.config.rollout.temperature)
         request = Pass(head, reads=(LOGPROBS,), measure=teacher_kl)
         measured = self.workers.forward(ACTOR, [episode.handle for episode in episodes], request)
