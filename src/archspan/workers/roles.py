@@ -123,7 +123,7 @@ def _actor(config: RunConfig, training: bool) -> Role:
     lora = _adapter_of(model.path)
     if training and model.lora.rank:
         targets = tuple(model.lora.targets) if model.lora.targets else None
-        lora = Lora(model.lora.rank, model.lora.alpha, targets, config.trainer.seed)
+        lora = Lora(model.lora.rank, model.lora.alpha, targets, config.trainer.seed, model.lora.init)
     optim = config.optim if training else None
     return Role(model.path, config.parallel, config.engine, optim=optim, lora=lora, frozen=tuple(frozen))
 
