@@ -11,7 +11,7 @@ from archspan.algorithms import kl
 from archspan.algorithms.advantages import ESTIMATORS, Rollouts
 from archspan.algorithms.aggregation import token_weights
 from archspan.algorithms.estimation import estimate
-from archspan.algorithms.losses import LOSSES, Tokens, importance_weights, value_loss
+from archspan.algorithms.losses import LOSSES, Tokens, value_loss
 from archspan.config.algorithm import AlgorithmConfig
 from archspan.config.schema import OptimConfig
 from archspan.errors import UserError
@@ -115,12 +115,6 @@ def test_loss(name, losses, gradients):
     assert logprobs.grad.tolist() == pytest.approx(gradients, abs=1e-5)
 
 
-def test_importance_weights():
-    tokens = Tokens(None, torch.tensor(RATIOS).log(), None, torch.ones(4), torch.tensor([0, 0, 1, 1]))
-    assert importance_weights(tokens, torch.zeros(4), "token", 3).tolist() == pytest.approx([2, 0.5, 3, 0.5])
-    assert importance_weights(tokens, torch.zeros(4), "sequence", 2).tolist() == pytest.approx([1, 1, 2, 2])
-
-
 def test_value_loss():
     loss, clipped = value_loss(torch.tensor([2.0, 2.0]), torch.zeros(2), torch.tensor([3.0, 0.0]), 0.5)
     assert (loss.tolist(), clipped.tolist()) == ([2.5**2 / 2, 2], [True, False])
@@ -152,10 +146,13 @@ def test_cosine_schedule():
     assert [learning_rate(config, step, 6) for step in (1, 2, 3, 5)] == pytest.approx([0.5, 1, 1, 0.6])
 
 
-@pytest.mark.parametrize(("number", "layout"), in_turn(range(len(ESTIMATORS)), [DP2, CP2]), ids=str)
+@pytest.mark.parametrize(("number", "layout"), in_turn(range(9), [DP2, CP2]), ids=str)
 def test_no_budget_or_layout_changes_an_update(job, shared_ranks, number, layout):
-    """Every estimator, loss and aggregation. The second pass has ratios far from 1, so the clips act."""
-    choices = {"advantage": ESTIMATORS, "loss": LOSSES, "aggregation": AGGREGATIONS}
+    """Every aggregation, and what test_methods.py leaves of the estimators and losses.
+
+    The second pass has ratios far from 1, so the clips act.
+    """
+    choices = {"advantage": ESTIMATORS, "loss": list(LOSSES)[:6], "aggregation": AGGREGATIONS}
     options = [f"algorithm.{key}={list(names)[number % len(names)]}" for key, names in choices.items()]
     options += [
         "trainer.epochs_per_step=2",

@@ -8,7 +8,7 @@ from archspan.algorithms import segments
 from archspan.algorithms.advantages import Rollouts, discounted_sums
 from archspan.algorithms.estimation import estimate
 from archspan.algorithms.ragged import Ragged
-from archspan.config.algorithm import GROUP_ESTIMATORS, AlgorithmConfig
+from archspan.config.algorithm import GROUP_ESTIMATORS, TOKEN_BASELINES, AlgorithmConfig
 from archspan.errors import UserError
 
 LENGTHS = [1, 31, 32, 33, 5, 1024, 1100, 64]
@@ -102,7 +102,9 @@ def test_discounted_sums_of_padded_tensors_keep_exact_zeros():
         assert not sums[5, 500:].any()
 
 
-@pytest.mark.parametrize("name", GROUP_ESTIMATORS)
+@pytest.mark.parametrize(
+    "name", [name for name in GROUP_ESTIMATORS if name not in ("gdpo", *TOKEN_BASELINES)]
+)
 def test_a_group_estimator_loads_no_tokens(name):
     batch = Batch()
     advantages = estimate(batch.rollouts, AlgorithmConfig(advantage=name))

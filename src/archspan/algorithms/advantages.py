@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from archspan.algorithms.ragged import Ragged, Repeated
+from archspan.algorithms.ragged import Ragged, Repeated, as_ragged, gather
 from archspan.algorithms.scan import following, over_trained_tokens, suffix_sums
 from archspan.algorithms.segments import Segments
 from archspan.config.algorithm import AlgorithmConfig
@@ -22,12 +22,14 @@ class Rollouts:
         rewards: a turn's reward at its last token and the rest at the episode's, less any KL penalty at each
         mask: 1 at sampled tokens; 0 at tool output and padding
         values: the critic's, or None
+        gradient_norms: for a token baseline, the squared norm of each weighted log-prob's gradient in the logits
 
     These are [episodes].
         scores: the sum of an episode's rewards
         lengths, trained_tokens: how many tokens its response has, and how many of them are under the mask
         groups: numbered from 0
         greedy_scores: the score of the prompt's greedy response, or None
+        reward_parts: the values of `gdpo_reward_keys`, by key
     """
 
     def __init__(
@@ -41,6 +43,8 @@ class Rollouts:
         load_rewards: Load,
         load_mask: Load,
         load_values: Load | None = None,
+        load_gradient_norms: Load | None = None,
+        reward_parts: dict[str, Tensor] | None = None,
     ) -> None:
         self.segments = Segments(lengths)
         self.lengths, self.trained_tokens = lengths.clone(), trained_tokens
@@ -50,6 +54,8 @@ class Rollouts:
         self.rewards = self._column(load_rewards)
         self.mask = self._column(self._load_mask)
         self.values = None if load_values is None else self._column(load_values)
+        self.gradient_norms = None if load_gradient_norms is None else self._column(load_gradient_norms)
+        self.reward_parts = reward_parts or {}
         self.gae_cache: dict[tuple[float, float], Tensor] = {}  # by gamma and lambda
 
     def _column(self, load: Load) -> Ragged:
@@ -73,15 +79,17 @@ class Rollouts:
     def group_size(self) -> Tensor:
         return self.group_sum(torch.ones_like(self.scores))
 
-    def centered(self, weights: Tensor | None = None) -> Tensor:
+    def centered(self, weights: Tensor | None = None, scores: Tensor | None = None) -> Tensor:
         """Scores less their group's mean. Shifting first makes equal scores give exactly 0."""
-        shifted = self.scores - self.group_max(self.scores)
+        scores = self.scores if scores is None else scores
+        shifted = scores - self.group_max(scores)
         weights = torch.ones_like(shifted) if weights is None else weights
         return shifted - self.group_sum(shifted * weights) / self.group_sum(weights)
 
-    def deviation(self) -> Tensor:
+    def deviation(self, scores: Tensor | None = None) -> Tensor:
         """The group's sample standard deviation, kept off zero."""
-        return (self.group_sum(self.centered() ** 2) / (self.group_size - 1).clamp(min=1)).sqrt() + 1e-6
+        squares = self.centered(scores=scores) ** 2
+        return (self.group_sum(squares) / (self.group_size - 1).clamp(min=1)).sqrt() + 1e-6
 
     def per_token(self, values: Tensor) -> Tensor:
         """An episode's value at each of its sampled tokens. Returned as it is, it costs nothing per token."""
@@ -137,10 +145,61 @@ def reinforce_pp(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
 
 def reinforce_pp_baseline(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
     """Centred scores, normalised over the whole batch's tokens."""
-    centered, tokens = batch.centered(), batch.trained_tokens
-    shifted = centered - (centered * tokens).sum() / tokens.sum()
+    return _whitened_by_token(batch, batch.centered())
+
+
+def _whitened_by_token(batch: Rollouts, per_episode: Tensor) -> Tensor:
+    tokens = batch.trained_tokens
+    shifted = per_episode - (per_episode * tokens).sum() / tokens.sum()
     variance = (shifted**2 * tokens).sum() / (tokens.sum() - 1).clamp(min=1)
     return batch.per_token(shifted * torch.rsqrt(variance + 1e-8))
+
+
+def gdpo(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
+    """Liu et al. 2026: GRPO on each part of the reward, summed, and normalised over the whole batch's tokens."""
+    keys, total = config.gdpo_reward_keys, torch.zeros_like(batch.scores)
+    for key, weight in zip(keys, config.gdpo_reward_weights or [1.0] * len(keys), strict=True):
+        part = batch.reward_parts[key]
+        total += (
+            weight * batch.centered(scores=part) / (batch.deviation(part) if config.normalize_by_std else 1)
+        )
+    return _whitened_by_token(batch, total)
+
+
+def optimal_token_baseline(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
+    """Li et al. 2026: at each position, the group's mean return, weighted by the gradient's norm so far."""
+    return _token_baseline(batch, counts_tool_output=True)
+
+
+def tir_optimal_token_baseline(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
+    """The same, where a position counts only sampled tokens."""
+    return _token_baseline(batch, counts_tool_output=False)
+
+
+def _token_baseline(batch: Rollouts, counts_tool_output: bool) -> Tensor:
+    assert batch.gradient_norms is not None
+    segments = batch.segments
+    mask, norms, returns = (
+        gather(segments, torch.float64, as_ragged(column, segments).read)
+        for column in (batch.mask, batch.gradient_norms, discounted_sums(batch.rewards, batch.mask, 1.0))
+    )
+    # One group is padded at a time.
+    by_group = batch.groups.argsort(stable=True).split(batch.groups.bincount().tolist())
+    for members in by_group:
+        offsets = torch.arange(int(batch.lengths[members].max()))
+        index = (segments.starts[members, None] + offsets).clamp(max=segments.tokens - 1)
+        is_trained = (offsets < batch.lengths[members, None]) & (mask[index] > 0)
+        if not counts_tool_output:
+            is_trained, order = is_trained.sort(dim=1, descending=True, stable=True)
+            index = index.gather(1, order)
+        weights = (norms[index] * is_trained).cumsum(1) * is_trained
+        baseline = (weights * returns[index]).sum(0) / (weights.sum(0) + 1e-8)
+        # Where the longest response goes on alone, it would be its own baseline.
+        counts = is_trained.sum(1, keepdim=True)
+        runner_up = counts.flatten().sort().values[-2] if len(members) > 1 else 0
+        is_alone = (counts > runner_up) & (offsets >= runner_up)
+        returns[index[is_trained]] -= (baseline * ~is_alone)[is_trained]
+    return Ragged.holding(segments, torch.zeros(len(batch.lengths), 1, dtype=torch.float64), returns)
 
 
 def remax(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
@@ -182,5 +241,18 @@ def raw_gae(batch: Rollouts, config: AlgorithmConfig) -> Tensor:
 
 ESTIMATORS: dict[str, Estimator] = {
     estimator.__name__: estimator
-    for estimator in (grpo, grpo_passk, rloo, reinforce_pp, reinforce_pp_baseline, remax, opo, gpg, gae)
+    for estimator in (
+        grpo,
+        grpo_passk,
+        rloo,
+        reinforce_pp,
+        reinforce_pp_baseline,
+        remax,
+        opo,
+        gpg,
+        gae,
+        gdpo,
+        optimal_token_baseline,
+        tir_optimal_token_baseline,
+    )
 }

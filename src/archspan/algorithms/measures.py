@@ -1,7 +1,7 @@
 """What the controller learns from a pass. A rank reduces each episode's outputs to a few numbers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy
 import torch
@@ -26,6 +26,17 @@ class Divergences:
         if "ref_logprobs" in columns:
             numbers["kl"] = token_kl(episode, logprobs, self.kl_estimator).sum().item()
         return numbers
+
+
+@dataclass(frozen=True)
+class SamplerKl:
+    """Of the reference's log-probs: how far the sampler's are from them."""
+
+    kl_estimator: str
+
+    def __call__(self, episode: Episode, reference: numpy.ndarray) -> Numbers:
+        scored = replace(episode, per_token={"ref_logprobs": reference})
+        return {"kl": token_kl(scored, episode.per_token["rollout_logprobs"], self.kl_estimator).sum().item()}
 
 
 def token_kl(episode: Episode, logprobs: numpy.ndarray, estimator: str) -> torch.Tensor:

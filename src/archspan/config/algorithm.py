@@ -128,6 +128,8 @@ class AlgorithmConfig(Section):
                 "give one of algorithm.gdpo_reward_weights for each of algorithm.gdpo_reward_keys"
             )
         if self.advantage != "gdpo":
+            if keys:
+                raise ValueError("algorithm.gdpo_reward_keys applies only to algorithm.advantage=gdpo")
             return self
         if not keys:
             raise ValueError(

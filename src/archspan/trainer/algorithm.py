@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy
 
 from archspan.algorithms import kl
+from archspan.algorithms.covariance import COVARIANCE_LOSSES, select
 from archspan.algorithms.losses import LOSSES
-from archspan.algorithms.measures import Divergences, Numbers
+from archspan.algorithms.measures import Divergences, Numbers, SamplerKl
+from archspan.algorithms.mismatch import mean_weight
 from archspan.algorithms.objectives import PolicyObjective, ValueObjective
 from archspan.algorithms.stored import ScoredBatch
 from archspan.batch.summary import Summary, by_group, scored
+from archspan.config.algorithm import TOKEN_BASELINES
 from archspan.config.schema import OptimConfig
 from archspan.engine.protocol import Head
+from archspan.errors import UserError
 from archspan.trainer.job import RlJob
 from archspan.trainer.logprob_guard import check_gap
 from archspan.trainer.metrics import Metrics, spread
@@ -22,6 +27,7 @@ from archspan.trainer.updates import Updates
 from archspan.workers.group import Workers
 from archspan.workers.passes import Pass
 from archspan.workers.roles import ACTOR, CRITIC, REFERENCE
+from archspan.workers.whole_batch import compute_column, compute_number
 
 
 class Algorithm:
@@ -29,10 +35,11 @@ class Algorithm:
         self.job, self.config, self.settings = job, job.config, job.config.algorithm
         self.workers, self.progress, self.timer = workers, progress, timer
         self.head = Head(temperature=self.config.rollout.temperature)
+        self.old_is_samplers = self.settings.old_logprobs == "sampler"
         self.importance = self.settings.importance
         if self.importance == "auto":
-            rollout = self.config.rollout
-            self.importance = "token" if rollout.max_staleness or rollout.servers.quantization else "none"
+            differs = self.config.rollout.max_staleness or self.config.rollout.servers.quantization
+            self.importance = "token" if differs and not self.old_is_samplers else "none"
         # The actor's first pass over an episode, before any update, whether or not it has a backward pass.
         self.first_pass = Pass(
             self.head, ("ref_logprobs",), "old_logprobs", Divergences(self.settings.kl_estimator)
@@ -52,14 +59,24 @@ class Algorithm:
         episodes = scored(episodes)
         if self.settings.kl_coef:
             self._add_reference_logprobs(episodes)
-        if self._kl_coef_in("reward"):
+        if self._needs_all_old_logprobs:
             self._add_old_logprobs(episodes)
         if self.config.has_critic:
             self._forward("values", CRITIC, episodes, Pass(Head("values"), keep_as="old_values"))
+        if self.settings.advantage in TOKEN_BASELINES:
+            request = Pass(replace(self.head, output="score_norms"), keep_as="score_norms")
+            self._forward("score_norms", ACTOR, episodes, request)
         metrics = self._add_advantages(episodes)
-        if not self._kl_coef_in("reward"):
+        if not self._needs_all_old_logprobs:
             self._add_old_logprobs(self._outside_first_update(episodes, step))
         return metrics
+
+    @property
+    def _needs_all_old_logprobs(self) -> bool:
+        """Whether something reads the trainer's before the first update."""
+        weighs_baseline = self.settings.advantage in TOKEN_BASELINES and self.importance != "none"
+        reads_them = self._kl_coef_in("reward") or weighs_baseline or self.settings.importance_normalize
+        return bool(reads_them) and not self.old_is_samplers
 
     def _forward(self, phase: str, role: str, episodes: list[Summary], request: Pass) -> list[Numbers]:
         with self.timer(phase):
@@ -70,7 +87,13 @@ class Algorithm:
             role, head = REFERENCE, self.head
         else:
             role, head = ACTOR, replace(self.head, adapters=False)
-        self._forward("reference", role, episodes, Pass(head, keep_as="ref_logprobs"))
+        measure = SamplerKl(self.settings.kl_estimator) if self.old_is_samplers else None
+        measured = self._forward(
+            "reference", role, episodes, Pass(head, keep_as="ref_logprobs", measure=measure)
+        )
+        if measure:
+            for episode, numbers in zip(episodes, measured, strict=True):
+                episode.kl = numbers["kl"]
 
     def _add_old_logprobs(self, episodes: list[Summary]) -> None:
         if episodes:
@@ -91,6 +114,9 @@ class Algorithm:
             kl_estimator=self.settings.kl_estimator,
             # The greedy baseline is a whole episode's score, so each token's return must be one too.
             turn_rewards=[] if self.config.has_greedy_baseline else _turn_rewards(episodes),
+            reward_parts={key: _reward_part(episodes, key) for key in self.settings.gdpo_reward_keys},
+            config=self.settings,
+            importance="none" if self.old_is_samplers else self.importance,
         )
         with self.timer("advantages"):
             advantages = self.workers.add_advantages(batch)
@@ -108,10 +134,12 @@ class Algorithm:
     def _outside_first_update(self, episodes: list[Summary], step: int) -> list[Summary]:
         """The episodes whose old log-probs need a pass of their own. The first update gives those of the rest."""
         active = self._with_gradient(episodes)
-        if not active or self._is_warming_up(step):  # the sampler is still checked
-            return [min(episodes, key=lambda episode: episode.size.longest_sequence)]
         first = set(next(self._minibatches(episodes, step)))
-        return [episode for episode in active if episode not in first]
+        # Once the sampler's are the old ones, later updates compare nothing.
+        compared = first.intersection(active) if self.old_is_samplers else active
+        if not compared or self._is_warming_up(step):  # the sampler is still checked
+            return [min(episodes, key=lambda episode: episode.size.longest_sequence)]
+        return [] if self.old_is_samplers else [episode for episode in active if episode not in first]
 
     def _is_warming_up(self, step: int) -> bool:
         return self.config.has_critic and step <= self.config.critic.warmup_steps
@@ -120,6 +148,7 @@ class Algorithm:
         has_other_terms = (
             self.settings.entropy_coef
             or self._kl_coef_in("loss")
+            or self.settings.loss in COVARIANCE_LOSSES  # every token has a covariance
             or self.settings.loss not in LOSSES  # a user's loss may have any
             or any(name.endswith("_loss_coeff") for name in self.config.engine.megatron)
         )
@@ -149,12 +178,19 @@ class Algorithm:
 
     def _update_actor(self, episodes: list[Summary], step: int) -> Metrics:
         updates = self._updates(ACTOR, self.config.optim, step)
-        objective = PolicyObjective(self.settings, self._kl_coef_in("loss"), self.importance)
-        for batch in self._minibatches(episodes, step):
+        objective = PolicyObjective(
+            self.settings, self._kl_coef_in("loss"), self.importance, self._mean_weight(episodes)
+        )
+        for number, batch in enumerate(self._minibatches(episodes, step)):
             active = self._with_gradient(batch)
-            is_first_pass = any(episode.logprob_gap is None for episode in active)
-            request = self.first_pass if is_first_pass else Pass(self.head)
-            request = replace(request, reads=("advantages", "old_logprobs", "ref_logprobs"))
+            reads: tuple[str, ...] = ("advantages", "ref_logprobs")
+            if number and not self.old_is_samplers:  # in the first update, the ratio is exactly 1
+                reads += ("old_logprobs",)
+            if self.settings.loss in COVARIANCE_LOSSES:
+                self._select_by_covariance(batch, "old_logprobs" in reads, (step, number))
+                reads += ("selected",)
+            is_first_pass = number == 0 and any(episode.logprob_gap is None for episode in active)
+            request = replace(self.first_pass if is_first_pass else Pass(self.head), reads=reads)
             with self.timer("update"):
                 numbers = updates.apply(
                     [episode.handle for episode in batch],
@@ -165,6 +201,22 @@ class Algorithm:
             if is_first_pass:
                 _note_divergences(active, numbers)
         return updates.metrics()
+
+    def _mean_weight(self, episodes: list[Summary]) -> float:
+        if not self.settings.importance_normalize:
+            return 1.0
+        mean = partial(mean_weight, config=self.settings, level=self.importance)
+        handles = [episode.handle for episode in episodes]
+        return compute_number(self.workers, handles, ("old_logprobs", "rollout_logprobs"), mean)
+
+    def _select_by_covariance(self, batch: list[Summary], has_old: bool, update: tuple[int, int]) -> None:
+        """From the log-probs of the whole update, under the weights that it starts from."""
+        self._forward("covariance", ACTOR, batch, Pass(self.head, keep_as="logprobs"))
+        reads = ["logprobs", "advantages", "rollout_logprobs"]
+        if has_old:
+            reads.append("old_logprobs")
+        choose = partial(select, config=self.settings, seed=(self.config.trainer.seed, *update))
+        compute_column(self.workers, [episode.handle for episode in batch], reads, choose, "selected")
 
     def _minibatches(self, episodes: list[Summary], step: int) -> Iterator[list[Summary]]:
         """Whole groups. Passes after the first take them in a new order."""
@@ -201,6 +253,19 @@ def _turn_rewards(episodes: list[Summary]) -> list[tuple[int, int, float]]:
         for number, episode in enumerate(episodes)
         for index, value in episode.turn_rewards
     ]
+
+
+def _reward_part(episodes: list[Summary], key: str) -> list[float]:
+    parts = []
+    for episode in episodes:
+        given = {"score": episode.reward or 0.0} | episode.reward_metrics
+        if key not in given:
+            raise UserError(
+                f"algorithm.gdpo_reward_keys names `{key}`, which the reward did not give for row {episode.row}. "
+                f"It gave: {', '.join(given)}."
+            )
+        parts.append(given[key])
+    return parts
 
 
 def _note_divergences(episodes: list[Summary], measured: list[Numbers]) -> None:
