@@ -1,5 +1,8 @@
 """Against verl's own code on random batches. It is skipped unless verl can be imported."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -14,15 +17,26 @@ class Settings(dict):
     __getattr__ = dict.__getitem__
 
 
-@pytest.fixture
-def core():
-    return pytest.importorskip("verl.trainer.ppo.core_algos")
+@pytest.fixture(scope="module")
+def verl():
+    """The folder tests/verl has the same name, and is hidden meanwhile."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", [entry for entry in sys.path if Path(entry) != Path(__file__).parents[1]])
+        patch.delitem(sys.modules, "verl", raising=False)
+        yield [
+            pytest.importorskip(f"verl.trainer.ppo.{name}") for name in ("core_algos", "rollout_corr_helper")
+        ]
+        del sys.modules["verl"]
 
 
 @pytest.fixture
-def correct(core):
-    helper = pytest.importorskip("verl.trainer.ppo.rollout_corr_helper")
-    return helper.compute_rollout_correction_and_rejection_mask
+def core(verl):
+    return verl[0]
+
+
+@pytest.fixture
+def correct(verl):
+    return verl[1].compute_rollout_correction_and_rejection_mask
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import tiny
 import torch
 from pydantic import ValidationError
 from support import CP2, DP2, ONE, TP2, assert_same_tensors, flags
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from algorithms import papers
 from algorithms.random_batch import REJECTIONS, RandomBatch
@@ -185,7 +186,7 @@ def test_a_gdpo_step(job, source):
     )
     logprobs = [oracle.logprobs(theirs, episode) for episode in episodes]
     assert_step(run, theirs, logprobs, [-value for value in token_advantages(episodes, advantages)])
-    with pytest.raises(UserError, match="names `c`.*It gave: score, a, b"):
+    with pytest.raises(UserError, match=r"names `c`.*It gave: score, a, b"):
         job.train("algorithm.advantage=gdpo", "algorithm.gdpo_reward_keys=c", name="missing")
 
 
@@ -213,6 +214,46 @@ def test_a_token_baseline_step(job, source, options):
     advantages = papers.token_baseline(rewards, norms, [episode["group"] for episode in episodes])
     logprobs = [oracle.logprobs(theirs, episode, 0.3) for episode in episodes]
     assert_step(run, theirs, logprobs, [-value for value in joined(advantages)])
+
+
+MASK = ("rollout.sampling_mask=true", "rollout.top_k=6", "rollout.top_p=0.7")
+
+
+def within_top_k_and_p(model, episode):
+    """[tokens, vocabulary], by transformers' own filters."""
+    every = oracle.all_logprobs(model, episode)
+    left = TopPLogitsWarper(0.7)(None, TopKLogitsWarper(6)(None, every.detach()))
+    return every.masked_fill(left.isinf(), -torch.inf).log_softmax(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        [
+            "algorithm.importance=token",
+            "algorithm.kl_coef=0.5",
+            "algorithm.rejection={token_k1: [0.99, 1.01]}",
+        ],
+        ["algorithm.old_logprobs=sampler", "engine.backend=fsdp"],
+    ],
+    ids=str,
+)
+def test_a_step_within_the_sampling_mask(job, source, options):
+    """No option changes the gradient, if the old, the sampler's and the reference's log-probs are all within it."""
+    run, theirs, episodes = step(job, source, *MASK, *options)
+    logprobs = [
+        within_top_k_and_p(theirs, e)[range(len(e["response_ids"])), e["response_ids"]] for e in episodes
+    ]
+    advantages = token_advantages(episodes, oracle.grpo_advantages(episodes))
+    assert_step(run, theirs, logprobs, [-value for value in advantages])
+    assert run.column("rollout/logprob_gap")[0] < 1e-4
+
+
+@pytest.mark.slow
+def test_the_probe_of_a_stale_sampler_scores_within_the_mask(job):
+    run = job.train(*MASK, "rollout.max_staleness=1", "trainer.steps=3", "trainer.max_logprob_gap=1e-3")
+    assert any("time/probe" in row for row in run.metrics())
 
 
 def second_pass_slopes(name, new, old, advantages):
@@ -290,7 +331,7 @@ def test_the_samplers_logprobs_need_no_pass_and_are_still_checked(job):
     [
         (DP2, [*CLIP_COV, "algorithm.clip_cov_ratio=0.05", *GDPO]),
         (CP2, [*KL_COV, "algorithm.importance=sequence", "algorithm.importance_normalize=true"]),
-        (TP2, ["algorithm.loss=dppo_kl", "algorithm.advantage=optimal_token_baseline"]),
+        (TP2, ["algorithm.loss=dppo_kl", "algorithm.advantage=optimal_token_baseline", *MASK]),
         (
             DP2,
             ["algorithm.old_logprobs=sampler", "algorithm.rejection={token_k1: [0.9, 1.1], seq_max_k2: 0.1}"],

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from archspan.algorithms import kl
+from archspan.algorithms.distillation import TeacherTerm
 from archspan.algorithms.losses import LOSSES, value_loss
 from archspan.algorithms.mismatch import Mismatch
 from archspan.config.algorithm import AlgorithmConfig
@@ -17,7 +18,7 @@ Tensors = dict[str, Tensor]
 def _report(
     batch: Mapping[str, Tensor], weights: Tensor, losses: Tensors, means: Tensors
 ) -> tuple[Tensor, Tensors]:
-    """`losses` are aggregated by `weights`, and the one named `loss` is minimised. `means` are to be divided by `tokens`."""
+    """Of the `losses`, which `weights` aggregate, `loss` is minimised. `means` are to be divided by `tokens`."""
     sums = {name: (value.detach() * weights).sum() for name, value in losses.items()}
     sums |= {f"mean/{name}": (value.detach() * batch["mask"]).sum() for name, value in means.items()}
     return (losses["loss"] * weights).sum(), sums | {"tokens": batch["mask"].sum()}
@@ -29,6 +30,7 @@ class PolicyObjective:
     kl_coef: float = 0.0  # in the loss, as adapted so far
     importance: str = "none"
     mean_weight: float = 1.0  # importance weights are divided by this
+    teacher: TeacherTerm | None = None
 
     def __call__(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensors]:
         config, logprobs = self.config, batch["logprobs"]
@@ -52,6 +54,10 @@ class PolicyObjective:
             if config.aggregation == "seq-mean-token-mean":
                 loss_weights = loss_weights / mismatch.sampled.sequence_mean(tokens.mask).clamp(min=1e-12)
         parts = {"pg_loss": loss}
+        if self.teacher:
+            parts["teacher_loss"] = self.teacher.loss(batch, tokens, means.get("importance_weight"))
+            means |= self.teacher.means(batch, tokens)
+            loss = loss + self.teacher.config.coef * parts["teacher_loss"]
         if config.entropy_coef:
             loss = loss - config.entropy_coef * batch["entropy"]
         if self.kl_coef:

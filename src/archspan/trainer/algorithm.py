@@ -8,6 +8,7 @@ import numpy
 
 from archspan.algorithms import kl
 from archspan.algorithms.covariance import COVARIANCE_LOSSES, select
+from archspan.algorithms.distillation import TeacherTerm
 from archspan.algorithms.losses import LOSSES
 from archspan.algorithms.measures import Divergences, Numbers, SamplerKl
 from archspan.algorithms.mismatch import mean_weight
@@ -15,11 +16,12 @@ from archspan.algorithms.objectives import PolicyObjective, ValueObjective
 from archspan.algorithms.stored import ScoredBatch
 from archspan.batch.summary import Summary, by_group, scored
 from archspan.config.algorithm import TOKEN_BASELINES
+from archspan.config.balancing import Balancing
 from archspan.config.schema import OptimConfig
 from archspan.engine.protocol import Head
 from archspan.errors import UserError
 from archspan.trainer.job import RlJob
-from archspan.trainer.logprob_guard import check_gap
+from archspan.trainer.logprob_guard import check_gap, policy_head
 from archspan.trainer.metrics import Metrics, spread
 from archspan.trainer.state import Progress
 from archspan.trainer.timer import Timer
@@ -34,7 +36,8 @@ class Algorithm:
     def __init__(self, job: RlJob, workers: Workers, progress: Progress, timer: Timer) -> None:
         self.job, self.config, self.settings = job, job.config, job.config.algorithm
         self.workers, self.progress, self.timer = workers, progress, timer
-        self.head = Head(temperature=self.config.rollout.temperature)
+        self.head = policy_head(self.config.rollout)
+        self.teacher = TeacherTerm(self.config.teacher) if self.config.teacher.teachers else None
         self.old_is_samplers = self.settings.old_logprobs == "sampler"
         self.importance = self.settings.importance
         if self.importance == "auto":
@@ -63,9 +66,6 @@ class Algorithm:
             self._add_old_logprobs(episodes)
         if self.config.has_critic:
             self._forward("values", CRITIC, episodes, Pass(Head("values"), keep_as="old_values"))
-        if self.settings.advantage in TOKEN_BASELINES:
-            request = Pass(replace(self.head, output="score_norms"), keep_as="score_norms")
-            self._forward("score_norms", ACTOR, episodes, request)
         metrics = self._add_advantages(episodes)
         if not self._needs_all_old_logprobs:
             self._add_old_logprobs(self._outside_first_update(episodes, step))
@@ -100,6 +100,13 @@ class Algorithm:
             _note_divergences(episodes, self._forward("old_logprobs", ACTOR, episodes, self.first_pass))
 
     def _add_advantages(self, episodes: list[Summary]) -> Metrics:
+        if self.config.is_teacher_alone:
+            for episode in episodes:
+                episode.handle.constants["advantages"] = 0.0
+            return {}
+        if self.settings.advantage in TOKEN_BASELINES:
+            request = Pass(replace(self.head, output="score_norms"), keep_as="score_norms")
+            self._forward("score_norms", ACTOR, episodes, request)
         kl_coef = self._kl_coef_in("reward")
         rewards = [episode.reward or 0.0 for episode in episodes]
         batch = ScoredBatch(
@@ -150,7 +157,8 @@ class Algorithm:
             or self._kl_coef_in("loss")
             or self.settings.loss in COVARIANCE_LOSSES  # every token has a covariance
             or self.settings.loss not in LOSSES  # a user's loss may have any
-            or any(name.endswith("_loss_coeff") for name in self.config.engine.megatron)
+            or Balancing.from_settings(self.config.engine.megatron).is_on
+            or self.teacher
         )
         return [episode for episode in episodes if has_other_terms or episode.has_advantage]
 
@@ -179,7 +187,11 @@ class Algorithm:
     def _update_actor(self, episodes: list[Summary], step: int) -> Metrics:
         updates = self._updates(ACTOR, self.config.optim, step)
         objective = PolicyObjective(
-            self.settings, self._kl_coef_in("loss"), self.importance, self._mean_weight(episodes)
+            self.settings,
+            self._kl_coef_in("loss"),
+            self.importance,
+            self._mean_weight(episodes),
+            self.teacher,
         )
         for number, batch in enumerate(self._minibatches(episodes, step)):
             active = self._with_gradient(batch)
@@ -191,6 +203,9 @@ class Algorithm:
                 reads += ("selected",)
             is_first_pass = number == 0 and any(episode.logprob_gap is None for episode in active)
             request = replace(self.first_pass if is_first_pass else Pass(self.head), reads=reads)
+            if self.teacher:
+                head = replace(self.head, ids=self.teacher.ids)
+                request = replace(request, head=head, reads=(*reads, *self.teacher.reads))
             with self.timer("update"):
                 numbers = updates.apply(
                     [episode.handle for episode in batch],

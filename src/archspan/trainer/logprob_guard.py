@@ -1,9 +1,10 @@
 """Stops a run whose sampler and trainer give different log-probs on the same weights."""
 
 from archspan.algorithms.measures import Divergences
-from archspan.batch.episode import Episode
+from archspan.batch.episode import Episode, Prompt
 from archspan.batch.handles import Fetcher
 from archspan.batch.summary import Summary
+from archspan.config.rollout import RolloutConfig
 from archspan.config.schema import Config
 from archspan.engine.protocol import Head
 from archspan.errors import RunError
@@ -16,6 +17,11 @@ from archspan.workers.roles import ACTOR
 
 PROBE_SAMPLES = 4
 PROBE_TOKENS = 16
+
+
+def policy_head(rollout: RolloutConfig) -> Head:
+    """It scores as the sampler does."""
+    return Head(temperature=rollout.temperature, within="kept_ids" if rollout.sampling_mask else None)
 
 
 def check_gap(gap: float, step: int, config: Config) -> None:
@@ -31,24 +37,38 @@ def check_gap(gap: float, step: int, config: Config) -> None:
 
 def probe_sampler(summary: Summary, step: int, job: RlJob, backend: Backend, workers: Workers) -> None:
     """Sample the end of an episode again, and score it. Stale episodes cannot tell a fault from their lag."""
+    prompt = _context(summary, job)
+    rollout = job.config.rollout
+    sampling = Sampling(
+        rollout.temperature,
+        rollout.top_k,
+        rollout.top_p,
+        job.encoder.stop_ids,
+        with_kept_ids=rollout.sampling_mask,
+    )
+    tokens = min(PROBE_TOKENS, rollout.max_new_tokens)
+    requests = [Request(prompt, sampling, tokens, seed=(summary.group, n)) for n in range(PROBE_SAMPLES)]
+    inputs = prompt.model_inputs()
+    probes = []
+    for completion in backend.probe(requests):
+        probes.append(Episode(inputs, completion.ids, per_token={"rollout_logprobs": completion.logprobs}))
+        if completion.kept_ids is not None:
+            probes[-1].per_token["kept_ids"] = completion.kept_ids
+    if probes:
+        request = Pass(policy_head(rollout), measure=Divergences(job.config.algorithm.kl_estimator))
+        measured = workers.forward(ACTOR, workers.store(probes), request)
+        total = sum(numbers["logprob_gap"] for numbers in measured)
+        check_gap(total / sum(len(probe.response_ids) for probe in probes), step, job.config)
+
+
+def _context(summary: Summary, job: RlJob) -> Prompt:
+    prompt = job.train.prompt(summary.index)
+    if (
+        job.config.rollout.router_replay
+    ):  # fetching the episode would bring its group's routes to the controller
+        return prompt
     episode = Fetcher()(summary.handle.with_columns([]))
     first_sequence = episode.response_ids[: episode.branches[0].start if episode.branches else None]
     if episode.images:  # the probe would have their placeholders, and not their pixels
         first_sequence = first_sequence[: episode.images[0].start]
-    prompt = job.train.prompt(summary.index).followed_by(first_sequence[:-PROBE_TOKENS])
-    rollout = job.config.rollout
-    sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p, job.encoder.stop_ids)
-    tokens = min(PROBE_TOKENS, rollout.max_new_tokens)
-    requests = [Request(prompt, sampling, tokens, seed=(summary.group, n)) for n in range(PROBE_SAMPLES)]
-    inputs = prompt.model_inputs()
-    probes = [
-        Episode(inputs, completion.ids, per_token={"rollout_logprobs": completion.logprobs})
-        for completion in backend.probe(requests)
-    ]
-    if probes:
-        request = Pass(
-            Head(temperature=rollout.temperature), measure=Divergences(job.config.algorithm.kl_estimator)
-        )
-        measured = workers.forward(ACTOR, workers.store(probes), request)
-        total = sum(numbers["logprob_gap"] for numbers in measured)
-        check_gap(total / sum(len(probe.response_ids) for probe in probes), step, job.config)
+    return prompt.followed_by(first_sequence[:-PROBE_TOKENS])

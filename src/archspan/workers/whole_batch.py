@@ -1,4 +1,4 @@
-"""Functions that must see all of a batch's tokens at once. One rank runs them, and the tokens stay off the controller."""
+"""Functions that must see all of a batch's tokens at once. One rank runs them, not the controller."""
 
 from collections.abc import Callable, Mapping, Sequence
 
