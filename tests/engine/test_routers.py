@@ -10,7 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from branching import random_episodes
+from safetensors.torch import save_file
+from simulated import on_device
 from support import CP2, DP2, EP2, ONE, PP2, TP2, slow, tensors
+from watch import on_the_tuned_path
 
 from archspan.batch.episode import Branch, Episode, Prompt
 from archspan.batch.pack import pack
@@ -26,6 +29,8 @@ from archspan.engine.megatron import MegatronEngine
 from archspan.engine.protocol import Head
 from archspan.errors import RunError, UserError
 from archspan.megatron import ranks
+
+from .test_gpu_jobs import OFFLOAD, job_in
 
 AUX, SEQ, Z, RATE = 30.0, 20.0, 3.0, 0.01
 LOSSES = {
@@ -257,3 +262,22 @@ def test_a_run_samples_with_the_new_bias_and_resumes_it(job, model):
     before, after, again = tensors(model("deepseek-v3")), tensors(whole.model), tensors(resumed.model)
     for name in [name for name in before if name.endswith(BIAS)]:
         assert (after[name] - before[name]).abs().max() > 0.25 and torch.equal(after[name], again[name])
+
+
+@pytest.mark.slow
+@on_device(eager=True)
+def test_replay_and_balancing_on_the_device(tmp_path):
+    """The bias stays in float32, where a step this small is not rounded away."""
+    job = job_in(tmp_path)
+    before = {name: tensor.clone() for name, tensor in tensors(job.model("deepseek-v3")).items()}
+    (bias,) = [name for name in before if name.endswith(BIAS)]
+    before[bias] = before[bias].float()  # as DeepSeek publishes it
+    save_file(before, job.model("deepseek-v3") / "model.safetensors", {"format": "pt"})
+    settings = LOSSES | {"moe_router_bias_update_rate": 0.001}
+    options = [f"engine.megatron.{name}={value}" for name, value in settings.items()]
+    options += ["model.dtype=bfloat16", "rollout.router_replay=true", "engine.recompute=true", OFFLOAD]
+    with on_the_tuned_path():
+        run = job.train(*options, model="deepseek-v3")
+    assert run.column("actor/routes_replayed") == [1] and run.column("actor/moe_aux_loss")[0] > 0
+    change = (tensors(run.model)[bias] - before[bias]).abs()
+    assert change[before[bias].argmin()].item() == pytest.approx(0.001, rel=1e-3)
