@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from algorithms.random_batch import REJECTIONS, RandomBatch
+from archspan.workers import local_ray
 
 pytestmark = pytest.mark.slow
 AGGREGATIONS = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum")
@@ -22,6 +23,9 @@ def verl():
     """The folder tests/verl has the same name, and is hidden meanwhile."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "path", [entry for entry in sys.path if Path(entry) != Path(__file__).parents[1]])
+        # verl imports Ray, which reads these only then. Later tests' ranks need them.
+        for name, value in (local_ray.QUIET | local_ray.PRIVATE).items():
+            patch.setenv(name, value)
         patch.delitem(sys.modules, "verl", raising=False)
         yield [
             pytest.importorskip(f"verl.trainer.ppo.{name}") for name in ("core_algos", "rollout_corr_helper")
