@@ -30,6 +30,12 @@ BACKENDS = ["vllm", "sglang"]
 LAYERS = ExpertLayers((False, True, True), experts=40, chosen=2)
 ROUTED = Sampling(with_routes=True)
 TIED = torch.tensor([3.0, 2.0, 2.0, 2.0, 1.0, 0.0])
+TOP_K, TOP_P = TopKLogitsWarper(6), TopPLogitsWarper(0.9)
+NO_REGISTERING = """
+from types import SimpleNamespace
+
+torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
+"""
 
 
 def experts(ids):
@@ -119,7 +125,7 @@ def collecting(job, source, *overrides):
         yield collector
 
 
-def assert_episodes(job, source, *overrides):
+def assert_episodes(job, source, *overrides, warpers=(TOP_K, TOP_P)):
     """Two waves, so that the second finds its prompts in the cache."""
     theirs = oracle.load(source)
     settings = [
@@ -137,7 +143,8 @@ def assert_episodes(job, source, *overrides):
         assert (episode.routes[-1] == 255).all()
         with torch.no_grad():
             logits = theirs(input_ids=torch.tensor([ids])).logits[0, len(episode.prompt.ids) - 1 :] / 0.7
-        logits = TopPLogitsWarper(0.9)(None, TopKLogitsWarper(6)(None, logits))
+        for warper in warpers:
+            logits = warper(None, logits)
         kept = [sorted(row[row >= 0]) for row in episode.per_token["kept_ids"]]
         assert kept == [row.isfinite().nonzero().flatten().tolist() for row in logits]
         expected = logits.log_softmax(1)[range(len(logits)), episode.response_ids.tolist()]
@@ -164,9 +171,13 @@ def test_a_dense_model_is_refused(job, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_real_servers_give_transformers_routes_and_masks(job, monkeypatch, backend):
     """SGLang keeps routes in pinned memory, which a CPU build lacks, so the test takes that out."""
+    if backend == "vllm" and not torch.cuda.is_available():
+        pytest.skip("vLLM gives routes and masks only from a model runner that needs Triton.")
     if backend == "sglang":
         (job.folder / "shim").mkdir()
-        job.file("shim/sitecustomize.py", NO_PINNING)
+        job.file("shim/sitecustomize.py", NO_PINNING + NO_REGISTERING)
         monkeypatch.setenv("PYTHONPATH", str(job.folder / "shim"), prepend=":")
     source = tiny.write("qwen3-moe", job.folder / "source", **SHAPE, moe_intermediate_size=64)
-    assert_episodes(job, source, *choose(backend))
+    # SGLang's top-p is of the whole vocabulary, and not of what top-k has left.
+    warpers = (TOP_P, TOP_K) if backend == "sglang" else (TOP_K, TOP_P)
+    assert_episodes(job, source, *choose(backend), warpers=warpers)

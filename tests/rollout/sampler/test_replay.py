@@ -5,13 +5,16 @@ from dataclasses import replace
 import numpy
 import oracle
 import pytest
+import simulated
 import tiny
 import torch
+from simulated import on_device
 from support import TP2, slow_unless
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from archspan.batch.episode import Prompt
 from archspan.errors import UserError
+from archspan.ops import forms
 from archspan.ops.draw import DrawSettings, draw
 from archspan.rollout.request import Request, Sampling
 from archspan.rollout.trajectory import Trajectory
@@ -55,6 +58,28 @@ def test_routes_with_preemption_cache_hits_and_chunks(model, name):
 @pytest.mark.parametrize("layout", [TP2], ids=str)
 def test_routes_on_two_ranks(model, shared_ranks, layout):
     shared_ranks.run(layout, routes_under_pressure, model("deepseek-v3"), 2)
+
+
+@pytest.mark.slow
+@on_device(eager=True)
+def test_graphs_give_the_eager_routes_and_wait_for_them_only_at_the_end(tmp_path):
+    forms.forget()
+    folder = tiny.write("qwen3-moe", tmp_path / "model", moe_intermediate_size=16)
+    sampling = Sampling(1.0, 20, 0.9, with_kept_ids=True, with_routes=True)
+    requests = [Request(Prompt(range(10, 25)), sampling, 10, seed=(n,)) for n in range(2)]
+    eager, _ = start(folder, dtype=torch.bfloat16, router_replay=True, cuda_graphs=False)
+    sampler, _ = start(folder, dtype=torch.bfloat16, router_replay=True)
+    for expected, completion in zip(complete(eager, requests), complete(sampler, requests), strict=True):
+        numpy.testing.assert_array_equal(completion.routes.choices, expected.routes.choices)
+        numpy.testing.assert_array_equal(completion.kept_ids, expected.kept_ids)
+    for request in requests:
+        sampler.add(request)
+    while sampler.is_busy:
+        with simulated.record() as ledger:
+            ended = sampler.step()
+        assert len(ledger.syncs) == (2 if ended else 1)
+    assert sampler.runner.graphs.recordings == 1
+    assert not forms.new_failures()
 
 
 def test_an_episode_gets_each_route_once_through_turns_and_branches(model):
