@@ -25,6 +25,8 @@ PHASES = (
     "reference",
     "values",
     "old_logprobs",
+    "score_norms",
+    "covariance",
     "update_critic",
     "update",
     "sync",
