@@ -211,9 +211,9 @@ def test_a_language_model_becomes_a_reward_model(job, shared_ranks, form, overri
     still = train(archspan.reward_model, job, rows, *options, "optim.lr=0", name="still")
     assert not torch.equal(tensors(still.model)["score.weight"], *heads)
     job.rows([{"prompt": "Hello"}])
-    rl = job.train("reward.function=null", f"reward.model={run.model}")
-    for episode in rl.episodes():
-        assert episode["reward"] == pytest.approx(score("Hello", episode["response"]), abs=1e-4)
+    for path in (run.model, run.checkpoint(3)):
+        for episode in job.train("reward.function=null", f"reward.model={path}", name=path.name).episodes():
+            assert episode["reward"] == pytest.approx(score("Hello", episode["response"]), abs=1e-4)
 
 
 @pytest.mark.slow

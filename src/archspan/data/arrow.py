@@ -14,9 +14,9 @@ LISTS = (pyarrow.ListArray, pyarrow.LargeListArray, pyarrow.FixedSizeListArray)
 
 
 def arrow_rows(batches: Iterable[pyarrow.RecordBatch], key: str) -> Iterator[JsonObject]:
-    for_template = (key, *TEMPLATE_COLUMNS)
+    for_template = [key, *TEMPLATE_COLUMNS]
     if key == CHOSEN:
-        for_template += ("prompt", REJECTED)
+        for_template += ["prompt", REJECTED]
     for batch in batches:
         rows = batch.to_pylist()
         for name, column in zip(batch.schema.names, batch.columns, strict=True):

@@ -113,7 +113,7 @@ class PairDataset(Dataset):
                     continue
                 shared = self._shared(record)
             self.longest_pair = max(self.longest_pair, added + sum(map(len, record.sequences)) - shared)
-            self.identical += numpy.array_equal(*record.sequences)
+            self.identical += numpy.array_equal(record.sequences[0], record.sequences[1])
             self.plain_rows += record.is_plain
             record.texts = []
             self._keep(record, length, sizes)
@@ -158,6 +158,10 @@ class ScoredPairDataset(PairDataset):
     @property
     def plain_template(self) -> str:
         return PLAIN_TEMPLATE.format(bos=self.encoder.added_bos)
+
+    def _require_vision(self, row: Row) -> None:
+        if row.images:
+            raise UserError("it has images, and a reward model reads only text. Remove them.")
 
     def _encode(self, record: PairRecord) -> list[list[int]]:
         """As `reward.model` encodes an episode."""

@@ -49,7 +49,7 @@ def _preview_pairs(job: PairJob, rows: int) -> None:
             console.note(f"\nRow {episode.prompt.row}, {name} ({len(ids)} tokens):\n{text}")
 
 
-def _marked(job: Job, prompt: Prompt, mask: list[int]) -> str:
+def _marked(job: Job, prompt: Prompt, mask: list[bool]) -> str:
     stretches = []
     for is_trained, tokens in groupby(zip(prompt.ids.tolist(), mask, strict=True), lambda token: token[1]):
         text = job.encoder.decode([token for token, _ in tokens], special=True)
