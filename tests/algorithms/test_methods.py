@@ -253,7 +253,7 @@ def test_a_step_within_the_sampling_mask(job, source, options):
 @pytest.mark.slow
 def test_the_probe_of_a_stale_sampler_scores_within_the_mask(job):
     run = job.train(*MASK, "rollout.max_staleness=1", "trainer.steps=3", "trainer.max_logprob_gap=1e-3")
-    assert run.column("time/probe")
+    assert run.column("timing_s/probe")
 
 
 def second_pass_slopes(name, new, old, advantages):
