@@ -4,7 +4,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import yaml
-from support import Command, Run, slow
+from support import Command, Run, slow, write_lines
 
 from archspan.config.load import validate
 from archspan.config.schema import Config, SftConfig
@@ -393,3 +393,15 @@ def test_one_gpu_cuts_the_default_tp_and_says_so():
 def test_a_replica_that_cannot_be_built_is_refused(line, message):
     with pytest.raises(UserError, match=message):
         native("~.rollout.name=vllm " + line)
+
+
+@pytest.mark.slow
+def test_an_sft_script_runs_until_its_epochs_end(job, model):
+    chats = [[{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": "ab"}] for n in range(4)]
+    write_lines(job.folder / "chats.jsonl", [{"messages": chat} for chat in chats])
+    line = (
+        f"--standalone --nproc_per_node=1 -m verl.trainer.sft_trainer model.path={model('qwen2')} "
+        "data.train_files=chats.jsonl data.train_batch_size=2 trainer.total_epochs=1 trainer.total_training_steps=5"
+    )
+    Command("verl", *words(line), cwd=job.folder).finish()
+    assert Run(job.folder / "checkpoints/gsm8k-sft/test").column("step") == [1, 2]

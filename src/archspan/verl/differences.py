@@ -32,6 +32,8 @@ def differences(config: Config | SftConfig) -> list[str]:
         notes.append(
             "Any geometry3k answers are judged by math-verify. verl uses mathruler, which differs on a few forms."
         )
+    if config.has_critic and config.engine.megatron and not config.critic.engine:
+        notes.append("The critic takes the actor's override_transformer_config. In verl it has its own.")
     if algorithm.loss in LOSSES:
         notes.append(LOSSES[algorithm.loss])
     if algorithm.advantage in ADVANTAGES:

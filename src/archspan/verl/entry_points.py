@@ -23,7 +23,8 @@ class EntryPoint:
 
 def _read_asynchronous(values: JsonObject) -> Given:
     given = Given(values)
-    given.defaults = {"rollout.nnodes": 1, "algorithm.rollout_correction.bypass_mode": True}
+    given.defaults = {"algorithm.rollout_correction.bypass_mode": True}
+    given.server_pool = "rollout"
     return given
 
 
@@ -62,6 +63,8 @@ def _fully_asynchronous(given: Given) -> Native:
             f"async_training.staleness_threshold={threshold} is rounded up: sampling runs ahead by whole steps."
         )
     native: Native = {"rollout.max_staleness": ahead}
+    if not given.flag("~.rollout.multi_turn.enable"):  # only this trainer reads the key
+        native |= {"rollout.agent": "single_turn", "rollout.tools": []}
     for theirs, ours in (("~.actor.optim", "optim"), ("critic.optim", "critic.optim")):
         warmup = given.number(f"{theirs}.lr_warmup_steps")
         if warmup > 0 and _rounds_per_sync(given) > 1:

@@ -16,6 +16,7 @@ class Given:
         self.values = values
         self.defaults: JsonObject = {}  # where the entry point's are not main_ppo's
         self.written: dict[str, str] = {}  # where the entry point's keys are not main_ppo's
+        self.server_pool = "trainer"  # the section whose nodes the servers use
         self.notes: list[str] = []
 
     def __contains__(self, pattern: str) -> bool:

@@ -202,6 +202,7 @@ TRANSLATED: tuple[Same | Read, ...] = (
     Read("~.rollout.quantization", "`rollout.servers.quantization`: `fp8`, with vLLM"),
     Read("~.rollout.engine_kwargs.{vllm,sglang}.kv_cache_dtype", "`rollout.servers.args`"),
     Read("~.rollout.multi_turn.{tool_config_path,function_tool_path}", "`rollout.tools`"),
+    Read("~.rollout.multi_turn.enable", "only the fully asynchronous trainer needs it for tools", False),
     Read("~.rollout.multi_turn.max_{assistant,user}_turns", "`rollout.max_turns`"),
     Same("~.rollout.multi_turn.max_parallel_calls", "rollout.max_calls_per_turn", 1),
     Same("~.rollout.multi_turn.max_tool_response_length", "rollout.max_tool_chars", 256),

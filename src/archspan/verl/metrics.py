@@ -51,4 +51,6 @@ def verl_metrics(config: Config, metrics: dict[str, float]) -> dict[str, float]:
             core_name = "acc" if f"val/{source}/acc/mean" in metrics else "reward"
             section = "val-core" if name == core_name else "val-aux"
             named[f"{section}/{source}/{name}/mean@{config.rollout.val_samples}"] = value
+            if name == core_name:  # verl 0.9 calls a plain score `acc`
+                named[f"val-core/{source}/acc/mean@{config.rollout.val_samples}"] = value
     return named

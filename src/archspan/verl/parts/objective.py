@@ -30,7 +30,7 @@ def objective(given: Given) -> Native:
     advantage = given.choice("algorithm.adv_estimator", ESTIMATORS)
     if given["critic.enable"] not in (None, advantage == "gae"):
         raise UserError("critic.enable disagrees with algorithm.adv_estimator. Only gae has a critic.")
-    native = {
+    native: Native = {
         "algorithm.advantage": advantage,
         "algorithm.loss": given.choice("~.actor.policy_loss.loss_mode", LOSSES),
         "algorithm.sapo_tau": [

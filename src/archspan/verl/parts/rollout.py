@@ -89,8 +89,7 @@ def servers(given: Given) -> Native:
 
 def _replicas(given: Given, tp: int) -> Native:
     name = "actor_rollout_ref.rollout.tensor_model_parallel_size"
-    # The asynchronous trainers give the servers nodes of their own.
-    pool = "rollout" if "rollout.nnodes" in given.defaults else "trainer"
+    pool = given.server_pool
     per_node = given.count(f"{pool}.n_gpus_per_node")
     gpus = per_node * given.count(f"{pool}.nnodes")
     if gpus < tp <= keys.ROLLOUT_TP:
