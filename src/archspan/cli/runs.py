@@ -125,8 +125,10 @@ def verl(
     from archspan.verl.translate import translate
 
     config, notes = translate(context.args)
+    # As comments, they leave the YAML valid where both streams go to one file.
+    mark = "# " if print_config else ""
     for note in notes:
-        print(printable(note), file=sys.stderr)
+        print(mark + printable(note), file=sys.stderr)
     if print_config:
         print(dump_config(config), end="")
         return
