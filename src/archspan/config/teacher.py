@@ -88,7 +88,7 @@ class TeacherConfig(Teacher):
         """A source's own teacher takes from this section what it leaves out."""
         shared = {name: getattr(self, name) for name in RoleConfig.model_fields}
         if source is not None and source in self.by_source:
-            return Teacher(**shared | _given(self.by_source[source]))
+            return Teacher.model_validate(shared | _given(self.by_source[source]))
         return Teacher(path=self.path, url=self.url, **shared) if self.path or self.url else None
 
     @property
