@@ -28,7 +28,6 @@ from archspan.config.load import dump_config
 from archspan.config.schema import DataConfig
 from archspan.config.teacher import TeacherConfig
 from archspan.data.encoder import Encoder
-from archspan.data.tasks import sums
 from archspan.errors import RunError, UserError
 from archspan.recipes import load_rl
 from archspan.rollout.servers import teacher as teacher_server
@@ -394,12 +393,6 @@ def test_a_real_server_scores_as_transformers_does(student, tmp_path, kind):
 
 @pytest.mark.slow
 def test_smollm_moves_toward_its_teacher_on_held_out_prompts(tmp_path):
-    held_out = write_lines(tmp_path / "val.jsonl", list(sums("val"))[:32])
-    archspan.train(
-        "quickstart-distill",
-        "trainer.steps=5",
-        f"data.val={held_out}",
-        f"trainer.output_dir={tmp_path / 'run'}",
-    )
+    archspan.train("quickstart-distill", "trainer.val_every=10", f"trainer.output_dir={tmp_path / 'run'}")
     before, after = Run(tmp_path / "run").column("val/teacher/kl")
     assert 0 < after < 0.6 * before

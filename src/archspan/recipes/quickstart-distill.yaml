@@ -14,7 +14,7 @@ optim:
   lr: 3.0e-5
 trainer:
   steps: 10
-  prompts_per_step: 8
+  prompts_per_step: 16
   val_every: 5
   keep_last: 1
   output_dir: runs/quickstart-distill
