@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import secrets
 import shutil
 import subprocess
@@ -123,3 +124,20 @@ def test_a_local_run_listens_on_loopback_and_reports_a_ranks_traceback(job):
     go.touch()
     output = command.finish(1)
     assert "Rank 1 failed" in output and 'failing.py", line 4' in output and "ZeroDivisionError" in output
+
+
+@pytest.mark.slow
+def test_a_script_that_imported_ray_first_still_gets_a_private_one():
+    script = """
+import ray
+from archspan.config.schema import ClusterConfig
+from archspan.workers.ray_session import RaySession
+session = RaySession(ClusterConfig(), 1)
+print(ray.get(ray.remote(ray.util.get_node_ip_address).remote()), ray.util.get_node_ip_address())
+session.close()
+"""
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    ran = subprocess.run(
+        [sys.executable, "-c", script], env=clean, capture_output=True, text=True, timeout=120
+    )
+    assert ran.stdout.split() == ["127.0.0.1"] * 2, ran.stderr

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import threading
 import warnings
 from contextlib import ExitStack
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class RaySession:
-    """Ray reads its settings as it is imported, so nothing may import it before a session has started."""
+    """Ray reads its settings as it is imported, so nothing of ours imports it before a session has started."""
 
     def __init__(self, cluster: ClusterConfig, devices: int) -> None:
         """A private Ray has room for ranks on `devices` devices."""
@@ -36,6 +37,8 @@ class RaySession:
         if 0 < gpus < devices:
             raise UserError(f"The layout needs {devices} GPUs, and this machine has {gpus}.")
         os.environ.update(local_ray.PRIVATE)
+        if constants := sys.modules.get("ray._private.ray_constants"):  # the user's script has imported Ray
+            vars(constants)["ENABLE_RAY_CLUSTER"] = False
         private = local_ray.LocalRay(devices, gpus)
         stack.callback(private.close)
         return private.address
