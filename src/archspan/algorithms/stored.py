@@ -21,7 +21,9 @@ def fetch_responses(handles: Iterable[Handle]) -> list[Episode]:
     """Without their prompts, so that only one group's pixels are here at a time."""
     fetch, episodes, no_prompt = Fetcher(), [], Prompt([])
     for _, group in groupby(handles, lambda handle: handle.stored):
-        episodes += [replace(fetch(handle), prompt=no_prompt, branches=(), images=()) for handle in group]
+        episodes += [
+            replace(fetch(handle), prompt=no_prompt, branches=(), images=(), routes=None) for handle in group
+        ]
         fetch.groups.clear()
     return episodes
 
