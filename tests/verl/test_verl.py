@@ -405,3 +405,8 @@ def test_an_sft_script_runs_until_its_epochs_end(job, model):
     )
     Command("verl", *words(line), cwd=job.folder).finish()
     assert Run(job.folder / "checkpoints/gsm8k-sft/test").column("step") == [1, 2]
+
+
+def test_the_routers_bias_moves_at_megatrons_default_rate():
+    key = "+actor_rollout_ref.actor.megatron.override_transformer_config.moe_router_enable_expert_bias"
+    assert native(f" model_engine=megatron {key}=True")["engine.megatron.moe_router_bias_update_rate"] == 1e-3

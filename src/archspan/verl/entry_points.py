@@ -85,6 +85,7 @@ COMMON: tuple[Part, ...] = (
     engine.layout,
     engine.engine,
     engine.balancing,
+    engine.bias_update,
     optimizer.actor,
     lora.lora,
 )

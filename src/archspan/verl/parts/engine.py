@@ -79,6 +79,16 @@ def _token_budget(given: Given) -> float:
     return min(budget, sequences * longest)
 
 
+def bias_update(given: Given) -> Native:
+    """Megatron has a default rate, and ours is 0."""
+    if (
+        given[f"{OVERRIDE}.moe_router_enable_expert_bias"]
+        and f"{OVERRIDE}.moe_router_bias_update_rate" not in given
+    ):
+        return {"engine.megatron.moe_router_bias_update_rate": 1e-3}
+    return {}
+
+
 def balancing(given: Given) -> Native:
     coefficient, kind = f"{OVERRIDE}.moe_aux_loss_coeff", f"{OVERRIDE}.moe_router_load_balancing_type"
     if not given[coefficient]:
