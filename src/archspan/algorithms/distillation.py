@@ -55,9 +55,8 @@ class TeacherTerm:
         terms = torch.where(batch[TOP_IDS] >= 0, teacher.exp() * (teacher - student), 0)
         return terms.sum(1).clamp(min=0)
 
-    def means(self, batch: Mapping[str, Tensor], tokens: Tokens) -> dict[str, Tensor]:
-        """The KL is that of the weights that the step started from."""
-        means = {"teacher_kl": tokens.old_logprobs - batch[LOGPROBS]}
+    def means(self, batch: Mapping[str, Tensor], logprobs: Tensor) -> dict[str, Tensor]:
+        means = {"teacher_kl": logprobs - batch[LOGPROBS]}
         if self.config.top_k:
             is_id = batch[TOP_IDS] >= 0
             means["teacher_top_k_mass"] = (batch[TOP_LOGPROBS].exp() * is_id).sum(1)

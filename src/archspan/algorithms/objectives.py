@@ -55,8 +55,11 @@ class PolicyObjective:
                 loss_weights = loss_weights / mismatch.sampled.sequence_mean(tokens.mask).clamp(min=1e-12)
         parts = {"pg_loss": loss}
         if self.teacher:
-            parts["teacher_loss"] = self.teacher.loss(batch, tokens, means.get("importance_weight"))
-            means |= self.teacher.means(batch, tokens)
+            # Against the sampler's log-probs, the teacher's own ratio is the importance weight.
+            is_samplers = config.old_logprobs == "sampler"
+            correction = None if is_samplers else means.get("importance_weight")
+            parts["teacher_loss"] = self.teacher.loss(batch, tokens, correction)
+            means |= self.teacher.means(batch, logprobs.detach() if is_samplers else tokens.old_logprobs)
             loss = loss + self.teacher.config.coef * parts["teacher_loss"]
         if config.entropy_coef:
             loss = loss - config.entropy_coef * batch["entropy"]

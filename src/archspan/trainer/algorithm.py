@@ -42,7 +42,9 @@ class Algorithm:
         self.importance = self.settings.importance
         if self.importance == "auto":
             differs = self.config.rollout.max_staleness or self.config.rollout.servers.quantization
-            self.importance = "token" if differs and not self.old_is_samplers else "none"
+            # A ratio to the sampler's log-probs corrects by itself, but `pg` has no ratio.
+            is_corrected = self.old_is_samplers and self.settings.loss != "pg"
+            self.importance = "token" if differs and not is_corrected else "none"
         # The actor's first pass over an episode, before any update, whether or not it has a backward pass.
         self.first_pass = Pass(
             self.head, ("ref_logprobs",), "old_logprobs", Divergences(self.settings.kl_estimator)
