@@ -292,9 +292,10 @@ class Config(RunConfig):
                 )
         # Greedy responses estimate no KL.
         if self.is_teacher_alone and "val_temperature" not in self.rollout.model_fields_set:
-            vars(self)["rollout"] = self.rollout.model_copy(
-                update={"val_temperature": self.rollout.temperature}
-            )
+            sampled = {"val_temperature": self.rollout.temperature}
+            if self.rollout.sampling_mask and not self.rollout.val_top_k:
+                sampled["val_top_k"] = self.rollout.top_k
+            vars(self)["rollout"] = self.rollout.model_copy(update=sampled)
         return self
 
     @model_validator(mode="after")

@@ -117,6 +117,9 @@ class Runner:
             of_turns = read_score(sum(value for _, value in conversation.turn_rewards), "reward_turn()")
             parts.append(("turn_rewards", 1.0, of_turns))
         total = weighted_sum(parts)
+        has_failed = total.value is None and total != NOT_APPLICABLE
+        if has_failed and played.started and not self.user_code.needs_reward:
+            return Score(0.0, {"unscored": 1.0}, None)  # a reward that is only reported chooses no episodes
         if total != NOT_APPLICABLE:
             return total
         if config.model:  # the controller adds its score

@@ -106,10 +106,12 @@ def _on_an_engine_that_runs_it(teacher: Role, keeps_layout: bool) -> Role:
     if keeps_layout and teacher.layout != replicas:
         return teacher
     try:
-        teacher.open()
+        has_experts = any(teacher.open().blueprint.sparse)
     except UserError:
         engine = teacher.engine.model_copy(update={"backend": "fsdp", "recompute": False})
         return replace(teacher, layout=replicas, engine=engine)
+    if not (has_experts or keeps_layout):
+        return replace(teacher, layout=replace(teacher.layout, ep=1, etp=1))
     return teacher
 
 
