@@ -161,6 +161,10 @@ class TrainerConfig(Section):
     """The run stops when the sampler's and the trainer's log-probs differ by more, on average."""
     max_skipped_updates: Size = 3
     """The run stops when this many updates in a row have a non-finite gradient."""
+    keep_failed_steps: Count = 2
+    """How many of the newest steps that were skipped or stopped the run are kept for [`archspan replay`](debugging.md)."""
+    keep_steps: list[Size] = []
+    """Steps that are kept for it whatever happens in them."""
     worker_timeout_s: Positive = 3600
     """A rank that gives no answer for this long counts as dead."""
     max_restarts: Count = 3
