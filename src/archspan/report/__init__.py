@@ -8,61 +8,33 @@ from pathlib import Path
 
 from plotly.offline import get_plotlyjs
 
-from archspan.errors import UserError
 from archspan.files import write_text
+from archspan.report.charts import charts
 from archspan.report.episodes import sample_episodes
 from archspan.report.findings import findings
-from archspan.trainer.run_files import METRICS, read_metrics
+from archspan.report.run import Run
+from archspan.report.verdict import verdict
 from archspan.types import JsonObject
 
-HERE = Path(__file__).parent
+PAGE = Path(__file__).parent / "page"
+SCRIPTS = ("common.js", "summary.js", "charts.js", "timeline.js", "episodes.js", "main.js")
 EPISODE_BYTES = 9_000_000  # for all runs together
-PHASES = (
-    "sample",
-    "reward",
-    "reward_model",
-    "teacher",
-    "reference",
-    "values",
-    "old_logprobs",
-    "score_norms",
-    "covariance",
-    "update_critic",
-    "update",
-    "sync",
-)
-CURVES = {
-    "reward/mean": "Reward",
-    "val/reward/mean": "Validation reward",
-    "actor/loss": "Loss",
-    "val/loss": "Validation loss",
-    "response/length/mean": "Response length, in tokens",
-    "rollout/entropy": "Entropy of the samples",
-    "actor/kl": "KL from the reference",
-    "teacher/kl": "KL from the teacher",
-    "val/teacher/kl": "Validation KL from the teacher",
-    "actor/grad_norm": "Gradient norm",
-    "rollout/logprob_gap": "Sampler-trainer log-prob gap",
-    "critic/loss": "Critic's loss",
-}
 
 
 def write_report(folders: Sequence[Path]) -> Path:
     """The page goes into the first folder."""
-    folders = [folder.expanduser().resolve() for folder in folders]
-    for folder in folders:
-        if not (folder / METRICS).is_file():
-            raise UserError(f"{folder} is not a run folder: it has no {METRICS}.")
-    names = [folder.name for folder in folders]
-    if len(set(names)) < len(names):
-        names = [str(folder) for folder in folders]
-    runs = [
-        _run(folder, name, EPISODE_BYTES // len(folders)) for folder, name in zip(folders, names, strict=True)
-    ]
-    data = json.dumps({"titles": CURVES, "runs": runs}, separators=(",", ":")).replace("<", "\\u003c")
-    scripts = [get_plotlyjs(), (HERE / "page.js").read_text("utf-8")]
+    folders = list(dict.fromkeys(folder.expanduser().resolve() for folder in folders))
+    names_differ = len({folder.name for folder in folders}) == len(folders)
+    runs = [Run(folder, folder.name if names_differ else str(folder)) for folder in folders]
+    content = {
+        "runs": [_described(run, EPISODE_BYTES // len(runs)) for run in runs],
+        "charts": charts(runs),
+        "differences": _differences(runs),
+    }
+    data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    scripts = [get_plotlyjs(), *((PAGE / name).read_text("utf-8") for name in SCRIPTS)]
     hashes = " ".join(map(_script_hash, scripts))
-    page = (HERE / "page.html").read_text("utf-8").replace("SCRIPT_HASHES", hashes)
+    page = (PAGE / "page.html").read_text("utf-8").replace("SCRIPT_HASHES", hashes)
     page += f'<script id="data" type="application/json">{data}</script>\n'
     page += "".join(f"<script>{script}</script>\n" for script in scripts)
     path = folders[0] / "report.html"
@@ -76,14 +48,27 @@ def _script_hash(script: str) -> str:
     return f"'sha256-{base64.b64encode(digest).decode()}'"
 
 
-def _run(folder: Path, name: str, budget: int) -> JsonObject:
-    metrics = list(read_metrics(folder))
-    curves = {}
-    for key in (*CURVES, *(f"timing_s/{phase}" for phase in PHASES)):
-        points = [(row["step"], row[key]) for row in metrics if isinstance(row.get(key), int | float)]
-        if points:
-            curves[key] = {
-                "x": [step for step, _ in points],
-                "y": [float(f"{value:.4g}") for _, value in points],
-            }
-    return {"name": name, "curves": curves, "findings": findings(metrics), **sample_episodes(folder, budget)}
+def _described(run: Run, budget: int) -> JsonObject:
+    episodes = sample_episodes(run.folder, budget)
+    played = run["rollout/episodes"].by_step()
+    return {
+        "name": run.name,
+        "last_step": run.last_step,
+        "planned_steps": run.config.get("trainer.steps"),
+        "verdict": verdict(run)._asdict(),
+        "findings": [finding._asdict() for finding in findings(run, episodes["steps"])],
+        "groups": {"training": episodes["steps"], "validation": episodes["validation"]},
+        "saved": episodes["saved"],
+        "played": {step: played.get(step) for step in episodes["steps"]},
+        "images": episodes["images"],
+    }
+
+
+def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """Each setting on which the runs differ, with its value in each."""
+    keys = dict.fromkeys(key for run in runs for key in run.config if key != "trainer.output_dir")
+    table = {
+        key: [json.dumps(run.config[key], default=str) if key in run.config else "not set" for run in runs]
+        for key in keys
+    }
+    return {key: values for key, values in table.items() if len(set(values)) > 1}

@@ -1,46 +1,97 @@
-"""As many of a run's episodes as fit in a page: all of a short run, and an even sample of a long one."""
+"""As many of a run's episodes as fit in a page: all of a short run, and a fair sample of a long one."""
 
 import base64
+import hashlib
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
-
-from archspan.trainer.run_files import TOKENIZER, read_records, step_of
+from archspan.report.turns import EpisodeReader
+from archspan.trainer.run_files import step_of
 from archspan.types import JsonObject
 
 MIN_STEPS = 60  # a step gets at most this share of the budget, but always one group
-IMAGE_NAME = re.compile(r"images/[0-9a-f]+\.jpg")
-REPEATS = re.compile(r"(<[^<>]{1,30}>)\1{3,}")  # an image's placeholders
+VALIDATION_SHARE = 0.3
+# A quote in a string is escaped, so no text can match these.
+GROUP = re.compile(rb'"group": ?(-?\d+)')
+ROW = re.compile(rb'"row": ?(\d+)')
 
 
 def sample_episodes(folder: Path, budget: int) -> JsonObject:
-    files = {step: path for path in folder.glob("rollouts/step_*.jsonl") if (step := step_of(path))}
-    tokenizer = Tokenizer.from_file(str(folder / TOKENIZER)) if (folder / TOKENIZER).exists() else None
-    allowance = budget // max(1, min(len(files), MIN_STEPS))
-    steps: dict[int, list[JsonObject]] = {}
-    images: dict[str, str] = {}
-    for step in _coarse_to_fine(sorted(files)):
-        spent = 0
-        for _, records in groupby(read_records(files[step]), lambda record: record.get("group")):
-            group = _group(list(records), tokenizer)
+    """The groups of each step, how many episodes its file has, and the images: about `budget` bytes in all."""
+    sampler = _Sampler(folder)
+    validation, saved_validation = sampler.sample("validation", int(budget * VALIDATION_SHARE))
+    training, saved_training = sampler.sample("rollouts", budget - sampler.spent)
+    return {
+        "steps": training,
+        "validation": validation,
+        "saved": {"training": saved_training, "validation": saved_validation},
+        "images": sampler.images,
+    }
+
+
+class _Sampler:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.reader = folder, EpisodeReader(folder)
+        self.images: dict[str, str] = {}
+        self.spent = 0
+
+    def sample(self, kind: str, budget: int) -> tuple[dict[int, list[JsonObject]], dict[int, int]]:
+        paths = self.folder.glob(f"{kind}/step_*.jsonl")
+        files = {step: path for path in paths if (step := step_of(path)) is not None}
+        allowance, limit = budget // max(1, min(len(files), MIN_STEPS)), self.spent + budget
+        steps, saved = {}, {}
+        for step in _coarse_to_fine(sorted(files)):
+            if self.spent >= limit:
+                break
+            groups = _shuffled_groups(files[step])
+            if chosen := self._take(groups, min(allowance, limit - self.spent)):
+                steps[step], saved[step] = chosen, sum(map(len, groups))
+        return steps, saved
+
+    def _take(self, groups: list[list[bytes]], allowance: int) -> list[JsonObject]:
+        chosen: list[JsonObject] = []
+        limit = self.spent + allowance
+        for lines in groups:
+            if not (records := list(_records(lines))):
+                continue
+            group = self.reader.group(records)
             names = [name for owner in (group, *group["responses"]) for name in owner["images"]]
-            new = {name: _data_url(folder / name) for name in dict.fromkeys(names) if name not in images}
+            new = {name: _data_url(self.folder / name) for name in set(names) - self.images.keys()}
             text = json.dumps([group, new], separators=(",", ":"))
             size = len(text) + 5 * text.count("<")  # as it is escaped in the page
-            if size > budget - spent or (spent and spent + size > allowance):
+            if chosen and self.spent + size > limit:
                 break
-            steps.setdefault(step, []).append(group)
-            images |= new
-            spent += size
-        budget -= spent
-        if budget < allowance // 4:
-            break
-    return {"steps": steps, "images": images}
+            chosen.append(group)
+            self.images |= new
+            self.spent += size
+        return sorted(chosen, key=lambda group: group["row"] or 0)
+
+
+def _shuffled_groups(path: Path) -> list[list[bytes]]:
+    """By a hash of the row, so that each step's sample has the same rows, and a prompt can be followed."""
+    try:
+        lines = path.read_bytes().splitlines()
+    except FileNotFoundError:  # a run that resumes removes its later steps
+        return []
+    groups = [list(group) for _, group in groupby(lines, lambda line: _number(GROUP, line))]
+    return sorted(groups, key=lambda group: hashlib.sha256(_number(ROW, group[0])).digest())
+
+
+def _number(pattern: re.Pattern[bytes], line: bytes) -> bytes:
+    """Without parsing the line, which most never need."""
+    match = pattern.search(line)
+    return match[1] if match else b""
+
+
+def _records(lines: list[bytes]) -> Iterator[JsonObject]:
+    for line in lines:
+        with suppress(ValueError, RecursionError):
+            if isinstance(record := json.loads(line), dict):
+                yield record
 
 
 def _coarse_to_fine(steps: list[int]) -> Iterator[int]:
@@ -58,42 +109,3 @@ def _data_url(path: Path) -> str:
     if not path.is_file():
         return ""
     return f"data:image/jpeg;base64,{base64.b64encode(path.read_bytes()).decode()}"
-
-
-def _group(records: list[JsonObject], tokenizer: Tokenizer | None) -> JsonObject:
-    first = records[0]
-    return {
-        "row": first.get("row"),
-        "prompt": REPEATS.sub(r"\1…", str(first.get("prompt", ""))),
-        "images": _image_names(first),
-        "responses": [_response(record, tokenizer) for record in records],
-    }
-
-
-def _image_names(owner: JsonObject) -> list[str]:
-    return [name for name in owner.get("images", ()) if IMAGE_NAME.fullmatch(name)]
-
-
-def _response(record: JsonObject, tokenizer: Tokenizer | None) -> JsonObject:
-    shown = {key: record.get(key) for key in ("reward", "advantage", "finish_reason", "reward_error")}
-    later_images = record.get("response_images", ())
-    shown["images"] = [name for image in later_images for name in _image_names(image)]
-    if tokenizer is None:
-        return shown | {"tokens": [str(record.get("response"))], "logprobs": [0], "gaps": None}
-    stream = DecodeStream(skip_special_tokens=False)
-    tokens = [stream.step(tokenizer, token) or "" for token in record["response_ids"]]
-    for image in later_images:  # one placeholder stands for all of them
-        for index in range(image["start"] + 1, image["stop"]):
-            tokens[index] = "…" if index == image["start"] + 1 else ""
-    sampler_logprobs = [logprob or 0 for logprob in record["rollout_logprobs"]]
-    logprobs = [
-        round(logprob, 2) if is_trained else None
-        for logprob, is_trained in zip(sampler_logprobs, record["response_mask"], strict=True)
-    ]
-    gaps = None
-    if trainer_logprobs := record.get("logprobs"):
-        gaps = [
-            round(abs(sampler - (trainer or 0)), 3)
-            for sampler, trainer in zip(sampler_logprobs, trainer_logprobs, strict=True)
-        ]
-    return shown | {"tokens": tokens, "logprobs": logprobs, "gaps": gaps}
