@@ -162,7 +162,7 @@ class TrainerConfig(Section):
     max_skipped_updates: Size = 3
     """The run stops when this many updates in a row have a non-finite gradient."""
     keep_failed_steps: Count = 2
-    """How many of the newest steps that were skipped or stopped the run are kept for [`archspan replay`](debugging.md)."""
+    """How many of the newest steps that were skipped or stopped the run are [kept for replay](debugging.md)."""
     keep_steps: list[Size] = []
     """Steps that are kept for it whatever happens in them."""
     worker_timeout_s: Positive = 3600
