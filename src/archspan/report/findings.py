@@ -149,6 +149,10 @@ def _is_solved(run: Run) -> bool:
     return highest > lowest and run["reward/mean"].late > lowest + 0.8 * (highest - lowest)
 
 
+def _did_not_learn(run: Run) -> bool:
+    return verdict(run).outcome in ("flat", "worse")
+
+
 def _entropy_collapse(run: Run) -> Iterator[Finding]:
     """Entropy also falls as a task is learned. It is a fault only once the learning has stopped short."""
     entropy = run["rollout/entropy"]
@@ -158,7 +162,7 @@ def _entropy_collapse(run: Run) -> Iterator[Finding]:
     step = entropy.since(lambda value: value < limit)
     reward = run["reward/mean"].after(step)
     has_stalled = len(reward) >= 3 * WINDOW and not reward.rose
-    if has_stalled or verdict(run).outcome != "learned":
+    if has_stalled or _did_not_learn(run):
         yield Finding(
             "Entropy has collapsed",
             step,
@@ -253,7 +257,7 @@ def _length_drift(run: Run) -> Iterator[Finding]:
     def has_drifted(value: float) -> bool:
         return not length.early / 2 <= value <= 2 * length.early
 
-    if has_drifted(length.late) and verdict(run).outcome in ("flat", "worse"):
+    if has_drifted(length.late) and _did_not_learn(run):
         yield Finding(
             f"Responses are {'growing' if length.late > length.early else 'shrinking'} for no gain",
             length.since(has_drifted),
@@ -283,7 +287,9 @@ def _idle_gpus(run: Run) -> Iterator[Finding]:
         run.config.get("rollout.servers.urls") or run.config.get("rollout.servers.placement") != "shared"
     )
     rewarding = run["timing_s/reward"].over(run["timing_s/step"])
-    waits = [("All GPUs wait for rewards", rewarding, 0.3, "Raise reward.workers")]
+    waits = [
+        ("All GPUs wait for rewards or tools", rewarding, 0.3, "Raise reward.workers or rollout.workers")
+    ]
     if is_apart:  # otherwise the same GPUs sample and train, and one side's wait is the other's work
         waits += [
             ("The trainer's GPUs are idle", run["perf/trainer_idle"], 0.5, "Raise rollout.servers.replicas"),

@@ -1,5 +1,12 @@
 // Where one step's time went. A run records each phase's total, so the bars are laid end to end in the loop's order.
-const WORKERS = { probe: "samplers", sample: "samplers", reward: "reward workers", data: "controller", other: "controller" };
+const WORKERS = {
+  probe: "samplers",
+  sample: "samplers",
+  reward: "rewards and tools",
+  data: "controller",
+  advantages: "controller",
+  other: "controller",
+};
 
 function valuesAt(runIndex, parts, step) {
   const curves = charts.find((chart) => chart.parts === parts && chart.curves[0].run === runIndex)?.curves ?? [];
