@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from archspan.batch.summary import Summary
 from archspan.trainer.checkpoints import Checkpointer
+from archspan.trainer.debugging.keeper import Keeper
 from archspan.trainer.events import Event
 from archspan.trainer.groups import Group, groups_of
 from archspan.trainer.hooks import ON_SAVE, ON_STEP, ON_VALIDATION
@@ -30,6 +31,7 @@ class Attempt:
     ) -> None:
         self.workers, self.state, self.recorder, self.timer = workers, state, recorder, Timer()
         self._job, self._hooks, self._checkpointer, self._signals = job, job.hooks, checkpointer, signals
+        self.keeper = Keeper(job, workers, checkpointer)
 
     def report_start(self, metrics: Metrics) -> None:
         """Those of the validation before the first step."""
@@ -42,6 +44,7 @@ class Attempt:
         self._call_back_after_save()
         while self.state.step < self._job.steps and not self.state.finished.stop:
             self.check()
+            self.keeper.begin(self.state.step + 1)
             yield self.state.step + 1
             self._call_back_after_save()
 
@@ -50,6 +53,7 @@ class Attempt:
         self._signals.raise_if_received()
         self.recorder.check()
         self._checkpointer.check()
+        self.keeper.check()
 
     @contextmanager
     def finishing(self, step: int, metrics: Metrics, episodes: Sequence[Summary] = ()) -> Iterator[None]:
@@ -61,6 +65,7 @@ class Attempt:
         due = Due(event=ON_STEP, metrics=metrics, groups=groups)
         try:
             try:
+                self.keeper.finish()
                 yield
             finally:
                 states = self._hooks.states()

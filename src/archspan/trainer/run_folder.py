@@ -30,7 +30,7 @@ from archspan.workers.roles import HUB_COMMITS
 
 FORMAT = 1
 EPISODE_FOLDERS = ("rollouts", "validation")
-OURS = (CONFIG, METRICS, TOKENIZER, "checkpoints", "model", "adapter", "images", *EPISODE_FOLDERS)
+OURS = (CONFIG, METRICS, TOKENIZER, "checkpoints", "model", "adapter", "images", "kept", *EPISODE_FOLDERS)
 
 
 class RunFolder:

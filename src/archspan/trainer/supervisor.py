@@ -160,14 +160,18 @@ class Supervisor:
             stack.callback(recorder.close)
             stack.callback(self.checkpointer.abandon)
             attempt = Attempt(self.job, workers, self.state, recorder, self.checkpointer, self.signals)
+            stack.callback(attempt.keeper.close)
             try:
                 loop(attempt)
                 self.checkpointer.wait(workers)
                 recorder.check()
+                attempt.keeper.check()
             except RankLost:
                 raise
-            except (Interrupted, Exception):
+            except (Interrupted, Exception) as error:
                 self._save_before_stopping(attempt)
+                if isinstance(error, Exception):
+                    attempt.keeper.keep_stopped(error)
                 raise
 
     def _save_before_stopping(self, attempt: Attempt) -> None:

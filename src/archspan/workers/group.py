@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import batched, chain
 from pathlib import Path
 from typing import Self
 
@@ -18,13 +18,14 @@ from archspan.batch.size import Size
 from archspan.bridge import AutoBridge
 from archspan.config.schema import ClusterConfig, Config, RunConfig
 from archspan.engine.protocol import Loss
-from archspan.errors import UserError
+from archspan.errors import RunError, UserError
 from archspan.rollout.request import Completion, Request
 from archspan.rollout.servers.replica import Site
 from archspan.rollout.servers.teacher import TeacherServer
 from archspan.rollout.serving import Served
 from archspan.weights.transport import Failures, Parcel, Receiver, Transport
 from archspan.workers import ray_store
+from archspan.workers.diagnosis import NotFinite
 from archspan.workers.executor import Call
 from archspan.workers.launcher import Launcher
 from archspan.workers.memory import MemoryPlan, MemoryPlanner
@@ -33,6 +34,7 @@ from archspan.workers.placement import server_sites
 from archspan.workers.rank_groups import RankGroups, warn_of_failures
 from archspan.workers.roles import ACTOR, REWARD_MODEL, Role, group_roles
 from archspan.workers.rollout_hosts import Caller, exchange
+from archspan.workers.updates import Update, Watcher, write_part
 from archspan.workers.user_files import UserFiles
 from archspan.workers.worker import Worker
 
@@ -47,8 +49,9 @@ class Workers:
         cluster: ClusterConfig | None = None,
         planner: MemoryPlanner | None = None,
         on_choice: Callable[[MemoryPlan], None] = lambda choice: None,
+        user_files: UserFiles | None = None,
     ) -> None:
-        """Every rank must see the file `shared`. `cluster` stands in for the config's.
+        """Every rank must see the file `shared`. `cluster` and `user_files` stand in for the config's.
 
         Without a `planner`, memory is planned for the longest prompt that the config allows. `on_choice`
         is called before the models are built, which is when a job that is too large fails.
@@ -60,7 +63,8 @@ class Workers:
         self.unreachable: set[int] = set()  # the serials of rollout workers that a sampler has lost
         self.flops = 0.0  # since these ranks started
         self.actor_version = 0  # its updates since these ranks started
-        self.user_files = UserFiles.of(config)
+        self.user_files = user_files or UserFiles.of(config)
+        self.watcher: Watcher | None = None
 
         groups = group_roles(roles)
         asks_for_workers = isinstance(config, Config) and config.rollout.workers != "auto"
@@ -123,12 +127,62 @@ class Workers:
     ) -> PassResult:
         if role == ACTOR:
             self.actor_version += 1
+        update = Update(role, [handle.with_columns(request.reads) for handle in handles], request, loss, lr)
+        if self.watcher:
+            self.watcher.before_update(update)
         result = self._spread(
             role, handles, request, lambda share: Call(Worker.update, role, share, request, loss, lr)
         )
         # The backward pass has a matmul for the inputs' gradient, and one for the weights' if they are trained.
         self.flops += (2 if self.roles[role].lora else 3) * result.forward_flops
+        update.result = result
+        if self.watcher:
+            self.watcher.after_update(update)
         return result
+
+    def diagnose(self, role: str, handles: Sequence[Handle], request: Pass, loss: Loss) -> NotFinite:
+        """What is not finite in that update, which is not applied. Episodes are in the order of `handles`."""
+        layout = self.roles[role].layout
+        planned = self._plan(role, [handle.size for handle in handles])
+        shares = [self.put([[handles[index] for index in batch] for batch in batches]) for batches in planned]
+        replicas = [layout.dp_index(rank) for rank in range(layout.ranks)]
+        calls = [Call(Worker.diagnose, role, shares[replica], request, loss) for replica in replicas]
+        results = self.groups.use(role).call_each(calls)
+        episodes: dict[int, list[str]] = {}
+        for replica, result in zip(replicas, results, strict=True):
+            if result.episodes:
+                episodes.update(zip(chain.from_iterable(planned[replica]), result.episodes, strict=True))
+        return NotFinite(
+            [episodes[index] for index in range(len(handles))],
+            sorted({name for result in results for name in result.weights}),
+            sorted({name for result in results for name in result.gradients}),
+        )
+
+    def write_batch(self, handles: Sequence[Handle], stem: Path) -> tuple[list[Path], list[int]]:
+        """The actor's ranks write a file each, or the controller does if they are stuck. Gives those, and the rows."""
+        size = max(1, math.ceil(len(handles) / self.roles[ACTOR].layout.ranks))
+        parts = {
+            stem.with_name(f"{stem.name}_part_{number}.safetensors"): list(part)
+            for number, part in enumerate(batched(handles, size))
+        }
+        if self.broken:
+            results = [write_part(path, part) for path, part in parts.items()]
+        else:
+            calls = [Call(Worker.write_part, path, part) for path, part in parts.items()]
+            results = self.groups.workers[ACTOR].call_each(calls, collective=False)
+        for result in results:
+            if result.error:
+                raise RunError(result.error)
+        return list(parts), [row for result in results for row in result.rows]
+
+    def read_batch(self, paths: Sequence[Path]) -> list[Handle]:
+        """What `write_batch` wrote, on any number of ranks."""
+        handles = []
+        for some_paths in batched(paths, self.roles[ACTOR].layout.ranks):
+            calls = [Call(Worker.read_part, path) for path in some_paths]
+            for part in self.groups.workers[ACTOR].call_each(calls, collective=False):
+                handles += part
+        return handles
 
     def _spread(
         self,

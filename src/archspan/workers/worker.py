@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from archspan.algorithms.stored import ScoredBatch
-from archspan.batch.handles import Put, Ref
+from archspan.batch.archive import read_episodes
+from archspan.batch.handles import Handle, Put, Ref, handles_of
 from archspan.config.algorithm import AlgorithmConfig
 from archspan.config.schema import Config, RunConfig
 from archspan.device import current_device, dtype_name
@@ -28,6 +29,7 @@ from archspan.rollout.servers.teacher import TeacherServer
 from archspan.rollout.serving import Exchange, SamplingLoop, Served
 from archspan.weights.transport import Actor, Failures, Parcel, Receiver, Transport
 from archspan.workers import hardware
+from archspan.workers.diagnosis import NotFinite, diagnose
 from archspan.workers.engines import build_engine, init_process_groups
 from archspan.workers.executor import explaining_memory
 from archspan.workers.flops import FlopCounter
@@ -42,6 +44,7 @@ from archspan.workers.passes import (
 )
 from archspan.workers.roles import ACTOR, Role
 from archspan.workers.samplers import build_sampler
+from archspan.workers.updates import WrittenPart, write_part
 from archspan.workers.user_files import UserFiles
 from archspan.workers.warm_up import warm_up_engine, warm_up_sampler
 
@@ -156,7 +159,8 @@ class Worker:
     def _head(self, role: str, request: Pass) -> Head:
         """Routes are the policy's, so no other model replays them."""
         is_policy = role == ACTOR and request.head.adapters
-        return replace(request.head, replay_routes=self.replays_routes and is_policy)
+        replays = self.replays_routes or request.head.replay_routes
+        return replace(request.head, replay_routes=replays and is_policy)
 
     @explaining_memory("forward", "Lower engine.max_tokens_per_microbatch.")
     def forward(self, role: str, share: Ref[Share], request: Pass) -> PassResult:
@@ -172,6 +176,17 @@ class Worker:
         if role == ACTOR:
             self.actor_version += 1
         return reduce_result(result, microbatches, request, self.count_flops[role], self.put)
+
+    def diagnose(self, role: str, share: Ref[Share], request: Pass, loss: Loss) -> NotFinite:
+        head, like = self._head(role, request), self.bridges[role].exported(torch.float32)
+        return diagnose(self._switch_to(role), fetch_share(share.get()), head, loss, like)
+
+    def write_part(self, path: Path, handles: list[Handle]) -> WrittenPart:
+        return write_part(path, handles)
+
+    def read_part(self, path: Path) -> list[Handle]:
+        episodes = read_episodes(path)
+        return handles_of(self.put(episodes), [episode.size() for episode in episodes])
 
     def ask_teacher(self, server: TeacherServer, share: Ref[Share]) -> PassResult:
         [episodes] = fetch_share(share.get())

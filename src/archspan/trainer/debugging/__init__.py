@@ -1,0 +1,1 @@
+"""Debugging without sampling again: kept steps and their replay, and saved episodes under another reward."""
