@@ -133,6 +133,32 @@ def evaluate(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Ke
     return evaluation.evaluate(checked.model_copy(update={"model": model}))
 
 
+def rescore(run: str | Path, *overrides: str, top: int = 10, **keywords: Unpack[Keywords]) -> JsonObject:
+    """Run a changed reward over a run's saved episodes, and give what moved."""
+    from archspan.trainer.run_files import RUN_FILE, run_config
+
+    folder = Path(run).expanduser()
+    if not (folder / RUN_FILE).is_file():
+        raise UserError(f"{folder} is not a run folder.")
+    config = run_config(folder)
+    original, changed = _load_rl(config, []), _load_rl(config, _overrides(overrides, keywords))
+    from archspan.trainer.debugging import rescore
+
+    return rescore.rescore(folder, original, changed, top)
+
+
+def replay(run: str | Path, *overrides: str, step: int | None = None) -> JsonObject:
+    """Run a kept step's updates again, by default the latest's. Gives their numbers beside the original ones."""
+    silence_libraries()
+    from archspan.recipes import CONFIGS
+    from archspan.trainer.debugging import replay
+    from archspan.trainer.debugging.kept_step import read_kept
+
+    folder = Path(run).expanduser().absolute()
+    kept = read_kept(folder, step)
+    return replay.replay(folder, kept, replay.configure(CONFIGS[kept["command"]], folder, kept, overrides))
+
+
 def dry_run(config: ConfigSource, *overrides: str, command: Command = "train") -> None:
     """Check the config, data, reward and layout without loading weights, and print what a run would do."""
     from archspan.recipes import CONFIGS
