@@ -347,6 +347,14 @@ class Config(RunConfig):
     def teacher_temperature(self) -> float:
         return self.teacher.temperature or self.rollout.temperature
 
+    def length_penalty(self, response_tokens: int) -> float:
+        """DAPO's soft limit (Yu et al. 2025)."""
+        buffer = self.algorithm.overlong_buffer
+        if not buffer:
+            return 0.0
+        excess = max(0, response_tokens - (self.rollout.max_new_tokens - buffer))
+        return self.algorithm.overlong_penalty * excess / buffer
+
     @property
     def has_critic(self) -> bool:
         return self.algorithm.advantage == "gae"

@@ -120,13 +120,9 @@ class Rollout:
             )
 
     def _penalise_length(self, episode: Summary) -> None:
-        """DAPO's soft limit (Yu et al. 2025)."""
-        algorithm = self.config.algorithm
-        if algorithm.overlong_buffer and episode.reward is not None:
-            soft_limit = self.config.rollout.max_new_tokens - algorithm.overlong_buffer
-            excess = max(0, episode.size.response_tokens - soft_limit)
+        if self.config.algorithm.overlong_buffer and episode.reward is not None:
             episode.reward_metrics.setdefault("score", episode.reward)
-            episode.reward -= algorithm.overlong_penalty * excess / algorithm.overlong_buffer
+            episode.reward -= self.config.length_penalty(episode.size.response_tokens)
 
     def _passes_filter(self, episodes: list[Summary]) -> bool:
         hook = self.job.hooks.filter

@@ -64,9 +64,7 @@ def _turns(saved: JsonObject, row: RowFacts) -> list[tuple[str, numpy.ndarray]]:
 
 
 def length_penalty(saved: JsonObject, config: Config) -> float:
-    buffer = config.algorithm.overlong_buffer
-    excess = max(0, len(saved["response_ids"]) - (config.rollout.max_new_tokens - buffer))
-    return config.algorithm.overlong_penalty * excess / buffer if buffer else 0.0
+    return config.length_penalty(len(saved["response_ids"]))
 
 
 def other_parts(saved: JsonObject, trained_with: Config, config: Config) -> dict[str, float] | None:
