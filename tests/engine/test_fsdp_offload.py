@@ -69,6 +69,7 @@ def test_offload_moves_state_once_a_step_through_pinned_memory(tmp_path, model):
     assert first == pytest.approx({"up": 4 * weights, "down": 3 * weights}, rel=0.02)
 
 
+@pytest.mark.slow
 @on_device(eager=True)
 def test_fsdp_leaves_a_gpu_that_it_shares_with_a_server(tmp_path, model):
     run, _, held = shared_gpu_job(tmp_path, model, "vllm", [FSDP])

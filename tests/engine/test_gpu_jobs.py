@@ -151,7 +151,7 @@ JOBS = [
 @pytest.mark.parametrize(
     ("name", "layout", "overrides", "dtype"),
     [
-        (*job, dtype) if (index + turn) % 2 == 0 else slow(*job, dtype)
+        (*job, dtype) if (index + 2 * turn) % 4 == 0 else slow(*job, dtype)
         for index, job in enumerate(JOBS)
         for turn, dtype in enumerate(["bfloat16", "float32"])
     ],
@@ -198,6 +198,7 @@ def test_ppo(tmp_path):
     assert_gradient(run, critic, lambda model: advantages(model).square().mean() / 2, "critic")
 
 
+@pytest.mark.slow
 @on_device(eager=True)
 def test_a_reward_model(tmp_path):
     job = job_in(tmp_path)
@@ -263,6 +264,7 @@ def test_lora(tmp_path):
     oracle.assert_within_rounding(found, exact, rounded)
 
 
+@pytest.mark.slow
 @on_device(eager=True)
 def test_a_vision_language_model(tmp_path):
     job, picture = job_in(tmp_path), Image.effect_mandelbrot((24, 16), (-2, -1, 1, 1), 40).convert("RGB")
@@ -280,7 +282,7 @@ def test_a_vision_language_model(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "overrides"),
-    [("deepseek-v3", [OFFLOAD]), ("qwen3", ["engine.backend=fsdp"])],
+    [("deepseek-v3", [OFFLOAD]), slow("qwen3", ["engine.backend=fsdp"])],
     ids=str,
 )
 @on_device(eager=True)

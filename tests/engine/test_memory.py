@@ -310,6 +310,7 @@ def wide(tmp_path):
     return tiny.write("llama", tmp_path / "wide", hidden_size=128, intermediate_size=512)
 
 
+@pytest.mark.slow
 @on_device(eager=True)
 def test_offload_moves_state_once_a_step_through_pinned_memory(tmp_path, llama):
     job, moved, real_start = Job(tmp_path, lambda name: llama), [Counter()], CopyStream.start

@@ -141,6 +141,7 @@ def change_logits(monkeypatch, change):
     monkeypatch.setattr(transformers.Olmo2ForCausalLM, "forward", changed)
 
 
+@pytest.mark.slow
 def test_a_head_that_we_do_not_know_is_the_models_own(job, model, monkeypatch):
     """Even where bfloat16 would hide the difference."""
     assert mode_of(model("olmo2")).is_packed

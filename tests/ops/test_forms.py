@@ -147,7 +147,7 @@ def compile_everything_and_fail():
 
 
 @pytest.mark.parametrize("command", ["train", "verify"])
-@pytest.mark.parametrize("layout", [ONE, DP2], ids=str)
+@pytest.mark.parametrize("layout", [ONE, pytest.param(DP2, marks=pytest.mark.slow)], ids=str)
 def test_on_a_cpu_one_line_comes_at_first_use(job, model, shared_ranks, caplog, layout, command):
     forms.forget()
     shared_ranks.run(layout, compile_everything_and_fail)

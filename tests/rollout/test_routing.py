@@ -107,6 +107,7 @@ async def test_a_free_socket_goes_to_the_replica_with_the_fewest_and_a_cancelled
     assert sockets.free == 2
 
 
+@pytest.mark.slow
 def test_8192_requests_to_8_replicas_within_1024_open_files():
     body = {"stream": True, "input_ids": [0]}
     body["sampling_params"] = {"max_new_tokens": 1, "temperature": 0, "stop_token_ids": []}

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from report.test_findings import diagnose
 from support import SMOLLM, SMOLVLM, Run
 
 import archspan
@@ -68,6 +69,7 @@ def shapes_accuracy(folder, shuffled):
 def test_quickstart(tmp_path):
     folder = archspan.train("quickstart", f"trainer.output_dir={tmp_path / 'grpo'}")
     assert gain(Run(folder.parent)) >= 0.35
+    assert not diagnose(folder.parent)
     before, after = (
         text_accuracy(own, sums, max_new_tokens=16, do_sample=True, top_k=0) for own in (SMOLLM, folder)
     )

@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import DP2, EP2, ONE, PP2, REWARD, TP2, assert_same_tensors, flags, tensors, wait_for
+from support import DP2, EP2, ONE, PP2, REWARD, TP2, assert_same_tensors, flags, slow, tensors, wait_for
 
 from archspan.bridge import AutoBridge
 from archspan.bridge.convert import to_hugging_face
@@ -77,9 +77,9 @@ def assert_same_run(run, unbroken, atol=0.0):
                 "algorithm.kl_target=0.01",
             ],
         ),
-        ("glm4-moe", ["model.lora.rank=2", "model.dtype=bfloat16"]),
+        slow("glm4-moe", ["model.lora.rank=2", "model.dtype=bfloat16"]),
         ("qwen3-vl", ["model.freeze_vision=true", "engine.offload=[optimizer, parameters]"]),
-        ("gemma2", ["engine.backend=fsdp", "model.dtype=bfloat16"]),
+        slow("gemma2", ["engine.backend=fsdp", "model.dtype=bfloat16"]),
     ],
     ids=str,
 )
@@ -96,11 +96,11 @@ def test_resuming_is_exact(job, monkeypatch, name, options):
     [
         ("qwen2", TP2, PP2, []),
         ("llama-odd-heads", TP2, DP2, []),
-        ("qwen2", DP2, ONE, []),
+        slow("qwen2", DP2, ONE, []),
         ("qwen2", PP2, TP2, ["model.lora.rank=2"]),
-        ("deepseek-v3", EP2, ONE, []),
+        slow("deepseek-v3", EP2, ONE, []),
         ("qwen3-moe", EP2, Layout(tp=2, etp=2), []),
-        ("olmo2", DP2, ONE, ["engine.backend=fsdp"]),
+        slow("olmo2", DP2, ONE, ["engine.backend=fsdp"]),
     ],
     ids=str,
 )
@@ -138,7 +138,7 @@ KILLS += [(TP2, ONE), (PP2, TP2), (DP2, TP2), (ONE, DP2), (EP2, ONE), (EP2, PP2)
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[] if n in (0, 1, 3) else pytest.mark.slow) for n in range(20)]
+    "seed", [pytest.param(n, marks=[] if n in (0, 3) else pytest.mark.slow) for n in range(20)]
 )
 def test_sigkill_at_a_random_moment(job, shared_ranks, seed):
     """Odd seeds kill while a checkpoint is being written."""
@@ -170,6 +170,7 @@ def test_a_signal_saves_and_exits(job, number):
     assert_same_run(job.train(*LONG), job.train(*LONG, name="unbroken"))
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once_and_a_second_run_is_refused(job):
     flag = job.folder / "updating"
     slow = job.file(

@@ -120,6 +120,7 @@ def test_a_frozen_tower_stays_and_no_placeholder_is_sampled(pictured, model):
     assert {token for episode in run.episodes() for token in episode["response_ids"]} & {3, 4, 5, 6} == {3, 4}
 
 
+@pytest.mark.slow
 def test_the_real_smolvlm_on_a_real_image():
     folder, config = (
         locate(SMOLVLM),

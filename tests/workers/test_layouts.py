@@ -55,6 +55,7 @@ def assert_same_training(run, expected, step, atol):
     assert_same_tensors(critic_of(run, step), critic_of(expected, step), atol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "placed"),
     [

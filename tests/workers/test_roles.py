@@ -126,7 +126,7 @@ def test_the_kl_is_from_the_initial_model(job, model, where, extra):
         ("qwen2-moe", EP2, []),
         ("qwen3-vl", PP2, []),
         ("qwen2", DP2, ["engine.backend=fsdp", "model.lora.targets=[q_proj, v_proj]"]),
-        ("gemma2", DP2, ["engine.backend=fsdp"]),
+        pytest.param("gemma2", DP2, ["engine.backend=fsdp"], marks=pytest.mark.slow),
     ],
     ids=str,
 )

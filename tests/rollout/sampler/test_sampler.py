@@ -131,6 +131,7 @@ def test_compiled_on_a_cpu(model, monkeypatch, name):
     }
 
 
+@pytest.mark.slow
 @on_device(eager=True)
 @pytest.mark.parametrize("name", slow_unless([*FAMILIES, "gemma2"], KINDS[1:2]))
 def test_on_the_simulated_device(model, name):
