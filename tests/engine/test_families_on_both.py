@@ -1,5 +1,6 @@
 """What must hold on both engines for models that have unusual tensors, or that gained a family."""
 
+import shutil
 from unittest import mock
 
 import pytest
@@ -10,7 +11,10 @@ from support import assert_same_tensors, slow_unless, tensors
 from archspan.bridge import AutoBridge
 from archspan.bridge.convert import to_hugging_face
 from archspan.bridge.family import FAMILIES
+from archspan.bridge.unbridged import Unbridged
 from archspan.errors import UserError
+from archspan.recipes import load_rl
+from archspan.workers.roles import roles_of
 
 FSDP = "engine.backend=fsdp"
 
@@ -26,6 +30,11 @@ def test_a_run_from_before_its_model_had_a_family_resumes_and_exports(job, tmp_p
     assert_same_tensors(resumed.model, whole.model)
     to_hugging_face(AutoBridge.from_pretrained(whole.checkpoint(2), any_family=True), tmp_path / "out", None)
     assert_same_tensors(tmp_path / "out", whole.model)
+
+    # A rank can restart after the checkpoints that the run began with have been removed.
+    actor = roles_of(load_rl(resumed.path / "config.yaml", ()))["actor"]
+    shutil.rmtree(resumed.path / "checkpoints")
+    assert isinstance(actor.open().architecture.family, Unbridged)
 
 
 @pytest.mark.parametrize("backend", slow_unless(["megatron", "fsdp"], ["megatron"]))

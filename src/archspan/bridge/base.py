@@ -43,7 +43,7 @@ class Location(NamedTuple):
     part: Part
 
 
-def _first_without_family(checkpoints: Sequence[Path | None]) -> Path | None:
+def first_without_family(checkpoints: Iterable[Path | None]) -> Path | None:
     for folder in filter(None, checkpoints):
         from archspan.bridge.checkpoint import is_without_family  # torch's checkpoints are slow to import
 
@@ -86,12 +86,12 @@ class Bridge:
         value_head: bool = False,
         lora: Lora | None = None,
         any_family: bool = False,
-        resumed: Sequence[Path] = (),
+        older: Path | None = None,
         as_classifier: bool = False,
     ) -> Self:
         """Open a hub model, a folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet.
 
-        `resumed` are checkpoints that the model will go on from.
+        `older` is a checkpoint without a family, which the model will go on from.
         """
         source = Source(name)
         describe = partial(
@@ -103,7 +103,7 @@ class Bridge:
             source.adapter,
             as_classifier=as_classifier,
         )
-        if older := _first_without_family([source.checkpoint, *resumed]):
+        if older := older or first_without_family([source.checkpoint]):
             if not any_family:
                 raise UserError(
                     f"{older} was trained without a family. Go on with engine.backend=fsdp, or start from what "

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from archspan.bridge import AutoBridge, hub
+from archspan.bridge.base import first_without_family
 from archspan.bridge.chat_defaults import ChatDefaults
 from archspan.bridge.folder import read_json
 from archspan.bridge.lora import Lora
@@ -34,17 +35,20 @@ class Role:
     frozen: tuple[str, ...] = ()  # parts of the keys of tensors that are not trained
     spare_ids: tuple[int, ...] = ()  # embeddings that the tokenizer has no token for
     chat_defaults: ChatDefaults | None = None
-    resumed: tuple[Path, ...] = ()  # its checkpoints in the run folder, as the run starts
+    older: Path | None = None  # a checkpoint in the run folder from before its model had a family
 
     def open(self) -> AutoBridge:
         any_family = self.engine.backend == "fsdp"
         bridge = AutoBridge.from_pretrained(
-            self.path, self.value_head, self.lora, any_family, self.resumed, self.as_classifier
+            self.path, self.value_head, self.lora, any_family, self.older, self.as_classifier
         )
         bridge.chat_defaults = self.chat_defaults
-        keys = "\n".join(weight.key for weight in bridge.architecture.weights)
-        if ROUTERS[0] in self.frozen and ".experts." in keys and not any(part in keys for part in ROUTERS):
-            raise UserError(f"model.freeze_router: {self.path} has no module named router or gate to freeze.")
+        if ROUTERS[0] in self.frozen:
+            keys = "\n".join(weight.key for weight in bridge.architecture.weights)
+            if ".experts." in keys and not any(part in keys for part in ROUTERS):
+                raise UserError(
+                    f"model.freeze_router: {self.path} has no module named router or gate to freeze."
+                )
         return bridge
 
     def is_frozen(self, key: str) -> bool:
@@ -58,10 +62,11 @@ def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
     began_with = Path(config.trainer.output_dir, HUB_COMMITS)
     hub.begin_run(read_json(began_with) if training and began_with.is_file() else {})
 
-    def checkpoints_of(name: str) -> tuple[Path, ...]:
-        return tuple(Path(config.trainer.output_dir).glob(f"checkpoints/step_*/{name}")) if training else ()
+    def older_of(name: str) -> Path | None:
+        checkpoints = Path(config.trainer.output_dir).glob(f"checkpoints/step_*/{name}")
+        return first_without_family(checkpoints) if training else None
 
-    actor = replace(_actor(config, training), resumed=checkpoints_of(ACTOR))
+    actor = replace(_actor(config, training), older=older_of(ACTOR))
     roles = {ACTOR: actor}
     if isinstance(config, RewardModelConfig):
         return {ACTOR: replace(actor, as_classifier=True)}
@@ -85,7 +90,7 @@ def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
             optim=config.critic.optim,
             value_head=True,
             frozen=actor.frozen,
-            resumed=checkpoints_of(CRITIC),
+            older=older_of(CRITIC),
         )
     if config.reward.model:
         roles[REWARD_MODEL] = role(config.reward.model, "reward", config.reward)
