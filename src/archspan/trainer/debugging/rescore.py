@@ -165,7 +165,7 @@ class _Scorer:
             return None
         self.scored += 1
         self.carried.update(parts.keys())
-        penalty = saved_episodes.length_penalty(saved, self.config) if split == "train" else 0.0
+        penalty = self.config.length_penalty(len(saved["response_ids"])) if split == "train" else 0.0
         return (score.value or 0.0) + sum(parts.values()) - penalty
 
     def notes(self) -> list[str]:

@@ -63,10 +63,6 @@ def _turns(saved: JsonObject, row: RowFacts) -> list[tuple[str, numpy.ndarray]]:
     return turns
 
 
-def length_penalty(saved: JsonObject, config: Config) -> float:
-    return config.length_penalty(len(saved["response_ids"]))
-
-
 def other_parts(saved: JsonObject, trained_with: Config, config: Config) -> dict[str, float] | None:
     """What the reward had beside its functions, as it was saved. None if its failure has hidden that."""
     metrics, parts = saved["reward_metrics"], {}
