@@ -59,8 +59,8 @@ class TeacherTerm:
         means = {"teacher_kl": logprobs - batch[LOGPROBS]}
         if self.config.top_k:
             is_id = batch[TOP_IDS] >= 0
-            means["teacher_top_k_mass"] = (batch[TOP_LOGPROBS].exp() * is_id).sum(1)
-            means["teacher_student_top_k_mass"] = (batch["logprobs_at"].detach().exp() * is_id).sum(1)
+            means["teacher_top_k_mass"] = batch[TOP_LOGPROBS].exp().where(is_id, 0).sum(1)
+            means["teacher_student_top_k_mass"] = batch["logprobs_at"].detach().exp().where(is_id, 0).sum(1)
         return means
 
 

@@ -63,9 +63,8 @@ def probe_sampler(summary: Summary, step: int, job: RlJob, backend: Backend, wor
 
 def _context(summary: Summary, job: RlJob) -> Prompt:
     prompt = job.train.prompt(summary.index)
-    if (
-        job.config.rollout.router_replay
-    ):  # fetching the episode would bring its group's routes to the controller
+    # Fetching the episode would bring its group's routes to the controller.
+    if job.config.rollout.router_replay:
         return prompt
     episode = Fetcher()(summary.handle.with_columns([]))
     first_sequence = episode.response_ids[: episode.branches[0].start if episode.branches else None]
