@@ -1,9 +1,8 @@
-"""The cost model of an H100. Its rates are assumptions, fixed so that figures compare.
-
-Only a measurement on a real H100 may replace one.
-"""
+"""What an operator costs on the simulated H100, at the rates that `archspan plan` assumes."""
 
 from enum import StrEnum
+
+from archspan.planning.gpus import COLLECTIVE_SECONDS, H100, KERNEL_SECONDS, LAUNCH_SECONDS
 
 
 class Kind(StrEnum):
@@ -28,22 +27,21 @@ class UnknownOperator(Exception):
     """The cost model has no class for an operator."""
 
 
-PEAK_FLOPS = 989e12  # the denominator of MFU
-KERNEL_SECONDS = 2e-6
-HOST_LAUNCH_SECONDS = 12e-6
-COLLECTIVE_SECONDS = 10e-6
-MEMORY_BANDWIDTH = 2.6e12
-COLLECTIVE_BANDWIDTH = 350e9
-COPY_BANDWIDTH = {Kind.PAGEABLE_COPY: 10e9, Kind.PINNED_COPY: 45e9}
+PEAK_FLOPS = H100.peak  # the denominator of MFU
+HOST_LAUNCH_SECONDS = LAUNCH_SECONDS
+MEMORY_BANDWIDTH = H100.bandwidth
+COLLECTIVE_BANDWIDTH = H100.nvlink
+COPY_BANDWIDTH = {Kind.PAGEABLE_COPY: H100.pageable_copy, Kind.PINNED_COPY: H100.pinned_copy}
+assert H100.cudnn is not None
 FLOP_RATE = {
-    Kind.MATMUL: 650e12,
-    Kind.GROUPED_MATMUL: 500e12,
-    Kind.FLOAT32_MATMUL: 45e12,
-    Kind.FLASH_FORWARD: 340e12,
-    Kind.FLASH_BACKWARD: 300e12,
-    Kind.CUDNN_FORWARD: 620e12,
-    Kind.CUDNN_BACKWARD: 520e12,
-    Kind.TRITON_MATMUL: 340e12,
+    Kind.MATMUL: H100.matmul,
+    Kind.GROUPED_MATMUL: H100.grouped_matmul,
+    Kind.FLOAT32_MATMUL: H100.float32_matmul,
+    Kind.FLASH_FORWARD: H100.flash.forward,
+    Kind.FLASH_BACKWARD: H100.flash.backward,
+    Kind.CUDNN_FORWARD: H100.cudnn.forward,
+    Kind.CUDNN_BACKWARD: H100.cudnn.backward,
+    Kind.TRITON_MATMUL: H100.triton_matmul,
 }
 
 
