@@ -12,29 +12,38 @@ import pytest
 
 from archspan.errors import UserError
 from archspan.trainer import trackers
+from archspan.trainer.tracker_process import TrackerError, TrackerLost
 
-CONFIG = SimpleNamespace(trainer=SimpleNamespace(trackers=["tensorboard"]))
+
+def config_of(name, folder="."):
+    trainer = SimpleNamespace(trackers=[name], output_dir=folder, project="p")
+    return SimpleNamespace(trainer=trainer, model_dump=lambda mode: {})
+
+
+CONFIG = config_of("tensorboard")
 
 
 @pytest.fixture
-def slow(monkeypatch):
-    """A tracker that takes no step until `gate` opens, and notes the threads that call it."""
-    slow = SimpleNamespace(gate=threading.Event(), busy=threading.Event(), steps=[], threads=[])
+def process(monkeypatch):
+    """Stands in for every tracker's process. A test replaces what it is about."""
+    process = SimpleNamespace(start=lambda setup: None, close=lambda: None, end=lambda: None)
+    monkeypatch.setattr(trackers, "TrackerProcess", lambda: process)
+    return process
+
+
+@pytest.fixture
+def slow(process):
+    """A tracker that takes no step until `gate` opens."""
+    slow = SimpleNamespace(gate=threading.Event(), busy=threading.Event(), steps=[])
 
     def log(metrics, step):
         slow.busy.set()
         slow.gate.wait()
-        slow.threads.append(threading.get_ident())
         if step == 1:
-            raise ConnectionError("an outage")
+            raise TrackerError("an outage")
         slow.steps.append(step)
 
-    def start(config, run_id, first_step, stack):
-        slow.threads.append(threading.get_ident())
-        stack.callback(lambda: slow.threads.append(threading.get_ident()))
-        return log
-
-    monkeypatch.setitem(trackers.TRACKERS, "tensorboard", start)
+    process.log, process.end = log, slow.gate.set
     yield slow
     slow.gate.set()
 
@@ -48,7 +57,6 @@ def test_a_slow_tracker_has_a_bounded_backlog_that_is_flushed(slow, monkeypatch,
             assert slow.busy.wait(10)
         slow.gate.set()
     assert slow.steps == [0, 2, 3]
-    assert len(slow.threads) == 6 and len(set(slow.threads)) == 1  # started, fed and closed by one thread
     printed = capsys.readouterr().out
     assert printed.count("steps behind") == 1 and "did not take step 1: an outage" in printed
 
@@ -58,40 +66,39 @@ def test_a_stuck_tracker_does_not_hold_up_the_exit(slow, monkeypatch, capsys):
     with ExitStack() as stack:
         trackers.Trackers(CONFIG, "id", 0, stack).log({"step": 0})
     assert "did not finish" in capsys.readouterr().out
+    assert slow.gate.is_set()  # its process was ended
 
 
-def test_a_tracker_that_cannot_start_is_refused(monkeypatch):
-    monkeypatch.setitem(trackers.TRACKERS, "tensorboard", lambda *_: 1 / 0)
-    with ExitStack() as stack, pytest.raises(UserError, match="did not start: division"):
-        trackers.Trackers(CONFIG, "id", 0, stack)
+def test_a_tracker_that_cannot_start_is_refused(monkeypatch, tmp_path):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "sideways")
+    monkeypatch.setattr(trackers, "START_S", 120)
+    with ExitStack() as stack, pytest.raises(UserError, match=r"(?s)wandb did not start: .*sideways"):
+        trackers.Trackers(config_of("wandb", tmp_path), "id", 0, stack)
 
 
-def test_a_tracker_that_starts_late_gets_every_step(monkeypatch):
+def test_a_tracker_that_starts_late_gets_every_step(process, monkeypatch):
     answers, steps = threading.Event(), []
-
-    def start(*_):
-        assert answers.wait(10), "the run waited for it"
-        return lambda metrics, step: steps.append(step)
-
-    monkeypatch.setitem(trackers.TRACKERS, "tensorboard", start)
+    process.start = lambda setup: steps.append(answers.wait(10))
+    process.log = lambda metrics, step: steps.append(step)
     monkeypatch.setattr(trackers, "START_S", 0)
     with ExitStack() as stack:
-        trackers.Trackers(CONFIG, "id", 0, stack).log({"step": 1})
+        trackers.Trackers(CONFIG, "id", 0, stack).log({"step": 2})
         answers.set()
-    assert steps == [1]
+    assert steps == [True, 2]
 
 
-def test_a_resumed_run_outlasts_an_outage_at_its_start(monkeypatch, capsys):
+def test_a_resumed_run_outlasts_an_outage_at_its_start(process, monkeypatch, capsys):
     is_back, logged = threading.Event(), threading.Event()
     has_failed = threading.Event()
 
-    def start(*_):
+    def start(setup):
         if not is_back.is_set():
             has_failed.set()
-            raise ConnectionError("an outage")
-        return lambda metrics, step: logged.set()
+            raise TrackerError("an outage")
 
-    monkeypatch.setitem(trackers.TRACKERS, "tensorboard", start)
+    process.start, process.log = start, lambda metrics, step: logged.set()
     monkeypatch.setattr(trackers, "RETRY_S", 0.01)
     with ExitStack() as stack:
         trackers.Trackers(CONFIG, "id", 5, stack).log({"step": 5})
@@ -101,8 +108,27 @@ def test_a_resumed_run_outlasts_an_outage_at_its_start(monkeypatch, capsys):
     assert capsys.readouterr().out.count("an outage") == 1
 
 
+def test_a_tracker_whose_process_dies_starts_again_and_keeps_its_earlier_steps(process, monkeypatch):
+    first_steps, logged = [], threading.Event()
+
+    def log(metrics, step):
+        if step == 6:
+            raise TrackerLost("its process died")
+        if step == 7:
+            logged.set()
+
+    process.start, process.log = lambda setup: first_steps.append(setup.first_step), log
+    monkeypatch.setattr(trackers, "RETRY_S", 0)
+    with ExitStack() as stack:
+        tracked = trackers.Trackers(CONFIG, "id", 5, stack)
+        for step in (5, 6, 7):
+            tracked.log({"step": step})
+        assert logged.wait(10)
+    assert first_steps == [5, 7]
+
+
 ENDS_IN_AN_OUTAGE = """
-import sys
+import sys, threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 from archspan.trainer import trackers
@@ -113,6 +139,8 @@ config.model_dump = lambda mode: {}
 with ExitStack() as stack:
     trackers.Trackers(config, "id", 0, stack).log({"step": 1})
     input()
+# A thread that is left can abort the interpreter as it exits, though only now and then.
+assert threading.active_count() == 1 and sys.argv[1] not in sys.modules
 """
 
 

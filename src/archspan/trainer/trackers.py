@@ -2,108 +2,38 @@
 
 import importlib.util
 import math
-import os
 import queue
-import re
-import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from archspan.config.schema import RunConfig
 from archspan.errors import UserError
 from archspan.trainer import console
-
-Log = Callable[[dict[str, float], int], object]
+from archspan.trainer.tracker_process import Setup, TrackerError, TrackerLost, TrackerProcess
 
 BACKLOG = 1024  # steps that may wait for a slow tracker; it misses later ones
 START_S = 10.0  # for a wrong setting to show, before the run goes on beside trackers that are still starting
 RETRY_S = 60.0  # between attempts to start a tracker
 FLUSH_S = 60.0  # for all trackers to catch up and close, when the run ends
-
-
-def _tensorboard(config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -> Log:
-    from torch.utils.tensorboard import SummaryWriter
-
-    writer = stack.enter_context(
-        SummaryWriter(f"{config.trainer.output_dir}/tensorboard", purge_step=first_step)
-    )
-
-    def log(metrics: dict[str, float], step: int) -> None:
-        for name, value in metrics.items():
-            writer.add_scalar(name, value, step)
-
-    return log
-
-
-def _wandb(config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -> Log:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
-
-    folder = Path(config.trainer.output_dir)
-    run = wandb.init(
-        project=config.trainer.project,
-        name=folder.name,
-        id=run_id,
-        resume="allow",
-        dir=folder,
-        config=config.model_dump(mode="json"),
-    )
-    stack.callback(run.finish)
-    run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint's step
-    return lambda metrics, step: run.log(metrics)
-
-
-def _abandon_wandb() -> None:
-    """Its exit hook waits for the server without a limit. A teardown removes the hook, and then waits as long."""
-
-    def teardown() -> None:
-        with suppress(Exception, SystemExit):
-            sys.modules["wandb"].teardown()
-
-    thread = threading.Thread(target=teardown, name="wandb teardown", daemon=True)
-    thread.start()
-    thread.join(1.0)
-
-
-def _mlflow(config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -> Log:
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    import mlflow
-
-    folder = Path(config.trainer.output_dir)
-    if not os.environ.get("MLFLOW_TRACKING_URI"):
-        mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
-    mlflow.set_experiment(config.trainer.project)
-    earlier = mlflow.search_runs(filter_string=f"tags.archspan_run = '{run_id}'", output_format="list")
-    stack.enter_context(
-        mlflow.start_run(
-            earlier[0].info.run_id if earlier else None, run_name=folder.name, tags={"archspan_run": run_id}
-        )
-    )
-    return lambda metrics, step: mlflow.log_metrics(
-        {re.sub(r"[^\w./ -]", "_", name): value for name, value in metrics.items()},
-        step,
-        synchronous=True,  # the exit would wait for its own queue without a limit
-    )
-
-
-TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
+END_S = 5.0  # for a tracker's thread to see that its process was killed
 
 
 class _TrackerThread:
-    """It starts, feeds and closes one tracker, since a library may keep its run in a thread-local, as MLflow does."""
+    """It starts, feeds and closes one tracker's process."""
 
-    def __init__(self, name: str, start: Callable[[ExitStack], Log]) -> None:
-        self.name = name
+    def __init__(self, setup: Setup) -> None:
+        self.name, self.setup = setup.name, setup
         self.waiting: queue.Queue[tuple[dict[str, float], int] | None] = queue.Queue()  # None ends the thread
-        self.is_dropping = self.has_closed = False
+        self.is_dropping = False
         self.started: Future[None] = Future()  # by the first attempt
         self.closing = threading.Event()
-        self.thread = threading.Thread(target=self._run, args=(start,), name=name, daemon=True)
+        self.process = TrackerProcess()
+        self.thread = threading.Thread(target=self._run, name=self.name, daemon=True)
         self.thread.start()
 
     def put(self, metrics: dict[str, float], step: int) -> None:
@@ -118,40 +48,53 @@ class _TrackerThread:
         self.closing.set()
         self.waiting.put(None)
 
-    def _run(self, start: Callable[[ExitStack], Log]) -> None:
-        while not self._attempt(start):
+    def abandon(self) -> None:
+        self.process.end()
+        self.thread.join(END_S)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                if self._start():
+                    self._feed()
+            finally:
+                self.process.end()
             if self.closing.wait(RETRY_S):
                 return
+            self.process = TrackerProcess()
 
-    def _attempt(self, start: Callable[[ExitStack], Log]) -> bool:
-        """Whether the tracker started. Until it does, the steps stay in the backlog."""
-        has_started = False
+    def _start(self) -> bool:
+        """Until a tracker has started, the steps stay in the backlog."""
         try:
-            with ExitStack() as stack:
-                log = start(stack)
-                has_started = True
-                if not self.started.done():
-                    self.started.set_result(None)
-                self._feed(log)
-            self.has_closed = True
-        except BaseException as error:  # each library has its own kinds
-            if has_started:
-                console.note(f"{self.name} did not close: {error}")
-            elif not self.started.done():
+            self.process.start(self.setup)
+        except (TrackerError, TrackerLost) as error:
+            if not self.started.done():
                 self.started.set_exception(error)
-        return has_started
+            return False
+        if not self.started.done():
+            self.started.set_result(None)
+        return True
 
     def report_start(self, started: Future[None]) -> None:
         if (error := started.exception()) and not self.closing.is_set():
             console.note(f"{self.name} did not start, and is tried again every {RETRY_S:g} s: {error}")
 
-    def _feed(self, log: Log) -> None:
+    def _feed(self) -> None:
+        """A dashboard's outage must not end a run."""
         while (item := self.waiting.get()) is not None:
             metrics, step = item
             try:
-                log(metrics, step)
-            except Exception as error:  # a dashboard's outage must not end a run
+                self.process.log(metrics, step)
+            except (TrackerError, TrackerLost) as error:
                 console.note(f"{self.name} did not take step {step}: {error}")
+                if isinstance(error, TrackerLost):
+                    # TensorBoard hides what was logged from the first step on.
+                    self.setup = replace(self.setup, first_step=step + 1)
+                    return
+        try:
+            self.process.close()
+        except (TrackerError, TrackerLost) as error:
+            console.note(f"{self.name} did not close: {error}")
 
 
 class Trackers:
@@ -165,7 +108,9 @@ class Trackers:
                 raise UserError(
                     f"trainer.trackers has {name}, which is not installed. Install Archspan's [{name}] extra."
                 )
-            self.threads.append(_TrackerThread(name, partial(TRACKERS[name], config, run_id, first_step)))
+            folder, settings = Path(config.trainer.output_dir), config.model_dump(mode="json")
+            setup = Setup(name, folder, config.trainer.project, run_id, first_step, settings)
+            self.threads.append(_TrackerThread(setup))
         if first_step == 0:  # a resumed run's settings have worked, and nobody may be there to start it again
             self._refuse_wrong_settings()
         for tracker in self.threads:
@@ -194,5 +139,4 @@ class Trackers:
                 console.note(
                     f"{tracker.name} did not finish within {FLUSH_S:g} s. metrics.jsonl has every step."
                 )
-            if tracker.name == "wandb" and not tracker.has_closed:
-                _abandon_wandb()
+                tracker.abandon()
