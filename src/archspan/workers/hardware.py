@@ -56,9 +56,16 @@ def keep_freed_memory() -> None:
 @cache
 def matrix_rate(dtype: torch.dtype) -> float:
     """The best of a few large matmuls: the yardstick for utilisation."""
-    device = current_device()
-    size = 8192 if device.type == "cuda" else 1536
-    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    return _best_matmul_rate(8192 if current_device().type == "cuda" else 1536, dtype)
+
+
+def present_rate(dtype: torch.dtype) -> float:
+    """The same within a few milliseconds. No other rank and no data have a part in it, so it shows a slow device."""
+    return _best_matmul_rate(6144 if current_device().type == "cuda" else 256, dtype)
+
+
+def _best_matmul_rate(size: int, dtype: torch.dtype) -> float:
+    matrix = torch.ones(size, size, dtype=dtype, device=current_device())
     seconds: list[float] = []
     while len(seconds) < 6 and sum(seconds[1:]) < 0.2:
         started = time.perf_counter()
