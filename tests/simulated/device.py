@@ -49,6 +49,7 @@ def _adapt_the_product(dry: bool) -> None:
 
     # Each rank would time matmuls that are sized for a real GPU, which takes the host up to half a minute.
     hardware.matrix_rate = lambda dtype: cost.FLOP_RATE[cost.matmul_kind(dtype.itemsize)]
+    hardware.present_rate = hardware.matrix_rate
     if not dry:  # the interpreter takes a millisecond for each program, even one of padding
         tasks.PROGRAMS, tasks.TABLE_BLOCKS = 4, 4096
         sampler_graphs.SIZES = (2, 4, 6, 9, 12, *sampler_graphs.SIZES[1:])
