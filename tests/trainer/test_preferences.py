@@ -282,7 +282,8 @@ def test_a_prompt_beside_whole_chats_counts_once(job):
 def test_preview_and_dry_run_know_pairs(job, capsys):
     values = {"model": job.values["model"], "data": {"train": str(job.rows(PLAIN))}}
     api.preview(values, rows=1)
-    assert "The sky is⟦ green today<|im_end|>⟧" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "The sky is⟦ blue<|im_end|>⟧" in printed and "The sky is⟦ green today<|im_end|>⟧" in printed
     api.preview(values, rows=1, command="reward-model")
     assert "The sky is blue⟦<|im_end|>⟧" in capsys.readouterr().out
     for command in ("dpo", "reward-model"):

@@ -1,12 +1,11 @@
 """`archspan preview`: rows as the model will see them."""
 
-from dataclasses import replace
 from itertools import groupby
 
 import numpy
 
 from archspan.batch.episode import Prompt
-from archspan.batch.plain import rows_of
+from archspan.batch.plain import paths_of
 from archspan.config.schema import RunConfig
 from archspan.trainer import console
 from archspan.trainer.job import Job, RlJob
@@ -40,12 +39,13 @@ def _preview_pairs(job: PairJob, rows: int) -> None:
     console.note(f"{'The scored token is' if is_scored else 'Trained tokens are'} in {TRAINED.format(' ')}.")
     for index in range(min(rows, len(job.train))):
         episode = job.train.chat(index)
-        rejected, chosen = rows_of(replace(episode, prompt=Prompt(episode.prompt.ids)))
-        for name, side in (("chosen", chosen), ("rejected", rejected)):
-            # A scored side ends in a stand-in, and its score is the output of the token before that.
-            ids, marked = (side.ids[:-1], side.sources) if is_scored else (side.ids, side.sources + 1)
-            mask = numpy.isin(numpy.arange(len(ids)), marked).tolist()
-            text = _marked(job, Prompt(ids), mask)
+        tokens = numpy.concatenate([episode.prompt.ids, episode.response_ids])
+        is_trained = numpy.concatenate([numpy.zeros(len(episode.prompt.ids), bool), episode.response_mask])
+        for name, path in zip(("chosen", "rejected"), paths_of(episode, len(tokens)), strict=True):
+            ids, mask = tokens[path], is_trained[path]
+            if is_scored:  # a side ends in a stand-in, and its score is the output of the token before that
+                ids, mask = ids[:-1], mask[1:]
+            text = _marked(job, Prompt(ids), mask.tolist())
             console.note(f"\nRow {episode.prompt.row}, {name} ({len(ids)} tokens):\n{text}")
 
 
