@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from archspan.config.preferences import DpoLossConfig, RewardModelLossConfig
 from archspan.config.schema import Config
-from archspan.verl import keys
+from archspan.verl import keys, metrics
 
 HERE = Path(__file__).parent
 MARKER = "<!-- The rest is written by docs/generate.py. -->\n"
@@ -57,8 +57,17 @@ def verl_keys():
     )
 
 
+def verl_metrics():
+    rows = ((f"`{theirs}`", f"`{ours}`") for theirs, ours in metrics.NAMES.items())
+    return f"\n{table(['Metric', 'Is our'], rows)}"
+
+
 def pages():
-    tails = {HERE / "config.md": config_reference(), HERE / "from-verl.md": verl_keys()}
+    tails = {
+        HERE / "config.md": config_reference(),
+        HERE / "from-verl.md": verl_keys(),
+        HERE / "metrics.md": verl_metrics(),
+    }
     return {path: path.read_text().partition(MARKER)[0] + MARKER + tail for path, tail in tails.items()}
 
 
