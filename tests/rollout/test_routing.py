@@ -10,13 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from archspan.rollout.busy import Interval
 from archspan.rollout.servers import routing as routing_module
 from archspan.rollout.servers import watch as watch_module
 from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.servers.router import preference_order
 from archspan.rollout.servers.routing import Routing
 from archspan.rollout.servers.sockets import Sockets
-from archspan.rollout.servers.traffic import Interval, Traffic
+from archspan.rollout.servers.traffic import Traffic
 from archspan.rollout.servers.watch import Watch
 from rollout import crowd, wire
 from rollout.mock_replica import MockReplica, counting, until

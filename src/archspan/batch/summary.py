@@ -25,6 +25,8 @@ class Summary:
     reward_error: str | None = None
     reward_metrics: dict[str, float] = field(default_factory=dict)
     turn_rewards: tuple[tuple[int, float], ...] = ()  # parts of the reward, each at an index in the response
+    tool_calls: int = 0
+    tool_errors: tuple[str, ...] = ()  # the start of each one's text
 
     # From the controller:
     index: int = 0  # of its row in the Dataset, which skips overlong rows

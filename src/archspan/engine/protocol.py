@@ -64,6 +64,10 @@ class Engine(Protocol):
 
     dtype: torch.dtype
 
+    @property
+    def chunks(self) -> Sequence[torch.nn.Module]:
+        """This rank's part of the model. Each is called once for a forward pass."""
+
     def forward(self, microbatches: Microbatches, head: Head) -> Result: ...
 
     def forward_backward(self, microbatches: Microbatches, head: Head, loss: Loss) -> Result: ...

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from archspan.chat import Messages
 from archspan.chat.messages import Options
 from archspan.config.rollout import RolloutConfig
 from archspan.errors import UserError, suggest
@@ -110,5 +111,8 @@ class Agents:
                 *(self.toolbox.run(call, conversation.task, index) for index, call in enumerate(calls))
             )
             rewards += [result.reward for result in results if result.reward is not None]
-            if not conversation.observe([{"role": "tool", "content": result.content} for result in results]):
+            messages: Messages = [{"role": "tool", "content": result.content} for result in results]
+            for message in messages:
+                conversation.toolbox_use.add(message)
+            if not conversation.observe(messages):
                 return

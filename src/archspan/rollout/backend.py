@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from archspan.rollout.request import Completion, Request
+from archspan.rollout.servers.endpoint import Endpoint
 
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.001, 0.05
 
@@ -15,6 +16,9 @@ def pause_since(started: float) -> None:
 
 
 class Backend(Protocol):
+    @property
+    def servers(self) -> Sequence[Endpoint]: ...
+
     def work(self, is_done: Callable[[], bool]) -> Iterator[bool]:
         """Keep the samplers going until `is_done`. Yields often, and says whether they were sampling."""
 
@@ -50,6 +54,8 @@ class Ranks(Protocol):
 
 class Builtin:
     """The trainer's own ranks sample, whenever the controller is waiting for episodes."""
+
+    servers = ()
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.version = ranks, 0

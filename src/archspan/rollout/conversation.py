@@ -5,7 +5,8 @@ import copy
 import math
 import threading
 import zlib
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
 
@@ -18,6 +19,7 @@ from archspan.rollout.gateway import Gateway, Session
 from archspan.rollout.history import Cue, Exchange, History
 from archspan.rollout.reply import Reply
 from archspan.rollout.request import Generator, Request
+from archspan.rollout.tool_use import ToolUse
 from archspan.rollout.trajectory import Trajectory
 from archspan.types import JsonObject
 
@@ -38,6 +40,7 @@ class Conversation:
         # The same for all samples of a group.
         self.group_seed = zlib.crc32(repr(opening.seed[:-1]).encode()) >> 1
         self.turn_rewards: list[tuple[int, float]] = []  # each at its turn's last token in the response
+        self.toolbox_use = ToolUse()  # the calls that a built-in agent or an environment has run
         self._prompt, self._encoder, self._gateway = opening.prompt, encoder, gateway
         self._history = History(opening, generator, encoder, max_turns)
         self._cue = Cue(opening.prompt, self.opening_messages)  # where `generate` goes on
@@ -150,6 +153,17 @@ class Conversation:
         """What is done meanwhile does not count against the deadline."""
         return self._history.clock_stopped()
 
+    @contextmanager
+    def reporting_work(self, report: Callable[[bool], None]) -> Iterator[None]:
+        """`report` hears whether the agent and its tools are at work, rather than the sampler."""
+        self._history.on_agents_turn = report
+        report(True)
+        try:
+            yield
+        finally:
+            self._history.on_agents_turn = None
+            report(False)
+
     def ends_here(self) -> bool:
         """For an agent that has more to say. If the model could not reply, that becomes the finish reason."""
         if not self.is_open:
@@ -239,6 +253,11 @@ class Conversation:
                 {"role": "user", "content": self._encoder.defused("\n".join(map(text_of, replies)))}
             )
         return [*messages, {"role": "assistant", "content": self._said(exchanges[-1])}]
+
+    def tool_use(self) -> ToolUse:
+        if self.toolbox_use.calls:
+            return self.toolbox_use
+        return ToolUse.shown_in(self._history.exchanges, self._history.failed_call_ids)
 
     def episode(self) -> Episode:
         return self._history.trajectory.episode()

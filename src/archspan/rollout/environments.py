@@ -145,6 +145,7 @@ class _Episode:
             if result.reward is not None:
                 conversation.extra_info.setdefault("tool_rewards", []).append(result.reward)
             messages.append({"role": "tool", "content": result.content})
+            conversation.toolbox_use.add(messages[-1])
         return messages
 
     async def close(self) -> str | None:

@@ -71,6 +71,8 @@ class History:
         self.turn_ends: list[int] = []  # the index in the response of each turn's last token
         self.finish_reason: FinishReason = "stop"
         self.waiting = 0  # turns that are being sampled
+        self.failed_call_ids: set[str] = set()  # of tool calls, as the gateway's client has marked them
+        self.on_agents_turn: Callable[[bool], None] | None = None  # hears whether no turn is being sampled
         self._clock_stops = 0
         self._time_left: float | None = None
 
@@ -113,12 +115,17 @@ class History:
     @contextmanager
     def sampling(self) -> Iterator[None]:
         """Holds a turn. Waiting for the sampler is not the agent's time."""
-        self.waiting += 1
+        self._count_waiting(1)
         try:
             with self.clock_stopped():
                 yield
         finally:
-            self.waiting -= 1
+            self._count_waiting(-1)
+
+    def _count_waiting(self, change: int) -> None:
+        self.waiting += change
+        if self.on_agents_turn:
+            self.on_agents_turn(not self.waiting)
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:

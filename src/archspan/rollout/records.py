@@ -62,6 +62,8 @@ def group_records(record: Record, group: Sequence[Summary], encoder: Encoder) ->
             "response_mask": episode.response_mask.astype(int).tolist(),
             "response": encoder.decode(response_ids),
             "finish_reason": summary.finish_reason,
+            "tool_calls": summary.tool_calls,
+            "tool_errors": summary.tool_errors,
             "rollout_logprobs": _numbers(episode.per_token["rollout_logprobs"]),
             "logprobs": _numbers(episode.per_token.get("old_logprobs")),
             "reward": summary.reward,

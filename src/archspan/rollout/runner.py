@@ -3,7 +3,9 @@
 import asyncio
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from archspan.config.rollout import RolloutConfig
@@ -12,6 +14,7 @@ from archspan.errors import RunError, UserError
 from archspan.rewards.pool import Started
 from archspan.rewards.score import NOT_APPLICABLE, Score, as_number, read_score, weighted_sum
 from archspan.rollout.activity import Activity
+from archspan.rollout.busy import BusyClock
 from archspan.rollout.conversation import Conversation
 from archspan.rollout.gateway import Gateway
 from archspan.rollout.request import Generator, Request
@@ -39,6 +42,7 @@ class Runner:
     user_code: UserCode
     gateway: Gateway
     has_seen_reward: bool = False
+    busy: BusyClock[str] = field(default_factory=BusyClock)  # with `tools` and with `reward`
 
     async def play(self, opening: Request, row: RowFacts) -> Played:
         """Must be a task of its own. `opening` is the episode's first request, with all of its room."""
@@ -47,7 +51,8 @@ class Runner:
         )
         conversation.prompt_text = row.record.row.text
         try:
-            returned = await self._run_agent(conversation)
+            with self._timing_tools(conversation):
+                returned = await self._run_agent(conversation)
         finally:
             conversation.close()
         functions = self.user_code.functions_for(opening.prompt.task)
@@ -56,6 +61,11 @@ class Runner:
             started = rewards.start(row.describe(conversation, rewards.needs), functions)
             return Played(conversation, returned, started)
         return Played(conversation, returned)
+
+    def _timing_tools(self, conversation: Conversation) -> AbstractContextManager[None]:
+        if not self.user_code.agents.has_turns:
+            return nullcontext()
+        return conversation.reporting_work(partial(self.busy.mark, "tools", conversation))
 
     async def _run_agent(self, conversation: Conversation) -> Score:
         activity = Activity()

@@ -16,6 +16,7 @@ from archspan.data.encoder import Encoder
 from archspan.errors import RunError
 from archspan.rewards.signature import TrainerState
 from archspan.rollout.activity import track_processes
+from archspan.rollout.busy import BusyClock, Interval, shifted
 from archspan.rollout.conversation import Conversation
 from archspan.rollout.event_loop import EventLoop
 from archspan.rollout.gateway import Gateway
@@ -26,6 +27,7 @@ from archspan.rollout.reward_arguments import RowFacts
 from archspan.rollout.reward_model_inputs import RewardModelInputs
 from archspan.rollout.runner import Played, Runner
 from archspan.rollout.servers.client import Client
+from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.servers.routing import Routing
 from archspan.rollout.servers.traffic import Traffic
 from archspan.rollout.user_code import UserCode
@@ -68,6 +70,14 @@ class Report:
     waiting: int  # requests that have no answer yet
     traffic: list[Traffic]  # to servers
     output: str  # what it has printed where nobody would see it
+
+
+@dataclass(frozen=True)
+class WorkerTimes:
+    """When it had episodes with `tools` or with their `reward`, and when it had requests at each server."""
+
+    own: dict[str, list[Interval]] = field(default_factory=dict)
+    servers: dict[Endpoint, list[Interval]] = field(default_factory=dict)
 
 
 class RolloutWorker:
@@ -134,7 +144,8 @@ class RolloutWorker:
         self, job: GroupJob, prompt: Prompt, plays: list[asyncio.Task[Played]]
     ) -> FinishedGroup:
         group = await asyncio.gather(*plays)
-        scores = await self.runner.score(group)
+        with self.runner.busy.holding("reward"):
+            scores = await self.runner.score(group)
         conversations = [played.conversation for played in group]
         model_inputs = prompt.model_inputs()
         # An agent's first request to the gateway replaces the row's prompt.
@@ -147,6 +158,7 @@ class RolloutWorker:
         if self.reward_model:
             episodes += self.reward_model.of(conversations)
         sizes = [episode.size() for episode in episodes]
+        tool_uses = list(map(Conversation.tool_use, conversations))
         summaries = [
             Summary(
                 row=prompt.row,
@@ -161,6 +173,8 @@ class RolloutWorker:
                 reward_metrics=score.metrics,
                 reward_error=score.error,
                 turn_rewards=tuple(conversation.turn_rewards),
+                tool_calls=tool_uses[sample].calls,
+                tool_errors=tuple(tool_uses[sample].errors),
             )
             for sample, (conversation, score) in enumerate(zip(conversations, scores, strict=True))
         ]
@@ -181,6 +195,16 @@ class RolloutWorker:
             traffic=self.client.take_traffic() if self.client else [],
             output="".join(self.output.get() for _ in range(self.output.qsize())),
         )
+
+    def take_times(self, now: float) -> WorkerTimes:
+        """Since the last call. They are put on the caller's clock, which says `now`, since hosts' clocks differ."""
+
+        def taken[K](clock: BusyClock[K]) -> dict[K, list[Interval]]:
+            busy, until = clock.take()
+            return {key: shifted(intervals, now - until) for key, intervals in busy.items()}
+
+        servers = taken(self.client.meter.for_timeline) if self.client else {}
+        return WorkerTimes(taken(self.runner.busy), servers)
 
     def _check_loop(self) -> None:
         if self.events.blocked_s > self.config.rollout.agent_timeout_s:

@@ -20,6 +20,7 @@ from archspan.rollout.servers.fleet import Fleet
 from archspan.rollout.worker import GroupJob, RolloutWorker
 from archspan.trainer import console
 from archspan.trainer.job import RlJob
+from archspan.trainer.timeline import RolloutTimes
 from archspan.trainer.timer import Timer
 from archspan.workers.group import Workers
 from archspan.workers.passes import Pass
@@ -127,6 +128,12 @@ class Collector:
             now = time.perf_counter()
             timer.add("sample" if was_sampling else "reward", now - since)
             since = now
+
+    def take_times(self, timer: Timer) -> RolloutTimes:
+        """At a step's end. Only now is it known how much of the timer's `reward` was a wait for `tools`."""
+        workers = self.pool.take_times(timer.elapsed)
+        timer.split("reward", "tools", [span for worker in workers for span in worker.own.get("tools", ())])
+        return RolloutTimes(workers, self.backend.servers)
 
     def take(self, groups: Sequence[Pending], timer: Timer) -> list[Summary]:
         """The episodes of finished groups, by group and sample."""

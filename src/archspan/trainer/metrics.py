@@ -36,10 +36,20 @@ def episode_metrics(episodes: Sequence[Summary]) -> Metrics:
         "reward/equal_groups": fmean(count == 1 for count in distinct_rewards),
         **spread("response/length", [episode.size.response_tokens for episode in episodes]),
         "response/cut_off": fmean(episode.finish_reason == "length" for episode in episodes),
+        "response/out_of_turns": fmean(episode.finish_reason == "max_turns" for episode in episodes),
         "response/turns": fmean(episode.turns for episode in episodes),
+        **_tool_metrics(episodes),
         "rollout/episodes": len(episodes),
         "rollout/entropy": -sum(episode.logprob_sum for episode in episodes) / trained_tokens,
     }
+
+
+def _tool_metrics(episodes: Sequence[Summary]) -> Metrics:
+    calls = sum(episode.tool_calls for episode in episodes)
+    if not calls:
+        return {}
+    errors = sum(len(episode.tool_errors) for episode in episodes)
+    return {"tools/calls": calls / len(episodes), "tools/failed": errors / calls}
 
 
 def source_metrics(episodes: Sequence[Summary]) -> Metrics:

@@ -1,25 +1,29 @@
-"""A step's speed and memory, and its profile if one was asked for."""
+"""A step's speed, memory and timeline, and its profile if one was asked for."""
 
+from functools import partial
 from pathlib import Path
 
 from archspan.trainer.job import Job
 from archspan.trainer.metrics import Metrics
+from archspan.trainer.recorder import Recorder
 from archspan.trainer.run_files import step_name
+from archspan.trainer.timeline import RolloutTimes, timeline
 from archspan.trainer.timer import Timer
 from archspan.workers.group import Workers
 
 
 class Performance:
-    def __init__(self, job: Job, workers: Workers, timer: Timer) -> None:
-        self.config, self.workers, self.timer = job.config.trainer, workers, timer
+    def __init__(self, job: Job, workers: Workers, timer: Timer, recorder: Recorder) -> None:
+        self.config, self.workers, self.timer, self.recorder = job.config.trainer, workers, timer, recorder
 
     def start(self, step: int) -> None:
         self.timer.restart()
+        self.workers.start_timing()
         self.flops_before = self.workers.flops
         if step in self.config.profile_steps:
             self.workers.start_profile()
 
-    def stop(self, step: int, tokens: int) -> Metrics:
+    def stop(self, step: int, tokens: int, rollout: RolloutTimes | None = None) -> Metrics:
         workers, seconds = self.workers, self.timer.elapsed()
         flops = workers.flops - self.flops_before
         metrics = {
@@ -32,13 +36,18 @@ class Performance:
         }
         if step in self.config.profile_steps:
             workers.stop_profile(Path(self.config.output_dir) / "profiles" / step_name(step))
+        ranks = workers.stop_timing()
+        self.recorder.add_timeline(
+            step, partial(timeline, seconds, self.timer.spans, ranks, rollout or RolloutTimes())
+        )
         return metrics
 
 
 def idle_shares(timer: Timer, sampler_idle: float | None) -> Metrics:
     """Of an RL step. Samplers that give no share of their own work only while the trainer waits for them."""
     seconds, sampling = timer.elapsed(), timer.phases.get("sample", 0.0)
+    waiting = sum(timer.phases.get(phase, 0.0) for phase in ("sample", "tools", "reward"))
     return {
-        "perf/trainer_idle": (sampling + timer.phases.get("reward", 0.0)) / seconds,
+        "perf/trainer_idle": waiting / seconds,
         "perf/sampler_idle": 1 - sampling / seconds if sampler_idle is None else sampler_idle,
     }

@@ -1,5 +1,6 @@
 """Writes a run's metrics and episodes in a thread of its own, in order, so that the loop never waits for them."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from archspan.trainer.job import Job
 from archspan.trainer.metrics import Metrics
 from archspan.trainer.run_folder import RunFolder
 from archspan.trainer.trackers import Trackers
+from archspan.types import JsonObject
 from archspan.workers.executor import RankLost
 from archspan.workers.rollout_pool import RolloutPool
 
@@ -60,10 +62,13 @@ class Recorder:
         self._later(partial(self.folder.extend_metrics, metrics))
         self.trackers.log(metrics)
 
+    def add_timeline(self, step: int, make: Callable[[], JsonObject]) -> None:
+        self._later(lambda: self.folder.add_timeline(step, make()))
+
     def add_rollouts(self, step: int, episodes: Sequence[Summary]) -> None:
         if limit := self.job.config.trainer.saved_episodes:
             with self.episode_file("rollouts", step, self.job.train) as write:
-                write(_whole_groups(episodes, limit))
+                write(_sample_of_groups(episodes, limit, self.job.config.trainer.seed))
 
     @contextmanager
     def episode_file(
@@ -111,10 +116,16 @@ class Recorder:
         self.thread.shutdown()
 
 
-def _whole_groups(episodes: Sequence[Summary], limit: int) -> list[Summary]:
-    kept: list[Summary] = []
-    for group in by_group(episodes):
-        if len(kept) + len(group) > limit:
+def _sample_of_groups(episodes: Sequence[Summary], limit: int, seed: int) -> list[Summary]:
+    """Whole ones, in their order. They are drawn by a hash of the row, so that a prompt can be followed over time."""
+
+    def lot(group: list[Summary]) -> bytes:
+        return hashlib.sha256(f"{seed} {group[0].row}".encode()).digest()
+
+    groups, kept, count = by_group(episodes), set(), 0
+    for group in sorted(groups, key=lot):
+        count += len(group)
+        if count > limit:
             break
-        kept += group
-    return kept
+        kept.add(group[0].group)
+    return [episode for group in groups if group[0].group in kept for episode in group]

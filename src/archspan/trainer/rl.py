@@ -24,7 +24,7 @@ def train(config: Config, more_metrics: MetricNames | None = None) -> Path:
 
 def _loop(job: RlJob, attempt: Attempt) -> None:
     workers, state, recorder, timer = attempt.workers, attempt.state, attempt.recorder, attempt.timer
-    performance = Performance(job, workers, timer)
+    performance = Performance(job, workers, timer, recorder)
     with Collector(job, workers, version=state.step) as collector, recorder.using(collector.pool):
         rollout = Rollout(collector, state.progress, timer, on_idle=attempt.check)
         algorithm = Algorithm(job, workers, state.progress, timer)
@@ -48,7 +48,7 @@ def _loop(job: RlJob, attempt: Attempt) -> None:
                 with timer("sync"):
                     collector.load_weights(version=step)  # and they wake
                 metrics |= idle_shares(timer, collector.backend.take_idle_share())
-                metrics |= performance.stop(step, token_count(episodes))
+                metrics |= performance.stop(step, token_count(episodes), collector.take_times(timer))
                 if job.validates_at(step):
                     metrics |= validate(step, collector, state, recorder)
             if attempt.saves_now():

@@ -1,6 +1,8 @@
 """The names in a run folder, and how its records are read. A run in progress can be read too."""
 
+import gzip
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +14,7 @@ METRICS = "metrics.jsonl"
 DAMAGED_METRICS = "metrics.damaged.jsonl"
 CONFIG = "config.yaml"
 TOKENIZER = "tokenizer.json"
+TIMELINE = "timeline"
 WITHOUT_REWARD = {"sft": "an SFT", "dpo": "a DPO", "reward-model": "a reward model's"}  # by command
 
 
@@ -20,8 +23,25 @@ def step_name(step: int) -> str:
 
 
 def step_of(path: Path) -> int | None:
-    digits = path.name.removesuffix(".jsonl").removeprefix("step_")
+    digits = path.name.removesuffix(".jsonl").removesuffix(".json.gz").removeprefix("step_")
     return int(digits) if path.name.startswith("step_") and digits.isdecimal() else None
+
+
+def timeline_path(folder: Path, step: int) -> Path:
+    return folder / TIMELINE / f"{step_name(step)}.json.gz"
+
+
+def timeline_steps(folder: Path) -> list[int]:
+    paths = (folder / TIMELINE).glob("step_*.json.gz")
+    return sorted(step for path in paths if (step := step_of(path)) is not None)
+
+
+def read_timeline(folder: Path, step: int) -> JsonObject | None:
+    """None if it is not whole: it is written without a draft, and a run that resumes removes its later steps."""
+    try:
+        return dict(json.loads(gzip.decompress(timeline_path(folder, step).read_bytes())))
+    except (OSError, EOFError, zlib.error, ValueError, TypeError):
+        return None
 
 
 def run_config(path: Path) -> Path | None:

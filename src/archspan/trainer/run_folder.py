@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, which run it holds, and its records."""
 
 import fcntl
+import gzip
 import json
 import math
 import os
@@ -20,17 +21,31 @@ from archspan.trainer.run_files import (
     DAMAGED_METRICS,
     METRICS,
     RUN_FILE,
+    TIMELINE,
     TOKENIZER,
     read_metrics,
     step_of,
     step_of_line,
+    timeline_path,
+    timeline_steps,
 )
 from archspan.types import HfTokenizer, JsonObject, JsonValue
 from archspan.workers.roles import HUB_COMMITS
 
 FORMAT = 1
 EPISODE_FOLDERS = ("rollouts", "validation")
-OURS = (CONFIG, METRICS, TOKENIZER, "checkpoints", "model", "adapter", "images", "kept", *EPISODE_FOLDERS)
+OURS = (
+    CONFIG,
+    METRICS,
+    TOKENIZER,
+    "checkpoints",
+    "model",
+    "adapter",
+    "images",
+    "kept",
+    TIMELINE,
+    *EPISODE_FOLDERS,
+)
 
 
 class RunFolder:
@@ -106,6 +121,9 @@ class RunFolder:
             for path in (self.path / name).glob("step_*.jsonl"):
                 if (step := step_of(path)) is not None and step >= first:
                     path.unlink()
+        for step in timeline_steps(self.path):
+            if step >= first:
+                timeline_path(self.path, step).unlink()
 
     def _rewind_metrics(self, first: int) -> None:
         path, kept, damaged, last_dropped = self.path / METRICS, [], [], None
@@ -141,6 +159,11 @@ class RunFolder:
             file.write(json.dumps(_finite(metrics)) + "\n")
             file.flush()
             os.fsync(file.fileno())
+
+    def add_timeline(self, step: int, timeline: JsonObject) -> None:
+        path = timeline_path(self.path, step)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(gzip.compress(json.dumps(timeline, separators=(",", ":")).encode()))
 
     def close(self) -> None:
         self.lock.close()

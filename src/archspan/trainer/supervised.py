@@ -52,7 +52,7 @@ def run(job: Job, method: Method) -> Path:
 def _loop(job: Job, method: Method, attempt: Attempt) -> None:
     workers, state, timer = attempt.workers, attempt.state, attempt.timer
     order, unconsumed = RowOrder(job, state.progress), state.progress.unconsumed()
-    performance = Performance(job, workers, timer)
+    performance = Performance(job, workers, timer, attempt.recorder)
     if state.step == 0 and job.validates_at(0):
         attempt.report_start(_validate(0, job, method, attempt))
 

@@ -1,8 +1,9 @@
 """The controller's handle on all ranks. It divides the work among them and puts the results together."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import batched, chain
 from pathlib import Path
@@ -34,9 +35,23 @@ from archspan.workers.placement import server_sites
 from archspan.workers.rank_groups import RankGroups, warn_of_failures
 from archspan.workers.roles import ACTOR, REWARD_MODEL, Role, group_roles
 from archspan.workers.rollout_hosts import Caller, exchange
+from archspan.workers.stopwatch import RankTimes
 from archspan.workers.updates import Update, Watcher, write_part
 from archspan.workers.user_files import UserFiles
 from archspan.workers.worker import Worker
+
+
+@dataclass(frozen=True)
+class RankStep:
+    """What a rank did in a step."""
+
+    group: str  # of ranks, by the name of its first role
+    rank: int
+    stage: int
+    replica: int
+    times: RankTimes
+    replica_flops: float  # of its replica's forward passes
+    matmul_rate: float | None
 
 
 class Workers:
@@ -62,6 +77,7 @@ class Workers:
         self.architectures = {role: bridge.architecture for role, bridge in bridges.items()}
         self.unreachable: set[int] = set()  # the serials of rollout workers that a sampler has lost
         self.flops = 0.0  # since these ranks started
+        self.replica_flops: dict[tuple[str, int], float] = defaultdict(float)  # of each role, in this step
         self.actor_version = 0  # its updates since these ranks started
         self.user_files = user_files or UserFiles.of(config)
         self.watcher: Watcher | None = None
@@ -209,6 +225,7 @@ class Workers:
             for name, value in result.sums.items():
                 total.sums[name] = total.sums.get(name, 0.0) + value
             total.forward_flops += result.forward_flops
+            self.replica_flops[role, layout.dp_index(rank)] += result.forward_flops
         total.numbers = [measured[index] for index in sorted(measured)]
         return total
 
@@ -270,6 +287,23 @@ class Workers:
     def load(self, folder: Path) -> None:
         for ranks in self.groups.use_trained():
             ranks.call(Worker.load, folder)
+
+    def start_timing(self) -> None:
+        """Each rank counts from this call, so no two machines' clocks are compared."""
+        self.replica_flops.clear()
+        for ranks in self.groups.workers.values():
+            ranks.call(Worker.start_timing)
+
+    def stop_timing(self) -> list[RankStep]:
+        """One group at a time, since groups may share the devices whose rate is measured."""
+        steps = []
+        for name, group in self.groups.groups.items():
+            layout = group.layout
+            for rank, (times, rate) in enumerate(self.groups.workers[name].call(Worker.stop_timing)):
+                stage, replica = rank // (layout.ranks // layout.pp), layout.dp_index(rank)
+                flops = sum(self.replica_flops[role, replica] for role in group.roles)
+                steps.append(RankStep(name, rank, stage, replica, times, flops, rate))
+        return steps
 
     def start_profile(self) -> None:
         for ranks in self.groups.workers.values():

@@ -17,13 +17,14 @@ from archspan.errors import RunError
 from archspan.rollout.records import GroupRecords
 from archspan.rollout.servers.routing import Routing
 from archspan.rollout.servers.traffic import Traffic
-from archspan.rollout.worker import FinishedGroup, GroupJob, Report, RolloutWorker, WorkerLost
+from archspan.rollout.worker import FinishedGroup, GroupJob, Report, RolloutWorker, WorkerLost, WorkerTimes
 from archspan.workers.executor import Call
 from archspan.workers.ray_executor import START_S
 from archspan.workers.rollout_hosts import Caller, LocalHost, RolloutHost
 
 POLL_S = 0.02
 REPORT_S = 0.5  # the longest that a worker holds back a report with nothing in it
+TIMES_S = 2
 RECORDS_S = 60
 CLOSE_S = 5
 
@@ -98,6 +99,19 @@ class RolloutPool:
         self.poll()
         traffic, self.traffic = self.traffic, []
         return traffic
+
+    def take_times(self, clock: Callable[[], float]) -> list[WorkerTimes]:
+        """Each worker's, on that clock. One that is starting, stuck or lost gives none, and `poll` sees to it."""
+        asked = {
+            member: member.host.caller.call(Call(RolloutWorker.take_times, clock()))
+            for member in self.members
+            if member.is_started
+        }
+        answered = {answer for answer in wait(asked.values(), TIMES_S).done if not answer.exception()}
+        return [
+            asked[member].result() if asked.get(member) in answered else WorkerTimes()
+            for member in self.members
+        ]
 
     def _await_all(self) -> None:
         """Until every worker has started, and has answered all that it was sent."""

@@ -44,6 +44,7 @@ from archspan.workers.passes import (
 )
 from archspan.workers.roles import ACTOR, Role
 from archspan.workers.samplers import build_sampler
+from archspan.workers.stopwatch import RankTimes, Stopwatch
 from archspan.workers.updates import WrittenPart, write_part
 from archspan.workers.user_files import UserFiles
 from archspan.workers.warm_up import warm_up_engine, warm_up_sampler
@@ -76,6 +77,10 @@ class Worker:
             self.engines[name] = build_engine(
                 self.bridges[name], dtype, role.engine, role.optim, role.is_frozen
             )
+        self.stopwatch = Stopwatch()
+        for engine in self.engines.values():
+            for chunk in engine.chunks:
+                self.stopwatch.time_passes(chunk)
         self.trained = [name for name, role in roles.items() if role.optim]
         self.replays_routes = isinstance(config, Config) and config.rollout.router_replay
         self.actor_version = 0  # its updates since this rank started
@@ -131,6 +136,14 @@ class Worker:
     def peak_memory(self) -> int:
         return hardware.peak_memory()
 
+    def start_timing(self) -> None:
+        self.stopwatch.start()
+
+    def stop_timing(self) -> tuple[RankTimes, float | None]:
+        """And the device's matmul rate just now, if there are other ranks to compare it with."""
+        times = self.stopwatch.stop()
+        return times, hardware.present_rate(self.dtype) if self.layout.ranks > 1 else None
+
     def _offload_engines(self, keep: str | None = None) -> None:
         for role, engine in self.engines.items():
             if role != keep:
@@ -165,14 +178,16 @@ class Worker:
     @explaining_memory("forward", "Lower engine.max_tokens_per_microbatch.")
     def forward(self, role: str, share: Ref[Share], request: Pass) -> PassResult:
         microbatches = fetch_share(share.get())
-        result = self._switch_to(role).forward(microbatches, self._head(role, request))
+        with self.stopwatch("forward"):
+            result = self._switch_to(role).forward(microbatches, self._head(role, request))
         return reduce_result(result, microbatches, request, self.count_flops[role], self.put)
 
     @explaining_memory("update", "Lower engine.max_tokens_per_microbatch, or set engine.recompute=true.")
     def update(self, role: str, share: Ref[Share], request: Pass, loss: Loss, lr: float) -> PassResult:
         engine, microbatches = self._switch_to(role), fetch_share(share.get())
-        result = engine.forward_backward(microbatches, self._head(role, request), loss)
-        result.grad_norm = engine.step(lr)
+        with self.stopwatch("update"):
+            result = engine.forward_backward(microbatches, self._head(role, request), loss)
+            result.grad_norm = engine.step(lr)
         if role == ACTOR:
             self.actor_version += 1
         return reduce_result(result, microbatches, request, self.count_flops[role], self.put)
@@ -203,7 +218,8 @@ class Worker:
         self.sampler.drop_cache()  # before the actor needs the room
         actor = self._switch_to(ACTOR)
         actor.start_offload()  # the step's updates are done, and the copies overlap the export
-        self.sampler.load_weights(self._versioned(actor.export_weights(self.sampler.model.wanted())))
+        with self.stopwatch("sync"):
+            self.sampler.load_weights(self._versioned(actor.export_weights(self.sampler.model.wanted())))
 
     def release_sampler(self) -> None:
         self.sampler.release()
@@ -228,21 +244,26 @@ class Worker:
     @explaining_memory("a weight update", "Lower rollout.servers.memory_fraction, or set engine.offload.")
     def send_weights(self, parcel: Parcel, receivers: list[Receiver]) -> Failures:
         leaders = [self.layout.stage_leader(rank) for rank in range(self.layout.ranks)]
-        return self.transport.send(
-            Actor(self._switch_to(ACTOR), self.bridges[ACTOR], leaders), parcel, receivers
-        )
+        actor = Actor(self._switch_to(ACTOR), self.bridges[ACTOR], leaders)
+        with self.stopwatch("sync"):
+            return self.transport.send(actor, parcel, receivers)
 
     def connect_sampler(self, index: int, serial: int, exchange: Exchange) -> None:
         self.sampling.connect(index, serial, exchange)
 
     @explaining_memory("sample", SAMPLING_ADVICE)
     def sample(self) -> Served:
-        return self.sampling.serve(self._prepare_to_sample, self.layout.ranks / CALLS_A_SECOND)
+        start = self.stopwatch.mark()
+        served = self.sampling.serve(self._prepare_to_sample, self.layout.ranks / CALLS_A_SECOND)
+        if served.has_sampled:
+            self.stopwatch.add("sample", start)
+        return served
 
     @explaining_memory("sample", SAMPLING_ADVICE)
     def probe(self, requests: list[Request]) -> list[Completion]:
         self._prepare_to_sample()
-        completions = [completion for ended in self.sampler.generate(requests) for _, completion in ended]
+        with self.stopwatch("probe"):
+            completions = [completion for ended in self.sampler.generate(requests) for _, completion in ended]
         self.sampler.drop_cache()  # the trainer scores them next
         return completions
 

@@ -84,6 +84,7 @@ class ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | list[Annotated[Text | Image, Field(discriminator="type")]] | None = None
+    is_error: bool | None = None
 
     def message(self) -> Message:
         content = self.content or ""
@@ -158,7 +159,11 @@ class CreateMessage(Body):
             text = system if isinstance(system, str) else content_of(block.text for block in system)
             messages.insert(0, {"role": "system", "content": text})
         schemas = [tool_schema(tool.name, tool.description, tool.input_schema) for tool in tools]
-        return Query(messages, self.options(schemas), self.max_tokens, self.stop_sequences or [])
+        blocks = (
+            block for given in self.messages if isinstance(given.content, list) for block in given.content
+        )
+        failed = [block.tool_use_id for block in blocks if isinstance(block, ToolResult) and block.is_error]
+        return Query(messages, self.options(schemas), self.max_tokens, self.stop_sequences or [], failed)
 
     def _blocks(self, answer: Answer) -> list[JsonObject]:
         turn = answer.turn

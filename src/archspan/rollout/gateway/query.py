@@ -24,6 +24,7 @@ class Query:
     options: Options  # for the template, with any `tools`
     max_tokens: int | None = None
     stop_strings: Sequence[str] = field(default_factory=list)
+    failed_call_ids: Sequence[str] = ()  # of the tool calls whose results are marked as errors
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,7 @@ class Session:
             self._open_with(context)
         room = self._room(context)
         self.shortage = None
+        history.failed_call_ids.update(query.failed_call_ids)
 
         # What is drawn depends on what is asked, and not on the order in which parallel requests arrive.
         repeat, name = self.repeats[keys[-1]], int.from_bytes(keys[-1][:6])

@@ -2,18 +2,12 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from archspan.rollout.busy import BusyClock, Interval
 from archspan.rollout.servers.endpoint import Endpoint
-
-
-class Interval(NamedTuple):
-    start: float
-    end: float
 
 
 @dataclass
@@ -33,21 +27,13 @@ class Meter:
     def __init__(self, client: int) -> None:
         self._lock = threading.Lock()
         self._traffic = Traffic(client)
-        self._requests: Counter[Endpoint] = Counter()
-        self._busy_since: dict[Endpoint, float] = {}
+        self._busy = BusyClock[Endpoint]()
+        self.for_timeline = BusyClock[Endpoint]()  # the same, but taken only at the end of a step
 
     @contextmanager
     def request(self, endpoint: Endpoint) -> Iterator[None]:
-        with self._lock:
-            self._requests[endpoint] += 1
-            self._busy_since.setdefault(endpoint, time.time())
-        try:
+        with self._busy.holding(endpoint), self.for_timeline.holding(endpoint):
             yield
-        finally:
-            with self._lock:
-                self._requests[endpoint] -= 1
-                if not self._requests[endpoint]:
-                    self._add_busy(endpoint, self._busy_since.pop(endpoint), time.time())
 
     def note_tokens(self, endpoint: Endpoint) -> None:
         with self._lock:
@@ -59,13 +45,6 @@ class Meter:
 
     def take(self) -> Traffic:
         with self._lock:
-            now = time.time()
-            for endpoint, since in self._busy_since.items():
-                self._add_busy(endpoint, since, now)
-            self._busy_since = dict.fromkeys(self._busy_since, now)
             traffic, self._traffic = self._traffic, Traffic(self._traffic.client)
-        traffic.until = now
+            traffic.busy, traffic.until = self._busy.take()
         return traffic
-
-    def _add_busy(self, endpoint: Endpoint, start: float, end: float) -> None:
-        self._traffic.busy.setdefault(endpoint, []).append(Interval(start, end))

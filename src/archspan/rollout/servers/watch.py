@@ -1,14 +1,13 @@
 """Tells from all clients' traffic which replicas have failed, and how long they stood idle."""
 
-import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
+from archspan.rollout.busy import Interval, duration, union
 from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.servers.routing import Clients
-from archspan.rollout.servers.traffic import Interval
 
 
 class Watch:
@@ -30,8 +29,8 @@ class Watch:
         self._poll()
         for endpoint, intervals in list(self.silent.items()):
             since = max(self.restarted_at, self.last_token_at.get(endpoint, 0.0))
-            self.silent[endpoint] = _union(intervals, since)
-            if _duration(self.silent[endpoint]) > self.timeout_s:
+            self.silent[endpoint] = union(intervals, since)
+            if duration(self.silent[endpoint]) > self.timeout_s:
                 reason = f"It had requests, but gave no token for {self.timeout_s:g} s."
                 self.failed.setdefault(endpoint, reason)
                 del self.silent[endpoint]
@@ -51,9 +50,9 @@ class Watch:
         start = self.measured_until
         end = min(self.reported_until.get(client, start) for client in range(self.clients.count))
         if end > start and endpoints:
-            busy_s = fmean(_duration(_union(self.busy[endpoint], start, end)) for endpoint in endpoints)
+            busy_s = fmean(duration(union(self.busy[endpoint], start, end)) for endpoint in endpoints)
             self.idle_share = max(0.0, 1 - busy_s / (end - start))
-            self.busy = defaultdict(list, {key: _union(busy, end) for key, busy in self.busy.items()})
+            self.busy = defaultdict(list, {key: union(busy, end) for key, busy in self.busy.items()})
             self.measured_until = end
         return self.idle_share
 
@@ -66,21 +65,3 @@ class Watch:
             for endpoint, intervals in traffic.busy.items():
                 self.silent[endpoint] += intervals
                 self.busy[endpoint] += intervals
-
-
-def _union(intervals: Iterable[Interval], since: float, until: float = math.inf) -> list[Interval]:
-    """Disjoint intervals that cover the same time between `since` and `until`."""
-    union: list[Interval] = []
-    for interval in sorted(intervals):
-        start, end = max(interval.start, since), min(interval.end, until)
-        if end <= start:
-            continue
-        if union and start <= union[-1].end:
-            union[-1] = Interval(union[-1].start, max(end, union[-1].end))
-        else:
-            union.append(Interval(start, end))
-    return union
-
-
-def _duration(intervals: Iterable[Interval]) -> float:
-    return sum(end - start for start, end in intervals)
