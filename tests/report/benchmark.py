@@ -11,9 +11,11 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from archspan.config.layout import Layout
 from archspan.report import write_report
+from archspan.trainer.run_files import timeline_path
 
-from .folders import episode, healthy, write_run
+from .folders import episode, healthy, step_timeline, write_run, write_timelines
 
 OPENINGS = 3
 # The episodes are drawn, and so is every chart in the window.
@@ -25,7 +27,10 @@ def main(steps):
     with tempfile.TemporaryDirectory() as root, sync_playwright() as playwright:
         episodes = [episode("word " * 51, row=index // 8) for index in range(256)]
         folder = write_run(Path(root) / "run", healthy(steps), {1: episodes})
+        write_timelines(folder, {1: step_timeline(Layout(dp=256), 1)})
+        print(f"A step's timeline of 256 ranks takes {timeline_path(folder, 1).stat().st_size} bytes.")
         for step in range(2, steps + 1):
+            timeline_path(folder, step).symlink_to(timeline_path(folder, 1))
             (folder / f"rollouts/step_{step:06d}.jsonl").symlink_to("step_000001.jsonl")
         started = time.process_time()
         path = write_report([folder])

@@ -2,9 +2,18 @@
 
 import json
 import random
+from contextlib import closing
 
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from archspan.rollout.busy import Interval, duration
+from archspan.rollout.servers.endpoint import Endpoint
+from archspan.rollout.worker import WorkerTimes
+from archspan.trainer.run_folder import RunFolder
+from archspan.trainer.timeline import RolloutTimes, timeline
+from archspan.workers.group import RankStep
+from archspan.workers.stopwatch import RankTimes
 
 TOKENIZER = Tokenizer(
     models.BPE({char: index for index, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
@@ -73,6 +82,38 @@ def write_run(folder, metrics, rollouts=None, validation=None, config=None, mach
             (folder / kind).mkdir(exist_ok=True)
             _write_lines(folder / kind / f"step_{step:06d}.jsonl", episodes)
     return folder
+
+
+def step_timeline(layout, seed, servers=0, **factors):
+    """Of 12 s. Each of `passes`, `work`, `matmul` and `sampling` has a factor for some ranks' time or arithmetic."""
+    rng, ranks = random.Random(seed), []
+    passes, work, matmul, sampling = (
+        factors.get(name, {}) for name in ("passes", "work", "matmul", "sampling")
+    )
+    for rank in range(layout.ranks):
+        length = 0.3 * passes.get(rank, 1) * rng.uniform(0.9, 1.1)
+        busy = {
+            "sample": [] if servers else [Interval(0, 5 * sampling.get(rank, 1) * rng.uniform(0.8, 1))],
+            "update": [Interval(6, 11)],
+            "passes": [Interval(start, start + length) for start in range(6, 10)],
+            "sync": [Interval(11, 11 + rng.uniform(0.8, 1))],
+        }
+        place = (rank, rank * layout.pp // layout.ranks, layout.dp_index(rank))
+        flops = 1e14 * work.get(rank, 1) * rng.uniform(0.95, 1.05)
+        rate = 7e14 / matmul.get(rank, 1) * rng.uniform(0.95, 1.05)
+        ranks.append(RankStep("actor", *place, RankTimes(busy, duration(busy["passes"])), flops, rate))
+    endpoints = [Endpoint(f"server-{index}", "", 1) for index in range(servers)]
+    # The first server samples ahead, during the update, and the others get nothing.
+    worker = WorkerTimes({"reward": [Interval(4, 6)]}, {own: [Interval(-3, 9)] for own in endpoints[:1]})
+    edges = {"sample": (0, 5), "reward": (5, 6), "update": (6, 11), "sync": (11, 12)}
+    phases = {phase: [Interval(*own)] for phase, own in edges.items()}
+    return timeline(12, phases, ranks, RolloutTimes([worker], endpoints))
+
+
+def write_timelines(folder, timelines):
+    with closing(RunFolder(folder)) as run_folder:
+        for step, own in timelines.items():
+            run_folder.add_timeline(step, own)
 
 
 def _write_lines(path, rows):

@@ -1,5 +1,6 @@
 import random
 import re
+from typing import get_type_hints
 
 import pytest
 
@@ -21,7 +22,7 @@ def diagnose(folder):
         for setting in re.findall(r"\b[a-z]+(?:\.[a-z_]+)+", finding.remedy):
             section = Config
             for name in setting.split("."):
-                section = section.model_fields[name].annotation
+                section = get_type_hints(section)[name]
     return found
 
 
@@ -62,6 +63,9 @@ def test_noise_alone_is_neither_learning_nor_a_finding(tmp_path):
         ({"reward/mean": 0.0}, "algorithm.kl_coef"),
         ({"timing_s/update": 11}, "trainer.profile_steps"),
         ({"timing_s/reward": 6}, "reward.workers"),
+        ({"timing_s/tools": 6}, "rollout.tool_timeout_s"),
+        ({"response/out_of_turns": 0.9}, "rollout.max_turns"),
+        ({"response/out_of_turns": 0, "tools/calls": 3, "tools/failed": 0.5}, "rollout.tools"),
         ({"perf/trainer_idle": 0.8}, "Raise rollout.servers.replicas"),
         ({"perf/sampler_idle": 0.8}, "Lower rollout.servers.replicas"),
     ],
@@ -98,6 +102,8 @@ def test_entropy_that_collapses_after_some_learning_is_found_once_the_reward_sta
         ({"rollout/staleness": 3}, APART, GPUS),
         ({"perf/trainer_idle": 0.8}, {}, GPUS),
         ({"timing_s/reward": 6, "timing_s/update": 11}, {}, CPU),
+        ({"response/out_of_turns": 0, "tools/calls": 50, "tools/failed": 0.1}, {}, GPUS),
+        ({"response/out_of_turns": 0, "tools/calls": 0.01, "tools/failed": 1}, {}, GPUS),
         ({"timing_s/update": 11, "perf/tflop": 22}, {}, GPUS),
         ({"reward/equal_groups": 1}, {"rollout": {"samples_per_prompt": 1}}, CPU),
     ],
@@ -131,7 +137,7 @@ def test_one_falling_source_is_found_behind_a_level_mean(tmp_path):
         (episode("call", "4", "call", finish_reason="length"), 1, "rollout.max_turns"),
     ],
 )
-def test_faults_that_only_episodes_show(tmp_path, late, cut_off, expected):
+def test_faults_that_only_episodes_show_in_a_run_without_their_metrics(tmp_path, late, cut_off, expected):
     fine = episode("Error: I erred", "ValueError: in the code under test", "so")
     rollouts = {step: [late if step >= 40 else fine] for step in range(1, 61)}
     config = {"rollout": {"max_turns": 2, "max_new_tokens": 100}}

@@ -5,10 +5,12 @@ import shutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from support import Command, slow
 
+from archspan.config.layout import Layout
 from archspan.report import write_report
 
-from .folders import episode, healthy, write_run
+from .folders import GPUS, episode, healthy, step_timeline, write_run, write_timelines
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b>bold</b>'
 NAMES = ["<i>one", "two", "three"]
@@ -189,15 +191,50 @@ def test_overlaid_runs_are_named_and_compared(visit, overlay):
     swatches = page.locator(".legend > span", has_text="update").locator(".swatch").all()
     assert len(swatches) == 3 and len({swatch.get_attribute("style") for swatch in swatches}) == 1
     expect(page.locator("#timeline-note")).to_contain_text("Step 3 took 12 s.")
-    expect(page.locator(".phase")).to_contain_text(
-        ["samplers: sample", "reward", "reference", "update", "other"]
-    )
+    expect(page.locator(".phase")).to_contain_text(["sample", "reward", "reference 1 s", "update", "other"])
+    expect(page.locator("#timeline-hint")).to_contain_text("no record of its ranks' times")
     bars = [bar.bounding_box() for bar in page.locator(".bar").all()]
     track = page.locator(".track").first.bounding_box()
     assert bars[2]["width"] == pytest.approx(track["width"] / 12, abs=1)
     assert bars[3]["x"] == pytest.approx(bars[2]["x"] + bars[2]["width"], abs=1)
     page.locator("#run").select_option("three")
     assert_shows(page, "three", 3)
+
+
+@pytest.mark.parametrize("width", [1300, slow(320)])
+def test_a_slow_rank_leads_to_a_timeline_across_ranks_and_servers(visit, tmp_path, width):
+    planned = {"plan/step_s": 10, "plan/update_s": 4, "plan/peak_memory_gib": 70, "perf/peak_memory_gib": 66}
+    rows = [row | planned if row["step"] else row for row in healthy(20)]
+    folder = write_run(tmp_path / "run", rows, {1: [episode("only")]}, machine=GPUS)
+    steps = range(1, 20)
+    slowed = {step: {2: 2 if step >= 8 else 1} for step in steps}
+    write_timelines(
+        folder, {step: step_timeline(Layout(dp=4), step, matmul=slowed[step], servers=2) for step in steps}
+    )
+    page = visit(write_report([folder]), width=width)
+    expect(page.locator("#timeline-hint a")).to_have_text("step 19")
+    page.locator(".finding", has_text="A slow device: rank 2").get_by_role("link").press("Enter")
+    expect(page.locator("#timeline-note")).to_contain_text("Step 8 took 12 s (modelled: 10 s).")
+    expect(page.locator("#timeline-note")).to_be_in_viewport()
+    expect(page.locator(".phase", has_text="update")).to_contain_text("(modelled: 4 s)")
+    names = ["controller", "server 0", "server 1", "rollout worker 0", *(f"rank {rank}" for rank in range(4))]
+    expect(page.locator(".lane .name")).to_have_text(names)
+    expect(page.locator(".lane", has_text="server 1").locator(".bar")).to_have_count(0)
+    for name, title, start, end in [("server 0", "sample", 0, 9), ("rank 3", "update", 6, 11)]:
+        lane = page.locator(".lane", has_text=name)
+        track, bar = lane.locator(".track").bounding_box(), lane.get_by_title(f"{title}, from").bounding_box()
+        drawn = (bar["x"] - track["x"], bar["width"])
+        assert drawn == pytest.approx(
+            (start / 12 * track["width"], (end - start) / 12 * track["width"]), abs=1
+        )
+    expect(card(page, "Peak memory against the plan").locator(".legend > span")).to_have_text(
+        ["measured", "modelled"]
+    )
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator("#lanes").evaluate("lanes => lanes.scrollWidth <= lanes.clientWidth")
+    page.mouse.click(*point(page, "Step time against the plan", 0, 4))
+    expect(page.locator("#timeline-note")).to_contain_text("Step 5 took")
+    expect(page.locator("#timeline-note")).to_be_in_viewport()
 
 
 @pytest.mark.slow
@@ -265,8 +302,6 @@ def test_a_sample_says_its_count(visit, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_command_reports_a_real_run(visit, job):
-    from support import Command
-
     Image.new("RGB", (16, 16), "red").save(job.folder / "a.png")
     job.rows([{"prompt": f"<image>{MARKUP}", "images": ["a.png"], "answer": "x"}])
     run = job.train("trainer.steps=2", model="qwen3-vl")
@@ -274,4 +309,5 @@ def test_the_command_reports_a_real_run(visit, job):
     page = visit(run.path / "report.html")
     expect(page.locator(".response")).to_have_count(len(run.episodes(2)))
     expect(page.locator(".prompt").first).to_contain_text(MARKUP)
+    expect(page.locator(".lane .name")).to_have_text(["controller", "rollout worker 0", "rank 0"])
     expect(page.locator(".group img").first).to_have_js_property("naturalWidth", 16)

@@ -13,12 +13,14 @@ from archspan.report.charts import charts
 from archspan.report.episodes import sample_episodes
 from archspan.report.findings import findings
 from archspan.report.run import Run
+from archspan.report.timelines import sample_timelines
 from archspan.report.verdict import verdict
 from archspan.types import JsonObject
 
 PAGE = Path(__file__).parent / "page"
 SCRIPTS = ("common.js", "summary.js", "charts.js", "timeline.js", "episodes.js", "main.js")
-EPISODE_BYTES = 9_000_000  # for all runs together
+EPISODE_BYTES = 8_000_000  # for all runs together
+TIMELINE_BYTES = 1_500_000
 
 
 def write_report(folders: Sequence[Path]) -> Path:
@@ -27,7 +29,7 @@ def write_report(folders: Sequence[Path]) -> Path:
     names_differ = len({folder.name for folder in folders}) == len(folders)
     runs = [Run(folder, folder.name if names_differ else str(folder)) for folder in folders]
     content = {
-        "runs": [_described(run, EPISODE_BYTES // len(runs)) for run in runs],
+        "runs": [_described(run, len(runs)) for run in runs],
         "charts": charts(runs),
         "differences": _differences(runs),
     }
@@ -48,15 +50,17 @@ def _script_hash(script: str) -> str:
     return f"'sha256-{base64.b64encode(digest).decode()}'"
 
 
-def _described(run: Run, budget: int) -> JsonObject:
-    episodes = sample_episodes(run.folder, budget)
+def _described(run: Run, runs: int) -> JsonObject:
+    episodes = sample_episodes(run.folder, EPISODE_BYTES // runs)
+    found = findings(run, episodes["steps"])
     played = run["rollout/episodes"].by_step()
     return {
         "name": run.name,
         "last_step": run.last_step,
         "planned_steps": run.config.get("trainer.steps"),
         "verdict": verdict(run)._asdict(),
-        "findings": [finding._asdict() for finding in findings(run, episodes["steps"])],
+        "findings": [finding._asdict() for finding in found],
+        "timelines": sample_timelines(run, TIMELINE_BYTES // runs, [finding.step for finding in found]),
         "groups": {"training": episodes["steps"], "validation": episodes["validation"]},
         "saved": episodes["saved"],
         "played": {step: played.get(step) for step in episodes["steps"]},

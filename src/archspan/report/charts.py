@@ -15,6 +15,7 @@ class Chart(NamedTuple):
     title: str
     unit: str
     parts: str = ""  # what the matches are. Among those of a sort, a name keeps its colour
+    planned: str = ""  # the key of what the plan gave for it, which the chart is drawn to compare
 
 
 CHARTS = (
@@ -35,6 +36,9 @@ CHARTS = (
     Chart("response/length/mean", "Response length", "tokens"),
     Chart("rollout/entropy", "Entropy of the samples", "nats a token"),
     Chart("response/cut_off", "Responses cut off", "share"),
+    Chart("response/out_of_turns", "Episodes out of turns", "share"),
+    Chart("tools/calls", "Tool calls", "calls an episode"),
+    Chart("tools/failed", "Tool calls that failed", "share"),
     Chart("reward/equal_groups", "Groups with equal rewards", "share"),
     Chart("actor/kl", "KL from the reference", "nats a token"),
     Chart("actor/grad_norm", "Gradient norm", "norm"),
@@ -43,13 +47,17 @@ CHARTS = (
     Chart("critic/loss", "Critic's loss", "loss"),
     Chart("perf/(trainer|sampler)_idle", "Idle", "share of the step", "sides"),
     Chart("timing_s/(?!step$|validate$)(.+)", "Time by phase", "seconds", "phases"),
+    Chart("timing_s/step", "Step time against the plan", "seconds", "plan", "plan/step_s"),
+    Chart("timing_s/update", "Update time against the plan", "seconds", "plan", "plan/update_s"),
+    Chart("perf/peak_memory_gib", "Peak memory against the plan", "GiB", "plan", "plan/peak_memory_gib"),
 )
-DULL_AT_ZERO = ("rollout/staleness", "response/cut_off")
+DULL_AT_ZERO = ("rollout/staleness", "response/cut_off", "response/out_of_turns")
 # In the order of a step. Any other comes after these.
 PHASES = (
     "probe",
     "data",
     "sample",
+    "tools",
     "reward",
     "reward_model",
     "teacher",
@@ -88,9 +96,7 @@ def _of_runs(chart: Chart, runs: Sequence[Run]) -> Iterator[JsonObject]:
 def _of_parts(chart: Chart, runs: Sequence[Run], coloured: list[str]) -> Iterator[JsonObject]:
     """`coloured` has the names that already have a colour, and grows."""
     for index, run in enumerate(runs):
-        parts = run.matching(chart.key)
-        if chart.parts == "phases" and parts:
-            parts = _in_order(parts, run["timing_s/step"])
+        parts = _parts(chart, run)
         if len(parts) < (2 if chart.parts == "sources" else 1):
             continue
         coloured += [name for name in parts if name not in coloured]
@@ -98,6 +104,14 @@ def _of_parts(chart: Chart, runs: Sequence[Run], coloured: list[str]) -> Iterato
             _curve(series, name, run=index, colour=coloured.index(name)) for name, series in parts.items()
         ]
         yield _described(chart, f"{chart.title}: {run.name}" if len(runs) > 1 else chart.title, curves)
+
+
+def _parts(chart: Chart, run: Run) -> dict[str, Series]:
+    if chart.planned:
+        has_both = run[chart.key] and run[chart.planned]
+        return {"measured": run[chart.key], "modelled": run[chart.planned]} if has_both else {}
+    parts = run.matching(chart.key)
+    return _in_order(parts, run["timing_s/step"]) if chart.parts == "phases" and parts else parts
 
 
 def _in_order(phases: dict[str, Series], whole: Series) -> dict[str, Series]:

@@ -44,7 +44,7 @@ class _Sampler:
         files = {step: path for path in paths if (step := step_of(path)) is not None}
         allowance, limit = budget // max(1, min(len(files), MIN_STEPS)), self.spent + budget
         steps, saved = {}, {}
-        for step in _coarse_to_fine(sorted(files)):
+        for step in coarse_to_fine(sorted(files)):
             if self.spent >= limit:
                 break
             groups = _shuffled_groups(files[step])
@@ -94,7 +94,7 @@ def _records(lines: list[bytes]) -> Iterator[JsonObject]:
                 yield record
 
 
-def _coarse_to_fine(steps: list[int]) -> Iterator[int]:
+def coarse_to_fine(steps: list[int]) -> Iterator[int]:
     """The ends, then the middle, then the quarters: wherever the budget runs out, the sample is even."""
     yield from dict.fromkeys(steps[-1:] + steps[:1])
     for index in sorted(range(1, len(steps) - 1), key=_largest_power_of_two_in, reverse=True):

@@ -3,22 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from statistics import fmean
-from typing import NamedTuple
 
+from archspan.report.devices import device_findings
+from archspan.report.finding import Finding
 from archspan.report.run import Run
 from archspan.report.series import WINDOW, Series
 from archspan.report.verdict import verdict
 from archspan.types import JsonObject
 
 Groups = dict[int, list[JsonObject]]  # the page's sample of training episodes, by step
-
-
-class Finding(NamedTuple):
-    what: str
-    step: int
-    evidence: str
-    remedy: str
-    shows: dict[str, str] = {}  # the choice of episodes that shows it
 
 
 def findings(run: Run, groups: Groups) -> list[Finding]:
@@ -29,7 +22,7 @@ def findings(run: Run, groups: Groups) -> list[Finding]:
         *_falling_validation(run),
         *_skipped_updates(run),
         *_failing_rewards(run),
-        *_failing_tools(groups),
+        *_failing_tools(run, groups),
         *_entropy_collapse(run),
         *_growing_gap(run),
         *_staleness(run),
@@ -37,8 +30,7 @@ def findings(run: Run, groups: Groups) -> list[Finding]:
         *_out_of_turns(run, groups),
         *_cut_off(run, groups),
         *_length_drift(run),
-        *_slow_rank(run),
-        *_idle_gpus(run),
+        *device_findings(run),
     ]
 
 
@@ -129,18 +121,25 @@ def _share(groups: Groups, holds: Callable[[JsonObject], bool]) -> Series:
     return Series(steps, [fmean(map(holds, _responses(groups[step]))) for step in steps])
 
 
-def _failing_tools(groups: Groups) -> Iterator[Finding]:
-    share = _share(groups, lambda response: bool(response["tool_errors"]))
-    if share.late > 0.3:
-        lately = [response for step in share.steps[-share.window :] for response in _responses(groups[step])]
-        ((commonest, _),) = Counter(error for one in lately for error in one["tool_errors"]).most_common(1)
-        yield Finding(
-            "Tools are failing",
-            share.since_above(0.3),
-            f"{share.late:.0%} of the latest episodes got an error, most often “{commonest}”",
-            "Mend the tool or its description in rollout.tools, or raise rollout.tool_timeout_s.",
-            {"only": "tool_error"},
-        )
+def _failing_tools(run: Run, groups: Groups) -> Iterator[Finding]:
+    share, counted = run["tools/failed"], "calls"
+    if not run.records_tools:
+        share, counted = _share(groups, lambda response: bool(response["tool_errors"])), "saved episodes"
+    elif max(run["tools/calls"].values, default=0) < 0.1:  # a stray call
+        return
+    if share.late <= 0.3:
+        return
+    step = share.since_above(0.3)
+    lately = [response for later in groups if later >= step for response in _responses(groups[later])]
+    errors = Counter(error for response in lately for error in response["tool_errors"])
+    example = f", most often “{errors.most_common(1)[0][0]}”" if errors else ""
+    yield Finding(
+        "Tools are failing",
+        step,
+        f"{share.late:.0%} of the latest {counted} got an error{example}.",
+        "Mend the tool or its description in rollout.tools, or raise rollout.tool_timeout_s.",
+        {"only": "tool_error"},
+    )
 
 
 def _is_solved(run: Run) -> bool:
@@ -223,7 +222,7 @@ def _ending_share(groups: Groups, ending: str) -> Series:
 
 
 def _out_of_turns(run: Run, groups: Groups) -> Iterator[Finding]:
-    share = _ending_share(groups, "max_turns")
+    share = run["response/out_of_turns"] or _ending_share(groups, "max_turns")
     if share.late > 0.5:
         yield Finding(
             "Episodes run out of turns",
@@ -236,7 +235,8 @@ def _out_of_turns(run: Run, groups: Groups) -> Iterator[Finding]:
 
 def _cut_off(run: Run, groups: Groups) -> Iterator[Finding]:
     share = run["response/cut_off"]
-    if _ending_share(groups, "max_turns").late:  # the first release counted these in the metric
+    # The first release counted these in the metric.
+    if not run.records_tools and _ending_share(groups, "max_turns").late:
         share = _ending_share(groups, "length")
     limit = share.early + 0.25
     if run["reward/mean"]:  # a teacher can score half a response, but a reward seldom can
@@ -265,42 +265,3 @@ def _length_drift(run: Run) -> Iterator[Finding]:
             "See whether reward.function favours a length. Raise algorithm.kl_coef, "
             "or set algorithm.overlong_buffer against growth.",
         )
-
-
-def _slow_rank(run: Run) -> Iterator[Finding]:
-    """No rank's own time is recorded. But all wait for the slowest, so the same work then takes longer."""
-    pace = run["timing_s/update"].over(run["perf/tflop"]).after(2)  # the first step compiles
-    limit = 1.5 * pace.early
-    if run.has_several_ranks and len(pace) >= WINDOW and pace.late > limit and pace.rose:
-        yield Finding(
-            "A rank may have become slow",
-            pace.since_above(limit),
-            f"The update takes {pace.late / pace.early:.1f} times as long as at first for the same arithmetic.",
-            "Set trainer.profile_steps, and look in the ranks' traces for the one that the others wait for.",
-        )
-
-
-def _idle_gpus(run: Run) -> Iterator[Finding]:
-    if not run.is_on_gpus:
-        return
-    is_apart = run.config.get("rollout.backend", "builtin") != "builtin" and (
-        run.config.get("rollout.servers.urls") or run.config.get("rollout.servers.placement") != "shared"
-    )
-    rewarding = run["timing_s/reward"].over(run["timing_s/step"])
-    waits = [
-        ("All GPUs wait for rewards or tools", rewarding, 0.3, "Raise reward.workers or rollout.workers")
-    ]
-    if is_apart:  # otherwise the same GPUs sample and train, and one side's wait is the other's work
-        waits += [
-            ("The trainer's GPUs are idle", run["perf/trainer_idle"], 0.5, "Raise rollout.servers.replicas"),
-            ("The samplers' GPUs are idle", run["perf/sampler_idle"], 0.5, "Lower rollout.servers.replicas"),
-        ]
-    for what, share, limit, remedy in waits:
-        if share.late > limit:
-            yield Finding(
-                what,
-                share.since_above(limit),
-                f"That is {share.late:.0%} of the latest steps.",
-                f"{remedy}, or raise rollout.max_staleness so that sampling and training overlap.",
-            )
-            return

@@ -57,6 +57,11 @@ class Run:
         return not self["response/length/mean"] and not self["reward/mean"]
 
     @property
+    def records_tools(self) -> bool:
+        """The first release had no metrics of tools and turns."""
+        return bool(self["response/out_of_turns"])
+
+    @property
     def is_on_gpus(self) -> bool:
         return not self._machine.get("device", "cpu").startswith("cpu")
 

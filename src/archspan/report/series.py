@@ -78,6 +78,11 @@ class Series:
         }
         return Series(list(ratios), list(ratios.values()))
 
+    def plus(self, other: "Series") -> "Series":
+        """At this one's steps."""
+        added = other.by_step()
+        return Series(self.steps, [value + added.get(step, 0) for step, value in self.by_step().items()])
+
     def after(self, step: int) -> "Series":
         start = sum(earlier < step for earlier in self.steps)
         return Series(self.steps[start:], self.values[start:], self.longest_window, self.error)

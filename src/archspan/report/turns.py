@@ -36,6 +36,8 @@ class EpisodeReader:
     def _response(self, record: JsonObject) -> JsonObject:
         turns, advantage = self._turns(record), record.get("advantage")
         answers = [turn["text"] for turn in turns if "text" in turn]
+        # The first release did not record them.
+        in_text = [error for answer in answers for error in TOOL_ERROR.findall(answer)]
         return {
             "reward": record.get("reward"),
             "components": record.get("reward_metrics") or {},
@@ -43,7 +45,8 @@ class EpisodeReader:
             # What rounding leaves of 0 is neither better nor worse.
             "advantage": advantage and round(advantage, 7),
             "ending": self._ending(record, len(turns) - len(answers)),
-            "tool_errors": [error for answer in answers for error in TOOL_ERROR.findall(answer)],
+            "tool_calls": record.get("tool_calls"),
+            "tool_errors": record.get("tool_errors", in_text),
             "images": [name for turn in turns for name in turn["images"]],
             "turns": turns,
         }

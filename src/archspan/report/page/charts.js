@@ -2,6 +2,7 @@
 const DOUBLE_CLICK_MS = 400;
 const MARGIN = { l: 56, r: 12, t: 8, b: 38 };
 const TICKS = 6;
+const TIMING_PARTS = ["phases", "sides", "plan"]; // a click on these leads to the timeline
 
 // The chart library reads a few tags in a name.
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -70,7 +71,8 @@ async function drawPlot(plot, chart) {
   onSingleClick(plot, (point) => {
     const curve = chart.curves[point.curveNumber];
     const source = chart.parts === "sources" ? curve.name : "";
-    goTo({ run: runs[curve.run].name, kind: chart.kind, step: point.x, source, shade: choice().shade ?? "" });
+    const at = TIMING_PARTS.includes(chart.parts) ? "timeline" : "";
+    goTo({ run: runs[curve.run].name, kind: chart.kind, step: point.x, source, at, shade: choice().shade ?? "" });
   });
 }
 

@@ -39,5 +39,6 @@ function choose(changes) {
 function goTo(values) {
   location.hash = address(values);
   const run = runs.find(({ name }) => name === values.run);
-  if (kindsOf(run).length) $("episodes").scrollIntoView();
+  if (values.at === "timeline") $("timeline").scrollIntoView();
+  else if (kindsOf(run).length) $("episodes").scrollIntoView();
 }

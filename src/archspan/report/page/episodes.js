@@ -111,6 +111,7 @@ function drawResponse(parent, run, response, shade) {
   const notes = [`reward ${number(reward)}`];
   for (const [name, value] of Object.entries(components)) notes.push(`${name} ${number(value)}`);
   if (advantage !== null) notes.push(`advantage ${number(advantage)}`);
+  if (response.tool_calls) notes.push(`tool calls ${response.tool_calls}, failed ${response.tool_errors.length}`);
   if (ENDINGS[ending]) notes.push(ENDINGS[ending]);
   if (shade === "gaps" && !turns.some((turn) => turn.gaps)) notes.push("not scored by the trainer");
   add(card, "div", "facts", notes.join(" · "));
