@@ -26,6 +26,10 @@ WORKSPACE_BYTES = 4 * GIB  # left free on a GPU, for a step's activations, logit
 FREE_BLOCKS = 2**18  # where no layer keeps keys, and blocks only name prefixes
 
 
+def gpu_cache_bytes(free: int) -> int:
+    return max(free // 2, free - WORKSPACE_BYTES)
+
+
 class Computed(NamedTuple):
     """Tokens of one sequence that went through the model, and how many of them through the head."""
 
@@ -161,7 +165,7 @@ class Sampler:
             return CPU_CACHE_BYTES
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info()
-        return max(free // 2, free - WORKSPACE_BYTES)
+        return gpu_cache_bytes(free)
 
     @property
     def _blocks_per_sequence(self) -> int | None:

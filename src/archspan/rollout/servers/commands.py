@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from archspan.bridge.lora import Lora
-from archspan.config.rollout import RolloutConfig
+from archspan.config.rollout import RolloutConfig, ServersConfig
 from archspan.config.schema import Config
 
 # The host fills these in, since they differ from node to node.
 HOST, PORT, SCRATCH = "{host}", "{port}", "{scratch}"
 KEY_VARIABLE = "ARCHSPAN_SERVER_KEY"
 VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def memory_fraction(servers: ServersConfig, sleeps: bool) -> float:
+    return servers.memory_fraction or (0.5 if sleeps else 0.85)
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Launch:
 
     @property
     def memory_fraction(self) -> float:
-        return self.config.rollout.servers.memory_fraction or (0.5 if self.sleeps else 0.85)
+        return memory_fraction(self.config.rollout.servers, self.sleeps)
 
 
 class Node(NamedTuple):
