@@ -51,7 +51,8 @@ class SelfAttention(compat.SelfAttention):
         group, key_heads = self.tp_group, self.kind.key_heads
         if self.ranks_per_key_head > 1:  # each of them has projected only a part of it
             qkv = mappings.all_gather_last_dim_from_tensor_parallel_region(qkv, group)
-            qkv = qkv.chunk(key_heads, dim=-1)[group.rank() // self.ranks_per_key_head]
+            # A view would keep every key head's projection for the backward pass.
+            qkv = qkv.chunk(key_heads, dim=-1)[group.rank() // self.ranks_per_key_head].contiguous()
         return qkv.squeeze(1).unflatten(1, (max(1, key_heads // group.size()), -1, self.kind.head_dim))
 
     def rotated(self, qkv: Tensor, view: PackView) -> tuple[Tensor, Tensor, Tensor]:
