@@ -1,81 +1,110 @@
 """How many bytes of activations a rank holds at the peak of a backward pass, from a model's config alone."""
 
-from itertools import chain
+from collections.abc import Callable
+from functools import cache
 
 import torch
 
 from archspan.bridge.architecture import Architecture
 from archspan.bridge.layout import chunk_layers
 from archspan.config.layout import Layout
+from archspan.engine.fsdp_memory import FsdpMemory
+from archspan.engine.inventory import inventory
 from archspan.engine.recompute import Recompute
-from archspan.modeling.kinds.layer import Layer
-from archspan.modeling.kinds.mlp import MixtureOfExperts
+from archspan.modeling.kinds.layer import Saved
+from archspan.modeling.kinds.tower import Tower
 from archspan.ops.head import CHUNK_LOGITS, KEPT_BYTES
 
 
 class Activations:
-    def __init__(self, architecture: Architecture, layout: Layout, backend: str, dtype: torch.dtype) -> None:
-        self.architecture, self.layout, self.backend = architecture, layout, backend
+    """Under FSDP they include the weights and gradients that are gathered for a moment."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        layout: Layout,
+        backend: str,
+        dtype: torch.dtype,
+        is_frozen: Callable[[str], bool],
+        longest_episode: int,
+    ) -> None:
+        self.architecture, self.layout = architecture, layout
         self.itemsize, blueprint = dtype.itemsize, architecture.blueprint
         self.hidden = architecture.text_config.hidden_size
-        norms = [
-            name for name in architecture.shapes if ".layers.0." in name and name.endswith("norm.weight")
+        self.tower = Tower.of(blueprint.vision)
+        trained = [own for own in inventory(architecture) if own.layers and not is_frozen(own.key)]
+        self.trained = {own.projection for own in trained if not own.is_adapter}
+        self.adapted = {own.projection for own in trained if own.is_adapter}
+        self.fsdp = FsdpMemory(architecture, dtype, is_frozen, longest_episode) if backend == "fsdp" else None
+
+        # A layer is named by its place among the distinct kinds.
+        places = {kind: place for place, kind in enumerate(dict.fromkeys(blueprint.layers))}
+        self.tables = [
+            self.fsdp.saved(kind) if self.fsdp else kind.saved(self.hidden, layout) for kind in places
         ]
-        self.wide_norms = sum(architecture.shapes[name] == (self.hidden,) for name in norms)
-        self.chunks = [
-            blueprint.layers[layers.start : layers.stop] for layers in chunk_layers(blueprint, layout)
+        kinds = [places[kind] for kind in blueprint.layers]
+        self.chunks = [kinds[layers.start : layers.stop] for layers in chunk_layers(blueprint, layout)]
+        # Elements for each token of this context-parallel rank.
+        self.whole = [sum(saved.elements for saved in table) for table in self.tables]
+        self.lent = [sum(saved.elements for saved in table if saved.is_lent) for table in self.tables]
+        self.saved = cache(self._saved)
+
+    def _saved(self, recomputed: frozenset[str]) -> list[float]:
+        return [
+            sum(self._kept(saved) for saved in table if saved.part not in recomputed) for table in self.tables
         ]
 
-    def saved_by_layer(self, layer: Layer, recomputed: frozenset[str]) -> float:
-        """Elements for each token of this context-parallel rank."""
-        table = layer.saved(self.hidden, self.layout)
-        if self.backend != "fsdp":
-            return sum(size for size, part in table if part not in recomputed)
-        # transformers' layers are not fused, and have no cheap parts. A norm keeps a float32 input and an
-        # unscaled output, an MLP its activated gate, and an expert its unweighted output.
-        unfused = self.wide_norms * self.hidden * (4 / self.itemsize + 1)
-        unfused += sum(size for size, part in table if part == "activation")
-        if isinstance(layer.mlp, MixtureOfExperts):
-            unfused += layer.mlp.chosen * self.hidden
-        return sum(size for size, _ in table) + unfused
+    def _kept(self, saved: Saved) -> float:
+        """A frozen projection keeps no input. Its adapter does, before that is gathered."""
+        if saved.input_of is None or saved.input_of in self.trained:
+            return saved.elements
+        if saved.input_of not in self.adapted:
+            return 0
+        return saved.elements / self.layout.tp if saved.part == "norm" else saved.elements
 
     def peak(self, stage: int, tokens: int, recompute: Recompute, image_tokens: float = 0) -> float:
         """In micro-batches of `tokens`, of which `image_tokens` come from a vision tower that is trained."""
         layout, chunks = self.layout, self.chunks[stage :: self.layout.pp]
         token_bytes = tokens / layout.cp * self.itemsize
-        saved = {kind: self.saved_by_layer(kind, recompute.parts) for kind in self._layer_kinds(stage)}
+        saved = self.saved(recompute.parts)
 
-        def saved_by_chunk(chunk: list[Layer]) -> float:
-            inputs = len(chunk[: recompute.layers]) * self.hidden / layout.tp
+        def saved_by_chunk(chunk: list[int]) -> float:
+            inputs = sum(self.hidden / layout.tp + self.lent[kind] for kind in chunk[: recompute.layers])
             return inputs + sum(saved[kind] for kind in chunk[recompute.layers :])
 
         held = self._in_flight(stage) * max(map(saved_by_chunk, chunks)) * token_bytes
-        # Beside that, the largest of what the steps of a backward pass need for a moment.
-        transients = [0.0]
-        for kind in self._layer_kinds(stage):
-            elements = self.saved_by_layer(kind, frozenset())  # about one gradient for each tensor
+        if stage == 0 and self.tower:
+            microbatches = layout.pp * (2 if layout.vpp > 1 else 1)
+            held += (
+                microbatches * image_tokens * self.tower.layers * self.tower.saved_by_layer * self.itemsize
+            )
+
+        # Beside that, the larger of what a layer and the head need for a moment.
+        layer = 0.0
+        for kind in self._kinds(stage):
+            elements = self.whole[kind]  # about one gradient for each tensor
             if recompute.layers:
                 elements += saved[kind]
-            transients.append(elements * token_bytes)
-        if stage == layout.pp - 1:
-            transients.append(self._head(tokens / layout.cp))
-        if stage == 0 and image_tokens:
-            microbatches = layout.pp * (2 if layout.vpp > 1 else 1)
-            held += microbatches * image_tokens * self._saved_by_tower() * self.itemsize
-        return held + max(transients)
+            layer = max(layer, elements * token_bytes)
+        head = self._head(tokens / layout.cp) if stage == layout.pp - 1 else 0.0
+        if self.fsdp:
+            return max(
+                held + layer + self.fsdp.in_a_layer, held + head + self.fsdp.in_the_head, self.fsdp.at_the_end
+            )
+        return held + max(layer, head)
 
     def forward_peak(self, stage: int, tokens: int) -> float:
         """Of a pass that saves nothing."""
-        kinds = self._layer_kinds(stage)
-        layer = max((self.saved_by_layer(kind, frozenset()) for kind in kinds), default=0)
         local_tokens = tokens / self.layout.cp
-        peak = layer * local_tokens * self.itemsize
+        peak = (
+            max((self.whole[kind] for kind in self._kinds(stage)), default=0) * local_tokens * self.itemsize
+        )
         if stage == self.layout.pp - 1:
             peak = max(peak, self._head(local_tokens))
-        return peak
+        return peak + (self.fsdp.gathered if self.fsdp else 0)
 
-    def _layer_kinds(self, stage: int) -> set[Layer]:
-        return set(chain.from_iterable(self.chunks[stage :: self.layout.pp]))
+    def _kinds(self, stage: int) -> set[int]:
+        return set().union(*self.chunks[stage :: self.layout.pp])
 
     def _in_flight(self, stage: int) -> int:
         """The forward passes of a chunk that Megatron's schedules run before the first backward pass."""
@@ -93,14 +122,3 @@ class Activations:
         chunk = min(CHUNK_LOGITS, logits) * self.itemsize
         # A chunk's gradient is made beside the kept logits, and so is a chunk that was not kept.
         return hidden + min(logits * self.itemsize, KEPT_BYTES + chunk) + chunk
-
-    def _saved_by_tower(self) -> float:
-        """Elements for each image token, roughly. Every rank of the first stage encodes whole images."""
-        tower, vision = self.architecture.config.vision_config, self.architecture.blueprint.vision
-        assert vision is not None
-        layers = getattr(tower, "depth", None) or getattr(tower, "num_hidden_layers", None)
-        width = getattr(tower, "hidden_size", None)
-        if not (isinstance(layers, int) and isinstance(width, int)):  # a tower that is no plain transformer
-            return 0
-        inner = getattr(tower, "intermediate_size", None) or 4 * width
-        return vision.patches_per_token * layers * (10 * width + 3 * inner)

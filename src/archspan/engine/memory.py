@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
 
 import torch
 
@@ -12,6 +11,7 @@ from archspan.config.engine import EngineConfig
 from archspan.config.layout import Layout
 from archspan.engine import sampler_memory
 from archspan.engine.activations import Activations
+from archspan.engine.inventory import inventory
 from archspan.engine.model_memory import FLOAT32, StateBytes, rank_memory
 from archspan.engine.recompute import Recompute
 
@@ -38,7 +38,7 @@ class Model:
     is_frozen: Callable[[str], bool] = lambda key: False
 
     def trains(self, prefix: str = "") -> bool:
-        keys = (weight.key for weight in self.architecture.weights)
+        keys = (weights.key for weights in inventory(self.architecture))
         return any(key.startswith(prefix) and not self.is_frozen(key) for key in keys)
 
 
@@ -48,6 +48,7 @@ class BuiltinSampler:
 
     tp: int = 1
     cache_bytes: float | None = None  # by default it takes what is free
+    weight_share: float = 1.0  # of their size in the trainer's dtype; less for servers that quantize
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,12 @@ class Footprint:
     host: float  # offloaded tensors, an optimizer on the host, and a save's snapshot
 
     @property
+    def training(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+    @property
     def peak(self) -> float:
-        training = self.weights + self.gradients + self.optimizer + self.activations
-        return max(training, self.sampling)
+        return max(self.training, self.sampling)
 
 
 class _Role:
@@ -90,9 +94,10 @@ class _Role:
         by_rank = rank_memory(architecture, layout, backend, dtype, model.is_frozen)
         by_stage = by_rank[:: layout.ranks // layout.pp]
         self.state = [dict(zip(KINDS, sizes, strict=True)) for sizes in by_stage]
-        self.activations = Activations(architecture, layout, backend, dtype)
+        self.activations = Activations(
+            architecture, layout, backend, dtype, model.is_frozen, workload.longest_episode
+        )
         self.is_trained, self.trains_tower = model.trains(), model.trains("vision.")
-        self.unsharded = _unsharded(architecture, dtype) if backend == "fsdp" else 0.0
         self.snapshot = [0.0] * layout.pp
         if self.is_trained:
             self.snapshot = [_snapshot(sizes, backend, dtype) for sizes in by_stage]
@@ -111,13 +116,6 @@ def _snapshot(sizes: StateBytes, backend: str, dtype: torch.dtype) -> float:
     return _with_masters(sizes.optimizer, dtype) + sizes.weights - trained_weights
 
 
-def _unsharded(architecture: Architecture, dtype: torch.dtype) -> float:
-    """FSDP gathers all that is outside the layers, and two layers. Gradients are reduced in float32."""
-    in_layers = sum(prod(shape) for name, shape in architecture.shapes.items() if ".layers." in name)
-    layer = in_layers / len(architecture.blueprint.sparse)
-    return (architecture.parameters - in_layers + 2 * layer) * (2 * dtype.itemsize + 4)
-
-
 class MemoryModel:
     def __init__(self, workload: Workload, backend: str, device: Device) -> None:
         self.workload, self.device = workload, device
@@ -126,7 +124,8 @@ class MemoryModel:
         self.lacking_cache = 0.0  # bytes by which a cache of a set size is too small for the longest episode
         if sampler := workload.sampler:
             actor = workload.models[0].architecture
-            self.sampler_weights = sampler_memory.weight_bytes(actor, workload.dtype, sampler.tp)
+            weights = sampler_memory.weight_bytes(actor, workload.dtype, sampler.tp)
+            self.sampler_weights = sampler.weight_share * weights
             per_token = sampler_memory.cache_bytes_per_token(actor, workload.dtype, sampler.tp)
             episode = workload.longest_episode * per_token + sampler_memory.least_state_bytes(
                 actor, sampler.tp
@@ -192,13 +191,12 @@ class MemoryModel:
     def _activations(self, stage: int, role: _Role, engine: EngineConfig) -> float:
         workload, tokens = self.workload, self._largest_microbatch(engine)
         if not role.is_trained:
-            return role.activations.forward_peak(stage, tokens) + role.unsharded
+            return role.activations.forward_peak(stage, tokens)
         image_tokens = 0.0
         if role.trains_tower:
             share = 1.0 if workload.later_images else workload.longest_prompt / workload.longest_episode
             image_tokens = tokens * share
-        peak = role.activations.peak(stage, tokens, Recompute.from_setting(engine.recompute), image_tokens)
-        return peak + role.unsharded
+        return role.activations.peak(stage, tokens, Recompute.from_setting(engine.recompute), image_tokens)
 
     def _largest_microbatch(self, engine: EngineConfig) -> int:
         workload, layout, budget = self.workload, self.workload.layout, engine.max_tokens_per_microbatch

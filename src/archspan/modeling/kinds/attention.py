@@ -6,7 +6,16 @@ from typing import Self
 
 from archspan.config.layout import Layout
 from archspan.errors import UserError, some
-from archspan.modeling.kinds.layer import Mixer, Saved, round_up
+from archspan.modeling.kinds.layer import (
+    Exchange,
+    Kernels,
+    Mixer,
+    Saved,
+    Work,
+    norms,
+    round_up,
+    sequence_parallel,
+)
 
 
 def divisors(*sizes: int) -> str:
@@ -36,23 +45,52 @@ class Attention(Mixer):
         key_heads = round_up(self.key_heads, tp)
         return replace(self, key_heads=key_heads, heads=key_heads * self.heads // self.key_heads)
 
+    def output_width(self, tp: int) -> float:
+        return self.heads * self.value_dim / tp
+
+    def key_value_width(self, tp: int) -> float:
+        """A key head is never split."""
+        return max(1, self.key_heads / tp) * (self.head_dim + self.value_dim)
+
+    def rotated_width(self, tp: int) -> float:
+        """A rank rotates all the queries of its key heads, even if it shares those with others."""
+        return self.heads * self.head_dim / min(tp, self.key_heads) + self.key_value_width(tp)
+
+    def gathered_width(self, tp: int) -> float:
+        """Ranks that share a key head gather the whole projection."""
+        return self.rotated_width(1) if tp > self.key_heads else 0
+
     def saved(self, hidden: int, layout: Layout) -> list[Saved]:
-        key_value = self.key_heads * (self.head_dim + self.value_dim) / layout.tp
-        qkv = self.heads * self.head_dim / layout.tp + key_value
+        tp = layout.tp
+        key_value = self.key_value_width(tp)
         table = [
-            Saved(hidden, "norm"),  # the input, gathered
-            Saved(qkv),  # the projection
-            Saved(qkv, "rope"),  # the rotated query, key and value
-            Saved(self.heads * self.value_dim / layout.tp),  # the output
+            Saved(hidden, "norm", "linear_qkv"),  # the input, gathered
+            Saved(self.rotated_width(tp)),  # the projection
+            Saved(self.heads * self.head_dim / tp, "rope" if tp <= self.key_heads else None),  # the query
+            Saved(self.output_width(tp)),
         ]
         if layout.cp > 1:
-            table.append(Saved(key_value * layout.cp))  # all ranks' keys and values
-        return table
+            return [*table, Saved(key_value * layout.cp)]  # all ranks' keys and values
+        return [*table, Saved(key_value, "rope")]
+
+    def work(self, hidden: int, layout: Layout) -> Work:
+        rotated = self.rotated_width(layout.tp)
+        work = [*sequence_parallel(hidden), Kernels(2 * rotated, 7 * rotated, launches=6, part="rope")]
+        if gathered := self.gathered_width(layout.tp):
+            work += [Exchange("tp", gathered), Kernels(2 * gathered + 2 * rotated, 5 * gathered, launches=4)]
+        if layout.cp > 1:
+            whole = self.key_value_width(layout.tp) * layout.cp
+            work += [Exchange("cp", whole / 2)] * 2
+            work.append(Kernels(2 * whole, 8 * whole, launches=3))  # into the pack's order
+        return work
+
+    def pairs(self, length: int) -> float:
+        """Of a query and a key that it sees, in a sequence's first `length` tokens."""
+        past_window = max(0, length - self.window) if self.window else 0
+        return (length**2 - past_window**2) / 2
 
     def flops(self, length: int) -> float:
-        past_window = max(0, length - self.window) if self.window else 0
-        pairs = (length**2 - past_window**2) / 2
-        return pairs * 2 * self.heads * (self.head_dim + self.value_dim)
+        return self.pairs(length) * 2 * self.heads * (self.head_dim + self.value_dim)
 
     def cached_per_token(self, tp: int) -> int:
         """A layer with a window keeps every token too."""
@@ -85,6 +123,16 @@ class LatentAttention(Attention):
             )
         heads = round_up(self.heads, layout.tp)
         return replace(self, heads=heads, key_heads=heads)
+
+    def work(self, hidden: int, layout: Layout) -> Work:
+        """Its two down projections each gather the input, and their results are gathered and scattered."""
+        latents = (self.query_latent or 0) + self.latent
+        return [
+            *super().work(hidden, layout),
+            *sequence_parallel(hidden),
+            *[Exchange("tp", latents / 2)] * 4,
+            norms(2, latents / 2 / layout.tp),
+        ]
 
     def cached_per_token(self, tp: int) -> int:
         """Its one head is not split."""

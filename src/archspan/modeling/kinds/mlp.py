@@ -6,7 +6,15 @@ from typing import Self
 from archspan.config.layout import Layout
 from archspan.errors import UserError
 from archspan.modeling.kinds.attention import divisors
-from archspan.modeling.kinds.layer import Saved, Sublayer, round_up
+from archspan.modeling.kinds.layer import (
+    Exchange,
+    Kernels,
+    Saved,
+    Sublayer,
+    Work,
+    round_up,
+    sequence_parallel,
+)
 
 IMBALANCE = 1.25  # routed tokens on the busiest expert-parallel rank, over the mean
 
@@ -20,10 +28,14 @@ class Mlp(Sublayer):
 
     def saved(self, hidden: int, layout: Layout) -> list[Saved]:
         return [
-            Saved(hidden, "norm"),  # the input, gathered
+            Saved(hidden, "norm", "linear_fc1"),  # the input, gathered
             Saved(2 * self.width / layout.tp),  # gate and up
-            Saved(self.width / layout.tp, "activation"),
+            Saved(self.width / layout.tp, "activation", "linear_fc2"),
         ]
+
+    def work(self, hidden: int, layout: Layout) -> Work:
+        width = self.width / layout.tp
+        return [*sequence_parallel(hidden), Kernels(3 * width, 5 * width, part="activation")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,14 +66,35 @@ class MixtureOfExperts(Sublayer):
         shared = self.shared.fitted(layout) if self.shared else None
         return replace(self, width=round_up(self.width, layout.etp), shared=shared)
 
+    def routed(self, layout: Layout) -> float:
+        """Rows that reach a rank's experts for each token of its context-parallel rank, if routing is even."""
+        return self.chosen / layout.tp * layout.etp
+
     def saved(self, hidden: int, layout: Layout) -> list[Saved]:
-        routed = self.chosen / layout.tp * layout.etp
+        routed = self.routed(layout)
         if layout.ep > 1:
             routed *= IMBALANCE
         return [
             Saved(hidden / layout.tp),  # the router's input
-            Saved(routed * hidden),  # the experts' input
+            Saved(routed * hidden, input_of="experts.linear_fc1"),
             Saved(routed * 2 * self.width / layout.etp),  # gate and up
-            Saved(routed * self.width / layout.etp, "activation"),
+            Saved(routed * self.width / layout.etp, "activation", "experts.linear_fc2"),
             *(self.shared.saved(hidden, layout) if self.shared else ()),
         ]
+
+    def work(self, hidden: int, layout: Layout) -> Work:
+        own, copies = hidden / layout.tp, self.routed(layout) * hidden
+        width = self.routed(layout) * self.width / layout.etp
+        work: Work = [
+            Kernels(3 * own, 9 * own, launches=14),  # the router, in float32, and the sorting
+            Kernels(
+                3 * copies + own, 3 * copies + own, launches=2
+            ),  # copied to the experts, and summed again
+            Kernels(3 * width, 8 * width, launches=2, part="activation"),
+        ]
+        if layout.ep * layout.etp > 1:
+            work += [Exchange("experts", size, is_all_to_all=True) for size in (copies, copies, 0)]
+            work.append(Kernels(4 * copies, 4 * copies, launches=13))  # sorted again where they arrive
+        if self.shared:
+            work += [*self.shared.work(hidden, layout), Kernels(5 * own, 8 * own, launches=4)]
+        return work

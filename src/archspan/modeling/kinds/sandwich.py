@@ -5,7 +5,7 @@ from typing import Self
 
 from archspan.config.layout import Layout
 from archspan.modeling.kinds.attention import Attention
-from archspan.modeling.kinds.layer import Layer, Saved, round_up
+from archspan.modeling.kinds.layer import Kernels, Layer, Saved, Work, norms, round_up
 from archspan.modeling.kinds.mlp import MixtureOfExperts, Router
 
 
@@ -27,6 +27,14 @@ class SandwichLayer(Layer):
         if self.own_input:
             table.append(Saved((2 * hidden + 6 * self.own_input.width) / layout.tp))
         return table
+
+    def work(self, hidden: int, layout: Layout) -> Work:
+        """In the forward pass, an output's norm is part of the residual's kernel."""
+        own = hidden / layout.tp
+        work = [*super().work(hidden, layout), Kernels(0, 10 * own, launches=3)]
+        if self.own_input:
+            work += [norms(1, own), Kernels(3 * own, 3 * own, launches=3)]
+        return work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,3 +74,6 @@ class ExpertsBesideMlp(MixtureOfExperts):
 
     def saved(self, hidden: int, layout: Layout) -> list[Saved]:
         return [*super().saved(hidden, layout), Saved(2 * hidden / layout.tp)]  # their outputs
+
+    def work(self, hidden: int, layout: Layout) -> Work:
+        return [*super().work(hidden, layout), norms(4, hidden / layout.tp)]

@@ -6,7 +6,7 @@ from typing import Self
 from archspan.config.layout import Layout
 from archspan.errors import UserError
 from archspan.modeling.kinds.attention import LatentAttention, divisors
-from archspan.modeling.kinds.layer import Saved
+from archspan.modeling.kinds.layer import Exchange, Kernels, Saved, Work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +44,33 @@ class SparseAttention(LatentAttention):
             Saved(heads * self.value_dim),  # and out of the latent's space
         ]
         if self.indexer:
-            table.append(Saved(2 * self.chosen / layout.tp))  # the choice, in int32
+            # The choice, in int32.
+            table.append(Saved(2 * self.chosen / layout.tp, is_lent=self.choice_of is not None))
         return table
 
+    def work(self, hidden: int, layout: Layout) -> Work:
+        """Queries and outputs are in the latent's space, and are traded between the tensor-parallel ranks."""
+        heads, width = self.heads / layout.tp, self.latent + self.rotary_dim
+        traded = heads * (width + self.latent)
+        return [
+            *super().work(hidden, layout),
+            Exchange("tp", heads * width, is_all_to_all=True),
+            Exchange("tp", heads * self.latent, is_all_to_all=True),
+            Kernels(4 * traded, 6 * traded, launches=15),
+        ]
+
     def flops(self, length: int) -> float:
-        """As the model defines it, with expanded heads. The indexer need score nothing while all keys are chosen."""
-        past = max(0, length - self.chosen)
-        total = (length**2 - past**2) * self.heads * (self.head_dim + self.value_dim)
-        if self.indexer and past:
-            total += (length**2 - self.chosen**2) * self.indexer.heads * self.indexer.head_dim
-        return total
+        """As the model defines it, with expanded heads."""
+        return super().flops(length) + self.indexing(length)
+
+    def pairs(self, length: int) -> float:
+        return (length**2 - max(0, length - self.chosen) ** 2) / 2
+
+    def indexing(self, length: int) -> float:
+        """The indexer's FLOPs. It need score nothing while all keys are chosen."""
+        if not self.indexer or length <= self.chosen:
+            return 0
+        return (length**2 - self.chosen**2) * self.indexer.heads * self.indexer.head_dim
 
     def cached_per_token(self, tp: int) -> int:
         return super().cached_per_token(tp) + (self.indexer.head_dim if self.indexer else 0)

@@ -23,6 +23,8 @@ __all__ = ["Plan", "Scoring", "Tree", "attention", "definition"]
 
 # By the GPU's generation: torch's name for the version, and the module that it needs.
 LATER_FLASH = {9: ("FA3", "flash_attn_interface"), 10: ("FA4", "flash_attn.cute")}
+FLASH_WIDEST_HEAD = 256
+CUDNN_HEAD_DIMS = ((64, 64), (128, 128), (192, 128))  # of keys and of values
 
 
 def definition(
@@ -59,14 +61,14 @@ def _kernels(query: Tensor, value: Tensor, scoring: Scoring) -> dict[str, Kernel
     generation, _ = torch.cuda.get_device_capability(query.device)
     head_dims = query.shape[-1], value.shape[-1]
     kernels: dict[str, Kernel] = {}
-    if generation < 8 or max(head_dims) > 256:
+    if generation < 8 or max(head_dims) > FLASH_WIDEST_HEAD:
         return kernels
     if generation in LATER_FLASH:
         version, module = LATER_FLASH[generation]
         # Activating it again would also put it behind the signature for which it was wrong.
         if _is_installed(module) and not forms.has_given_way("attention", version):
             kernels[version] = _LaterFlash(version)
-    if generation in (9, 10) and head_dims in ((64, 64), (128, 128), (192, 128)):
+    if generation in (9, 10) and head_dims in CUDNN_HEAD_DIMS:
         kernels["cuDNN"] = Cudnn()
     return kernels | {"flash": Flash()}
 
