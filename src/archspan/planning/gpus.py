@@ -43,6 +43,11 @@ class Gpu:
     pageable_copy: float = 10e9
     per_node: int = 8
 
+    @property
+    def is_cpu(self) -> bool:
+        """A CPU can stand in for one, with its own rough rates."""
+        return self.name == "cpu"
+
 
 H100 = Gpu(
     name="h100",
