@@ -9,9 +9,10 @@ import gc
 import json
 import multiprocessing
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from archspan.quiet import silence_libraries
 
@@ -35,10 +36,10 @@ from archspan.engine.memory import GIB
 from archspan.gpu_check.benchmark import Benchmark
 from archspan.gpu_check.rows import DECODING_ROWS, GRPO_ROWS, MODELLED, ROWS
 from archspan.ops import forms
+from archspan.planning.gpus import H100
 
 NAMES = [*ROWS, *DECODING_ROWS, *GRPO_ROWS, *SYNC_ROWS]
 SLOW_FORMS = (forms.DEFINITION, "matmuls", "chunked matmuls")
-H100_BYTES = 85 * 10**9
 ONCE_AN_UPDATE = ("distributed/param_and_grad_buffer.py", "distributed/finalize_model_grads.py")
 
 
@@ -46,28 +47,34 @@ def is_once_an_update(entry: Entry) -> bool:
     return entry.place.startswith(ONCE_AN_UPDATE)
 
 
-def count(name: str, top: int) -> dict[str, Any]:
-    if name in SYNC_ROWS:
-        return count_sync(name)
-    ranks = ROWS[name].layout.ranks if name in ROWS else 1
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+def in_a_process[T](function: Callable[..., T], *arguments: object) -> T:
+    """Each count needs a process group of its own size, and an empty device."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def become_rank(rank: int, ranks: int) -> None:
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     forms._run_apart = lambda check, device: None  # a check needs values, which a dry run lacks
     forms.require_close = lambda found, expected, dtype: None  # as does that of a graph
-    if name in DECODING_ROWS:
-        figures = count_decoding(name, top)
-    elif name in GRPO_ROWS:
-        figures = count_grpo(name, H100_BYTES)
-    else:
-        figures = count_training(name, top)
+
+
+def require_fast_forms(name: str) -> None:
     if slow := [choice.operation for choice in forms.choices if choice.form in SLOW_FORMS]:
         raise RuntimeError(f"{name} has no fast form for {', '.join(slow)}.")
-    return figures
 
 
-def count_training(name: str, top: int) -> dict[str, Any]:
-    row = ROWS[name]
-    benchmark = Benchmark(row, H100_BYTES)
+class Update(NamedTuple):
+    passes: Ledger
+    gradient_buffer: Ledger
+    optimizer: Ledger
+    static: int  # bytes
+    peak: int
+
+
+def count_update(benchmark: Benchmark) -> Update:
     benchmark.forward_backward()  # compiles
+    benchmark.engine.drop_gradients()
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     static = torch.cuda.memory_allocated()
@@ -75,19 +82,41 @@ def count_training(name: str, top: int) -> dict[str, Any]:
         benchmark.forward_backward()
     with simulated.record() as optimizer:
         benchmark.engine.step(1e-6)
-
     passes = everything.where(lambda entry: not is_once_an_update(entry))
+    return Update(
+        passes, everything.where(is_once_an_update), optimizer, static, torch.cuda.max_memory_allocated()
+    )
+
+
+def count(name: str, top: int) -> dict[str, Any]:
+    if name in SYNC_ROWS:
+        return count_sync(name)
+    become_rank(0, ROWS[name].layout.ranks if name in ROWS else 1)
+    if name in DECODING_ROWS:
+        figures = count_decoding(name, top)
+    elif name in GRPO_ROWS:
+        figures = count_grpo(name, H100.memory)
+    else:
+        figures = count_training(name, top)
+    require_fast_forms(name)
+    return figures
+
+
+def count_training(name: str, top: int) -> dict[str, Any]:
+    row = ROWS[name]
+    benchmark = Benchmark(row, H100.memory)
+    passes, gradient_buffer, optimizer, static, peak = count_update(benchmark)
     tokens = max(len(benchmark.engine.chunks[0].pack(batch).tokens) for batch in benchmark.microbatches)
     at_that_size = benchmark.choice.engine.model_copy(update={"max_tokens_per_microbatch": tokens})
     figures = {
         "mfu": round(benchmark.flops / passes.seconds / simulated.PEAK_FLOPS, 4),
-        "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 1),
+        "peak_gib": round(peak / GIB, 1),
         "static_gib": round(static / GIB, 1),
         "planned_gib": round(benchmark.memory.peak(at_that_size) / GIB, 1),
         "device_ms": milliseconds(passes.seconds),
         "host_ms": milliseconds(passes.host_seconds),
         "syncs": len(passes.syncs),
-        "gradient_buffer_ms": milliseconds(everything.where(is_once_an_update).seconds),
+        "gradient_buffer_ms": milliseconds(gradient_buffer.seconds),
         "optimizer_ms": milliseconds(optimizer.seconds),
         "settings": benchmark.choice.settings,
     }
@@ -156,9 +185,7 @@ def main() -> None:
 
     results = {}
     for name in options.names or NAMES:
-        # Each row needs a process group of its own size, and an empty device.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            results[name] = process.submit(count, name, options.top).result()
+        results[name] = in_a_process(count, name, options.top)
         merge_into(options.out, results)
     if options.publish:
         merge_into(MODELLED, {name: figures for name, figures in results.items() if name not in SYNC_ROWS})

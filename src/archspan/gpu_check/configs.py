@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from archspan.bridge.architecture import Architecture
+from archspan.bridge.lora import Lora
 from archspan.types import JsonObject
 
 ModelConfig = JsonObject
@@ -134,6 +135,6 @@ def write_config(config: ModelConfig, folder: Path) -> Path:
     return folder
 
 
-def architecture_of(config: ModelConfig) -> Architecture:
+def architecture_of(config: ModelConfig, lora: Lora | None = None) -> Architecture:
     with tempfile.TemporaryDirectory() as scratch:
-        return Architecture(write_config(config, Path(scratch)))
+        return Architecture(write_config(config, Path(scratch)), lora=lora)

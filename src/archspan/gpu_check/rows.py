@@ -4,23 +4,14 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from archspan.bridge.lora import Lora
+from archspan.config.engine import EngineConfig
 from archspan.config.layout import Layout
 from archspan.gpu_check import configs
 from archspan.gpu_check.configs import ModelConfig
+from archspan.planning.lengths import Group
 
 MODELLED = Path(__file__).with_name("modelled.json")  # written by `make bench-sim ARGS=--publish`
-
-
-@dataclass(frozen=True)
-class Group:
-    """Lengths in tokens."""
-
-    prompt: int
-    responses: tuple[int, ...]
-
-    @property
-    def tokens(self) -> int:
-        return self.prompt + sum(self.responses)
 
 
 @dataclass(frozen=True)
@@ -30,6 +21,14 @@ class Row:
     config: ModelConfig
     groups: tuple[Group, ...]
     layout: Layout = field(default_factory=Layout)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    lora: Lora | None = None
+    trains_tower: bool = True
+
+    def is_frozen(self, key: str) -> bool:
+        if self.lora:
+            return ".lora_" not in key
+        return key.startswith("vision.") and not self.trains_tower
 
 
 @dataclass(frozen=True)
