@@ -56,8 +56,9 @@ async function drawPlot(plot, chart) {
     hovermode: "x",
     font: { size: 11 },
     xaxis: { title: { text: "step", standoff: 4 }, tickmode: tickModeFor(range), dtick: 1, nticks: TICKS },
-    yaxis: { title: { text: chart.unit, standoff: 4 }, automargin: true },
+    yaxis: { title: { text: chart.unit, standoff: 4 }, automargin: true, exponentformat: "e" },
   };
+  if (chart.unit.startsWith("share")) layout.yaxis.autorangeoptions = { clipmin: -0.03, clipmax: 1.03 };
   const config = {
     displayModeBar: false, showTips: false, responsive: true, doubleClick: "autosize", doubleClickDelay: DOUBLE_CLICK_MS,
   };

@@ -45,6 +45,11 @@ function drawTimeline(run, chosen) {
 
 const duration = (seconds, modelled) => `${number(seconds)} s${modelled === undefined ? "" : ` (modelled: ${number(modelled)} s)`}`;
 
+function flops(tera) {
+  const [prefix, size] = [["P", 1e3], ["T", 1], ["G", 1e-3]].find(([, size]) => tera >= size) ?? ["M", 1e-6];
+  return `${number(tera / size)} ${prefix}FLOP`;
+}
+
 // For a step of which the page has only each phase's total.
 function endToEnd(phases) {
   const busy = {};
@@ -90,19 +95,19 @@ function drawLane(lane, { seconds, parts }) {
   const row = add($("lanes"), "div", "lane");
   add(row, "div", "name", lane.name);
   const track = add(row, "div", "track");
-  // The passes are drawn over the call that they are part of.
-  const { passes = [], ...others } = lane.busy;
-  for (const [name, edges] of Object.entries({ ...others, passes })) {
+  // These go on during the lane's other work, and are drawn over its lower half.
+  const lower = lane.name.startsWith("rollout") && lane.busy.tools ? "reward" : "passes";
+  for (const [name, edges] of Object.entries(lane.busy)) {
     for (let index = 0; index < edges.length; index += 2) {
       const [start, end] = [edges[index] / parts, edges[index + 1] / parts];
-      const bar = add(track, "div", name === "passes" ? "bar passes" : "bar");
+      const bar = add(track, "div", name === lower ? "bar lower" : "bar");
       bar.title = `${name}, from ${number(start * seconds)} to ${number(end * seconds)} s`;
       Object.assign(bar.style, { left: `${100 * start}%`, width: `${100 * (end - start)}%`, background: colourOfActivity(name) });
     }
   }
   if (!lane.group) return;
-  const facts = [`passes ${number(lane.passes_s)} s`, `${number(lane.replica_tflop)} TFLOP`];
-  if (lane.matmul_tflop_per_s) facts.push(`matmul ${number(lane.matmul_tflop_per_s)} TFLOP/s`);
+  const facts = [`passes ${number(lane.passes_s)} s`, flops(lane.replica_tflop)];
+  if (lane.matmul_tflop_per_s) facts.push(`matmul ${flops(lane.matmul_tflop_per_s)}/s`);
   add(row, "div", "facts", facts.join(" · "));
   row.querySelector(".name").title = `replica ${lane.replica}, pipeline stage ${lane.stage}`;
 }
