@@ -4,6 +4,7 @@ import json
 
 import pytest
 import tiny
+from rollout.test_backends import SERVERS, SHAPE, choose
 from support import DP2, PP2, REWARD, flags
 from trainer.test_resume import stop_after
 
@@ -115,6 +116,24 @@ def test_the_slow_rank_is_named_and_sound_ranks_are_not(job, shared_ranks, reque
     assert train("stages", PP2) == []
     assert train("host", DP2, "PackedModel.forward", 0.5) == ["A slow rank: rank 1"]
     assert train("device", DP2, "torch.nn.functional.linear", 0.01) == ["A slow device: rank 1"]
+
+
+@pytest.mark.parametrize("backend", SERVERS)
+def test_a_server_that_samples_ahead_is_seen_during_the_update(job, backend):
+    source = tiny.write("LlamaForCausalLM", job.folder / "source", **SHAPE)
+    # The later a row, the longer it is sampled, so the next step's are under way during each update.
+    agent = "async def agent(talk):\n    await talk.generate(5 + 150 * int(talk.task['ground_truth']))\n"
+    run = job.train(
+        *choose(backend),
+        f"model.path={source}",
+        f"rollout.agent={job.file('agent.py', agent)}",
+        *("rollout.max_staleness=1", "rollout.max_new_tokens=400", "rollout.min_new_tokens=400"),
+        *("rollout.servers.placement=separate", "trainer.steps=3", "trainer.prompts_per_step=1"),
+        "data.shuffle=false",
+    )
+    update_start, _ = lanes(run, 1)["controller"]["busy"]["update"]
+    assert lanes(run, 1)["server 0"]["busy"]["sample"][-1] > update_start
+    assert "sample" not in lanes(run, 1)["rank 0"]["busy"]
 
 
 def test_timelines_are_cut_back_on_resume_and_the_saved_groups_are_a_seeded_sample(job, monkeypatch):

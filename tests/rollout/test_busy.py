@@ -31,7 +31,7 @@ def test_a_phase_is_split_at_the_intervals():
         )
         timer = Timer()
         timer.spans, timer.phases = {"reward": busy.union(waits)}, {"reward": len(seconds_in(waits))}
-        timer.split("reward", "tools", tools)
+        timer.move("reward", "tools", tools)
         expected = {
             "reward": seconds_in(waits) - seconds_in(tools),
             "tools": seconds_in(waits) & seconds_in(tools),

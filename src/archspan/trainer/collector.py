@@ -130,10 +130,7 @@ class Collector:
             since = now
 
     def take_times(self, timer: Timer) -> RolloutTimes:
-        """At a step's end. Only now is it known how much of the timer's `reward` was a wait for `tools`."""
-        workers = self.pool.take_times(timer.elapsed)
-        timer.split("reward", "tools", [span for worker in workers for span in worker.own.get("tools", ())])
-        return RolloutTimes(workers, self.backend.servers)
+        return RolloutTimes(self.pool.take_times(timer.elapsed), self.backend.servers)
 
     def take(self, groups: Sequence[Pending], timer: Timer) -> list[Summary]:
         """The episodes of finished groups, by group and sample."""

@@ -1,6 +1,8 @@
 """A step's speed, memory and timeline, and its profile if one was asked for."""
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from archspan.trainer.job import Job
@@ -9,7 +11,9 @@ from archspan.trainer.recorder import Recorder
 from archspan.trainer.run_files import step_name
 from archspan.trainer.timeline import RolloutTimes, timeline
 from archspan.trainer.timer import Timer
-from archspan.workers.group import Workers
+from archspan.workers.group import RankStep, Workers
+
+NO_ROLLOUT = RolloutTimes()
 
 
 class Performance:
@@ -23,24 +27,33 @@ class Performance:
         if step in self.config.profile_steps:
             self.workers.start_profile()
 
-    def stop(self, step: int, tokens: int, rollout: RolloutTimes | None = None) -> Metrics:
+    def stop(self, step: int, tokens: int, rollout: RolloutTimes = NO_ROLLOUT) -> Metrics:
+        self.timer.stop()
         workers, seconds = self.workers, self.timer.elapsed()
+        if step in self.config.profile_steps:
+            workers.stop_profile(Path(self.config.output_dir) / "profiles" / step_name(step))
+        peak_memory, ranks = workers.peak_memory(), workers.stop_timing()
+        self._explain_waits(ranks, rollout)
+        self.recorder.add_timeline(step, partial(timeline, seconds, self.timer.spans, ranks, rollout))
         flops = workers.flops - self.flops_before
-        metrics = {
+        return {
             "perf/tokens_per_s": tokens / seconds,
             "perf/tflop": flops / 1e12,
             "perf/utilization": flops / seconds / sum(device.matrix_rate for device in workers.hardware),
-            "perf/peak_memory_gib": workers.peak_memory() / 2**30,
+            "perf/peak_memory_gib": peak_memory / 2**30,
             "timing_s/step": seconds,
             **{f"timing_s/{phase}": spent for phase, spent in self.timer.phases.items()},
         }
-        if step in self.config.profile_steps:
-            workers.stop_profile(Path(self.config.output_dir) / "profiles" / step_name(step))
-        ranks = workers.stop_timing()
-        self.recorder.add_timeline(
-            step, partial(timeline, seconds, self.timer.spans, ranks, rollout or RolloutTimes())
-        )
-        return metrics
+
+    def _explain_waits(self, ranks: Sequence[RankStep], rollout: RolloutTimes) -> None:
+        """The controller hears late of what is going on, and puts every wait without news down to `reward`."""
+        sampling = [span for rank in ranks for span in rank.times.busy.get("sample", ())]
+        tools = []
+        for worker in rollout.workers:
+            sampling += chain.from_iterable(worker.servers.values())
+            tools += worker.own.get("tools", ())
+        self.timer.move("reward", "sample", sampling)
+        self.timer.move("reward", "tools", tools)
 
 
 def idle_shares(timer: Timer, sampler_idle: float | None) -> Metrics:

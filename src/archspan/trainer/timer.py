@@ -15,6 +15,7 @@ class Timer:
 
     def restart(self) -> None:
         self.started = time.perf_counter()
+        self.stopped: float | None = None
         self.phases: dict[str, float] = {}  # their totals
         self.spans: dict[str, list[Interval]] = {}  # on the clock of `elapsed`
 
@@ -24,14 +25,15 @@ class Timer:
         spans, end = self.spans.setdefault(phase, []), self.elapsed()
         spans[-1:] = union([*spans[-1:], Interval(end - seconds, end)], gap=SAME_SPAN_S)
 
-    def split(self, phase: str, part: str, during: Sequence[Interval]) -> None:
-        """What lies in those intervals becomes a phase of its own."""
-        spans = self.spans.get(phase, [])
+    def move(self, source: str, target: str, during: Sequence[Interval]) -> None:
+        """What of one phase lies in those intervals goes to another."""
+        spans = self.spans.get(source, [])
         kept = without(spans, during)
         if moved := without(spans, kept):
-            seconds = min(duration(moved), self.phases[phase])
-            self.spans |= {phase: kept, part: moved}
-            self.phases |= {phase: self.phases[phase] - seconds, part: seconds}
+            seconds = min(duration(moved), self.phases[source])
+            self.spans |= {source: kept, target: union([*self.spans.get(target, ()), *moved])}
+            self.phases[source] -= seconds
+            self.phases[target] = self.phases.get(target, 0.0) + seconds
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
@@ -39,5 +41,8 @@ class Timer:
         yield
         self.add(phase, time.perf_counter() - started)
 
+    def stop(self) -> None:
+        self.stopped = time.perf_counter()
+
     def elapsed(self) -> float:
-        return time.perf_counter() - self.started
+        return (self.stopped or time.perf_counter()) - self.started
