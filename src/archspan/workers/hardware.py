@@ -23,6 +23,7 @@ class Hardware:
     device: str
     dtype: str
     matrix_rate: float  # FLOP/s
+    name: str = ""  # of a GPU
 
 
 class Probe:

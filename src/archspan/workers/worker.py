@@ -106,9 +106,9 @@ class Worker:
         return build_sampler(self.bridges[ACTOR].architecture, self._switch_to(ACTOR), settings, rollout.tp)
 
     def describe(self) -> hardware.Hardware:
-        return hardware.Hardware(
-            current_device().type, dtype_name(self.dtype), hardware.matrix_rate(self.dtype)
-        )
+        kind = current_device().type
+        name = torch.cuda.get_device_name() if kind == "cuda" else ""
+        return hardware.Hardware(kind, dtype_name(self.dtype), hardware.matrix_rate(self.dtype), name)
 
     def notes(self) -> list[str]:
         """On what runs more slowly than it might."""
