@@ -100,7 +100,9 @@ class Trees:
             window = attention.window or math.inf
             unbounded = (group for group in self.groups if group.prompt + max(group.responses) <= window)
             large = self.repeats * sum(map(_pairs_in_large_blocks, unbounded))
-            self._pairs[attention] = Pairs(max(0.0, self.total(attention.pairs) - large), large)
+            total = self.total(attention.pairs)
+            large = min(large, total)  # sparse attention sees fewer
+            self._pairs[attention] = Pairs(total - large, large)
         return self._pairs[attention]
 
     def share(self, budget: int, replicas: int, multiple: int) -> Share:

@@ -26,9 +26,11 @@ from archspan.planning.lengths import Trees
 from archspan.planning.prices import Cost, Prices, peers_of
 
 BACKWARD_ATTENTION = 2.5  # times the forward's FLOPs: five matmuls against two
-LAUNCHES_A_CALL = (7, 14)  # forward and backward, to pad, merge and sum one of several attention calls
-MERGING = (5, 13)  # passes over attention's output, forward and backward, if it takes several calls
-SCORE_PASSES = (6, 14)  # over each score, forward and backward, where attention is made of matmuls
+# Each of these is for the forward pass, and for the backward.
+CALL_LAUNCHES = (7, 14)  # to pad, merge and sum one of attention's calls
+PADDING_PASSES = (4, 8)  # over as much as attention's output, to pad a single call to one of cuDNN's sizes
+MERGING_PASSES = (5, 13)  # the same, if there are several calls
+SCORE_PASSES = (6, 14)  # over each score, where attention is made of matmuls
 LOSS_LAUNCHES = 60  # in each direction, for the loss and its metrics
 
 
@@ -181,29 +183,39 @@ class Microbatch:
         return Passes(Cost(flops / rates.forward), Cost(BACKWARD_ATTENTION * flops / rates.backward))
 
     def _attention(self, kind: Attention, part: float) -> Passes:
-        trees, layout, gpu = self.trees, self.layout, self.gpu
+        trees, gpu = self.trees, self.gpu
         small, large = (pairs * part * kind.heads for pairs in trees.pairs(kind))
         dims = kind.head_dim, kind.value_dim
-        calls = 1.0 + (trees.forked_tokens > 0)
+        calls = 2.0 if trees.forked_tokens else 1.0  # the second reads the prompts
         if self.itemsize > 2 or max(dims) > FLASH_WIDEST_HEAD:
-            passes = self._kernel(2 * (small + large) * sum(dims), AttentionRates(self.rate, self.rate))
-            passes += self._elements(*(count * (small + large) / self.tokens for count in SCORE_PASSES), 10)
-        elif gpu.cudnn and dims in CUDNN_HEAD_DIMS and large and self._has_long_runs:
+            scores = small + large
+            passes = self._kernel(2 * scores * sum(dims), AttentionRates(self.rate, self.rate))
+            passes += self._elements(SCORE_PASSES[0], SCORE_PASSES[1], launches=10, tokens=scores)
+            return passes + self._around_calls(kind, calls, is_padded=False)
+        is_cudnn = dims in CUDNN_HEAD_DIMS and large > 0 and self._has_long_runs
+        if gpu.cudnn is None or not is_cudnn:
             # Flash pads the values to the keys' width.
-            passes = self._kernel(4 * small * max(dims), gpu.flash) + self._kernel(
-                2 * large * sum(dims), gpu.cudnn
-            )
-            calls += trees.large_blocks * self.share - (small < 0.01 * large)
-            if layout.cp > 1:  # a causal block is cut at each run, and its keys into powers of two
-                calls += 3 * CHUNKS_A_RANK
-        else:
             passes = self._kernel(4 * (small + large) * max(dims), gpu.flash)
-        passes += self._elements(0, 0, launches=2)
-        if calls > 1.5:
-            width = kind.output_width(layout.tp)
-            passes += self._elements(MERGING[0] * width, MERGING[1] * width, launches=0)
-            passes += Passes(*(self.prices.kernels(0, count * calls) for count in LAUNCHES_A_CALL))
-        return passes
+            return passes + self._around_calls(kind, calls, is_padded=False)
+        passes = self._kernel(4 * small * max(dims), gpu.flash) + self._kernel(
+            2 * large * sum(dims), gpu.cudnn
+        )
+        calls += trees.large_blocks * self.share
+        if not small:  # flash has nothing left
+            calls -= 1
+        if self.layout.cp > 1:  # a causal block is cut at each run, and its keys into powers of two
+            calls += 3 * CHUNKS_A_RANK
+        return passes + self._around_calls(kind, calls, is_padded=True)
+
+    def _around_calls(self, kind: Attention, calls: float, is_padded: bool) -> Passes:
+        """All that attention does but its kernels' arithmetic."""
+        has_several = round(calls) > 1
+        if not has_several and not is_padded:
+            return self._elements(0, 0, launches=2)
+        forward, backward = MERGING_PASSES if has_several else PADDING_PASSES
+        width = kind.output_width(self.layout.tp)
+        launching = Passes(*(self.prices.kernels(0, launches * calls) for launches in CALL_LAUNCHES))
+        return self._elements(forward * width, backward * width, launches=0) + launching
 
     @property
     def _has_long_runs(self) -> bool:
@@ -275,6 +287,7 @@ class Microbatch:
         tokens, kernels = trees.image_tokens / trees.images, tower.kernels_of_layer
         layer = self._elements(kernels.forward, kernels.backward, kernels.launches, tokens)
         passes = layer * tower.layers + self._kernel(tower.attention_flops(tokens), self.gpu.flash)
+        passes += self._elements(0, 0, launches=tower.windows(tokens))
         for weights in inventory(self.model.architecture):
             if weights.key.startswith("vision.") and len(weights.shape) == 2:
                 rows = tokens * tower.patches if weights.count >= tower.layers else tokens

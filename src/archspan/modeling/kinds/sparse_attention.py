@@ -38,7 +38,8 @@ class SparseAttention(LatentAttention):
             Saved(hidden / layout.tp, "norm"),  # the input
             Saved((self.query_latent or 0) + width),  # the latents, gathered
             Saved(heads * self.head_dim),  # the query
-            Saved(heads * width),  # and in the latent's space
+            Saved(heads * self.latent),  # in the latent's space
+            Saved(heads * width),  # and with its rotated part
             Saved(width * layout.cp),  # all ranks' normed latents
             Saved(heads * self.latent * min(2, layout.tp)),  # the output, by token and by head
             Saved(heads * self.value_dim),  # and out of the latent's space

@@ -1,10 +1,13 @@
 """A vision tower, as far as its config shows it: transformers' own layers, which are not fused."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from archspan.modeling.kinds.layer import Kernels
 from archspan.modeling.vision import Vision
+
+WINDOW_PATCHES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +22,7 @@ class Tower:
     windowed_layers: int = 0  # whose attention is too local to count
 
     @classmethod
+    @lru_cache(maxsize=8)
     def of(cls, vision: Vision | None) -> Self | None:
         """None also for a tower that is no plain transformer."""
         if vision is None:
@@ -52,13 +56,16 @@ class Tower:
     @property
     def kernels_of_layer(self) -> Kernels:
         """Most is RoPE, which is a dozen operators in float32."""
-        forward, backward = 65 * self.width + 2 * self.inner, 105 * self.width + 4 * self.inner
+        forward, backward, launches = 65 * self.width + 2 * self.inner, 105 * self.width + 4 * self.inner, 35
         if self.is_gated:
-            forward, backward = (
-                forward + 32 * self.width + 3 * self.inner,
-                backward + 80 * self.width + 6 * self.inner,
-            )
-        return Kernels(self.patches * forward, self.patches * backward, launches=35)
+            forward += 32 * self.width + 3 * self.inner
+            backward += 80 * self.width + 6 * self.inner
+            launches += 25
+        return Kernels(self.patches * forward, self.patches * backward, launches)
+
+    def windows(self, image_tokens: float) -> float:
+        """Of all layers, in one image. transformers calls attention for each."""
+        return self.windowed_layers * self.patches * image_tokens / WINDOW_PATCHES
 
     def attention_flops(self, image_tokens: float) -> float:
         """Of all layers, for one image."""
