@@ -7,6 +7,7 @@ job misses a bound.
 import argparse
 import json
 import sys
+from pathlib import Path
 
 import simulated_h100  # first: it installs the device, and puts the tests on the path
 
@@ -36,17 +37,15 @@ def count_stage(name: str, stage: int) -> counted.Stage:
     }
 
 
-def count(name: str) -> list[counted.Stage]:
+def count(name: str, path: Path) -> list[counted.Stage]:
     print(f"Counting {name}.", flush=True)
     job = JOBS[name]
     stages = [
         simulated_h100.in_a_process(count_stage, name, stage) for stage in sorted({0, job.layout.pp - 1})
     ]
-    counts = json.loads(counted.COUNTS.read_text())
+    counts = counted.read_counts(path)
     counts[name] = {"job": counted.fingerprint(job), "stages": stages}
-    counted.COUNTS.write_text(
-        json.dumps({name: counts[name] for name in JOBS if name in counts}, indent=2) + "\n"
-    )
+    path.write_text(json.dumps({name: counts[name] for name in JOBS if name in counts}, indent=2) + "\n")
     return stages
 
 
@@ -75,6 +74,7 @@ def main() -> None:
     parser.add_argument(
         "--recount", action="store_true", help="after a change to the engines or the operations"
     )
+    parser.add_argument("--counts", type=Path, default=counted.COUNTS, help="where they are kept")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in ROWS | JOBS]:
         parser.error(f"there is no job {unknown[0]}.")
@@ -84,8 +84,8 @@ def main() -> None:
         if name in ROWS:
             jobs[name] = counted.benchmark_row(name)
         else:
-            kept = None if options.recount else counted.count_of(name, JOBS[name])
-            jobs[name] = JOBS[name], kept or count(name)
+            kept = None if options.recount else counted.count_of(name, JOBS[name], options.counts)
+            jobs[name] = JOBS[name], kept or count(name, options.counts)
     report("Jobs that the model was fitted to", {name: jobs[name] for name in jobs if name not in HELD_OUT})
     held_out = report("Held-out jobs", {name: jobs[name] for name in jobs if name in HELD_OUT})
     sys.exit(0 if held_out else 1)

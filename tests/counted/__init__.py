@@ -9,7 +9,7 @@ import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from archspan.batch.planning import plan
 from archspan.config.engine import EngineConfig
@@ -70,9 +70,13 @@ def fingerprint(job: Row) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def count_of(name: str, job: Row) -> list[Stage] | None:
+def read_counts(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def count_of(name: str, job: Row, path: Path = COUNTS) -> list[Stage] | None:
     """None unless this very job has been counted."""
-    count = json.loads(COUNTS.read_text()).get(name)
+    count = read_counts(path).get(name)
     return count["stages"] if count and count["job"] == fingerprint(job) else None
 
 

@@ -32,9 +32,9 @@ class Activations:
         self.itemsize, blueprint = dtype.itemsize, architecture.blueprint
         self.hidden = architecture.text_config.hidden_size
         self.tower = Tower.of(blueprint.vision)
-        trained = [own for own in inventory(architecture) if own.layers and not is_frozen(own.key)]
-        self.trained = {own.projection for own in trained if not own.is_adapter}
-        self.adapted = {own.projection for own in trained if own.is_adapter}
+        in_layers = [own for own in inventory(architecture) if own.layers]
+        self.frozen = {own.projection for own in in_layers if is_frozen(own.key)}
+        self.adapted = {own.projection for own in in_layers if own.is_adapter and not is_frozen(own.key)}
         self.fsdp = FsdpMemory(architecture, dtype, is_frozen, longest_episode) if backend == "fsdp" else None
 
         # A layer is named by its place among the distinct kinds.
@@ -56,7 +56,7 @@ class Activations:
 
     def _kept(self, saved: Saved) -> float:
         """A frozen projection keeps no input. Its adapter does, before that is gathered."""
-        if saved.input_of is None or saved.input_of in self.trained:
+        if saved.input_of not in self.frozen:
             return saved.elements
         if saved.input_of not in self.adapted:
             return 0

@@ -5,9 +5,9 @@ A large model has tens of thousands of weights, and a few dozen of these.
 
 import re
 from collections import Counter, defaultdict
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from archspan.bridge.architecture import Architecture
 from archspan.bridge.mappings import Shape
@@ -38,16 +38,8 @@ class Alike(NamedTuple):
         return ".lora_" in self.key
 
 
-_known: WeakKeyDictionary[Architecture, list[Alike]] = WeakKeyDictionary()
-
-
+@lru_cache(maxsize=8)
 def inventory(architecture: Architecture) -> list[Alike]:
-    if architecture not in _known:
-        _known[architecture] = _take_inventory(architecture)
-    return _known[architecture]
-
-
-def _take_inventory(architecture: Architecture) -> list[Alike]:
     keys_of: dict[tuple[str, Shape], Counter[str]] = defaultdict(Counter)
     for (key, shape), count in Counter((own.key, own.shape) for own in architecture.weights).items():
         keys_of[INDEX.sub("", key), shape][key] = count

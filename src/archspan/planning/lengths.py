@@ -9,6 +9,8 @@ from archspan.modeling.kinds.attention import Attention
 from archspan.modeling.kinds.layer import round_up
 from archspan.ops.attention.plan import DENSE_KEYS, DENSE_QUERIES
 
+ROUNDING = 1e-9  # by which a whole number can come out too large
+
 
 @dataclass(frozen=True)
 class Group:
@@ -108,10 +110,15 @@ class Trees:
     def share(self, budget: int, replicas: int, multiple: int) -> Share:
         """The planner deals the longest trees first, which comes close to these lower bounds."""
         trees = len(self.sizes) * self.repeats / replicas
-        tokens = max(self.tokens / replicas, self.sizes[-1], math.ceil(trees - 1e-9) * self.sizes[0])
-        # Trees do not fill a budget: of each size, only a whole number fits.
-        filled = sum(1 / max(1, budget // size) for size in self.sizes) * self.repeats
-        count = math.ceil(filled * tokens / self.tokens - 1e-9)
+        tokens = max(self.tokens / replicas, self.sizes[-1], math.ceil(trees - ROUNDING) * self.sizes[0])
+        # Micro-batches are not full. Mixing sizes, the planner needs fewer than if each had trees of one size.
+        unmixed = sum(1 / max(1, budget // size) for size in self.sizes)
+        fewest = max(
+            sum(min(size, budget) for size in self.sizes) / budget,
+            sum(2 * size > budget for size in self.sizes),
+            len(self.sizes) / max(1, budget // self.sizes[0]),
+        )
+        count = math.ceil((unmixed + fewest) / 2 * self.repeats * tokens / self.tokens - ROUNDING)
         count = round_up(max(1, count), multiple)
         return Share(count, tokens / count / self.tokens)
 

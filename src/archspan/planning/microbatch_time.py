@@ -136,11 +136,10 @@ class Microbatch:
         if ".indexer." in weights.key:
             return Passes(passes.forward, Cost())
         if weights.is_adapter:
-            # B's result is added to the layer's, and the gradient that A passes back to the layer's.
-            added = 3 * rows * widths / self.tokens
-            passes += self._elements(*((added, 0) if "lora_B" in weights.key else (0, added)), launches=2)
-            return passes + self._work([Exchange("tp", 0)]) * 0.5
-        if shards > 1:  # a rank's own rows are multiplied while the others arrive
+            passes += self._adding(weights, rows, widths)
+        if "lora_B" in weights.key:  # its input is as narrow as the rank, and is gathered or reduced
+            return passes + self._work([Exchange("tp", 0)])
+        if shards > 1 and not weights.is_adapter:  # a rank's own rows are multiplied while the others arrive
             passes += self._elements(0, 0, launches=0.5)
         return passes
 
@@ -153,21 +152,27 @@ class Microbatch:
         held = weights.size / shard_count(weights, layout)
         flops = 2 * rows * held / (weights.experts / layout.ep)
         activations = rows * sum(weights.shape) * self.itemsize
-        rate, launches = self.gpu.grouped_matmul, 1.0
-        if not self.gpu.has_grouped_matmul or self.itemsize > 2:
-            rate, launches = self.rate, weights.experts / layout.ep
-        forward = prices.arithmetic(flops, rate, activations + held * self.itemsize, launches)
+        nbytes = activations + held * self.itemsize
+        if self.gpu.has_grouped_matmul and self.itemsize == 2:
+            forward = prices.arithmetic(flops, self.gpu.grouped_matmul, nbytes)
+        else:  # one expert at a time, and then the results are joined
+            forward = prices.arithmetic(flops, self.rate, nbytes, launches=weights.experts / layout.ep)
+            forward += prices.kernels(activations)
         passes = Passes(forward, forward)
         if not self.model.is_frozen(weights.key):
             passes.backward += forward
+            # Megatron's engine then adds the gradient to its float32 sum.
             if not self.is_fsdp:
-                passes.backward += prices.kernels(
-                    held * (self.itemsize + 2 * FLOAT32)
-                )  # into the float32 sum
+                passes.backward += prices.kernels(held * (self.itemsize + 2 * FLOAT32))
         if weights.is_adapter:
-            added = 3 * rows * sum(weights.shape) / self.tokens
-            passes += self._elements(*((added, 0) if "lora_B" in weights.key else (0, added)), launches=2)
+            passes += self._adding(weights, rows, sum(weights.shape))
         return passes
+
+    def _adding(self, factor: Alike, rows: float, width: float) -> Passes:
+        """B's result is added to the layer's, and the gradient that A passes back to the layer's."""
+        if "lora_B" in factor.key:
+            return self._elements(3 * width, 0, launches=2, tokens=rows)
+        return self._elements(0, 3 * width, launches=2, tokens=rows)
 
     def _mixing(self, mixer: Mixer) -> Passes:
         """Tensor- and context-parallel ranks divide it evenly."""

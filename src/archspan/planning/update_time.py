@@ -6,8 +6,7 @@ bubble, the rates between nodes and an optimizer on the host are beyond what tha
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache
-from weakref import WeakKeyDictionary
+from functools import cache, lru_cache
 
 import torch
 
@@ -47,21 +46,22 @@ class Seconds:
         return passes + self.gradients + self.optimizer
 
 
-_layers: WeakKeyDictionary[Architecture, tuple[list[WeighedLayer], list[int]]] = WeakKeyDictionary()
-
-
+@lru_cache(maxsize=8)
 def _distinct_layers(architecture: Architecture) -> tuple[list[WeighedLayer], list[int]]:
     """And for each of the model's layers, which of them it is."""
-    if architecture not in _layers:
-        layers = [
-            WeighedLayer(
-                kind, tuple(weights for weights in inventory(architecture) if index in weights.layers)
-            )
-            for index, kind in enumerate(architecture.blueprint.layers)
-        ]
-        distinct = list(dict.fromkeys(layers))
-        _layers[architecture] = distinct, [distinct.index(layer) for layer in layers]
-    return _layers[architecture]
+    layers = [
+        WeighedLayer(kind, tuple(weights for weights in inventory(architecture) if index in weights.layers))
+        for index, kind in enumerate(architecture.blueprint.layers)
+    ]
+    distinct = list(dict.fromkeys(layers))
+    return distinct, [distinct.index(layer) for layer in layers]
+
+
+@lru_cache(maxsize=8)
+def _fsdp_shares_prompts(architecture: Architecture) -> bool:
+    from archspan.engine.fsdp.proof import may_be_packed  # which loads torch's FSDP
+
+    return may_be_packed(architecture)
 
 
 def _busy(cost: Cost) -> float:
@@ -120,12 +120,13 @@ class UpdateTime:
         """What a micro-batch costs each stage, and how many there are. Without `recompute` it only runs forward."""
         layout, budget = self.layout, engine.max_tokens_per_microbatch
         assert budget != "auto", "a budget must be chosen first"
-        trees = batch.trees(budget, layout.dp)
+        is_fsdp = engine.backend == "fsdp"
+        shares_prompts = not is_fsdp or _fsdp_shares_prompts(self.model.architecture)
+        trees = batch.trees(budget if shares_prompts else 0, layout.dp)
         share = trees.share(budget, layout.dp, layout.microbatch_multiple)
         microbatch = Microbatch(
             Rank(self.model, layout, self.dtype, self.gpu, engine.backend), trees, share.of_batch
         )
-        is_fsdp = engine.backend == "fsdp"
         parts = recompute.parts if recompute and not is_fsdp else frozenset()
         layers = [microbatch.layer(layer, parts) for layer in self.layers]
 

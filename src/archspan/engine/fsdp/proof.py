@@ -76,6 +76,11 @@ def is_tested(architecture: Architecture) -> bool:
     return has_family and architecture.config.model_type in TESTED_ON_PACKS
 
 
+def may_be_packed(architecture: Architecture) -> bool:
+    """As far as is known before the check at start-up."""
+    return is_tested(architecture) or not _why_not_packable(architecture)
+
+
 def choose_mode(architecture: Architecture, build: Build) -> Mode:
     """Every rank calls this, and gets the same answer."""
     if is_tested(architecture):
