@@ -52,6 +52,33 @@ def first_without_family(checkpoints: Iterable[Path | None]) -> Path | None:
     return None
 
 
+def read_architecture(
+    source: Source,
+    value_head: bool = False,
+    lora: Lora | None = None,
+    any_family: bool = False,
+    older: Path | None = None,
+    as_classifier: bool = False,
+) -> Architecture:
+    """It needs no weights. `older` is a checkpoint without a family, which the model will go on from."""
+    describe = partial(
+        Architecture, source.folder, value_head, lora, any_family, source.adapter, as_classifier=as_classifier
+    )
+    if older := older or first_without_family([source.checkpoint]):
+        if not any_family:
+            raise UserError(
+                f"{older} was trained without a family. Go on with engine.backend=fsdp, or start from what "
+                "`archspan export` makes of it."
+            )
+        return describe(family=Unbridged)
+    try:
+        return describe()
+    except FamilyError:
+        if not any_family:
+            raise
+        return describe(family=Unbridged)
+
+
 class Bridge:
     def __init__(self, source: Source, architecture: Architecture) -> None:
         self.source, self.architecture = source, architecture
@@ -89,34 +116,9 @@ class Bridge:
         older: Path | None = None,
         as_classifier: bool = False,
     ) -> Self:
-        """Open a hub model, a folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet.
-
-        `older` is a checkpoint without a family, which the model will go on from.
-        """
+        """Open a hub model, a folder, a PEFT adapter or a checkpoint of ours. No weights are loaded yet."""
         source = Source(name)
-        describe = partial(
-            Architecture,
-            source.folder,
-            value_head,
-            lora,
-            any_family,
-            source.adapter,
-            as_classifier=as_classifier,
-        )
-        if older := older or first_without_family([source.checkpoint]):
-            if not any_family:
-                raise UserError(
-                    f"{older} was trained without a family. Go on with engine.backend=fsdp, or start from what "
-                    "`archspan export` makes of it."
-                )
-            return cls(source, describe(family=Unbridged))
-        try:
-            architecture = describe()
-        except FamilyError:
-            if not any_family:
-                raise
-            architecture = describe(family=Unbridged)
-        return cls(source, architecture)
+        return cls(source, read_architecture(source, value_head, lora, any_family, older, as_classifier))
 
     def _is_carried(self, name: str) -> bool:
         unused_head = name == HEAD and self.architecture.is_classifier

@@ -4,15 +4,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from archspan.bridge import AutoBridge, hub
-from archspan.bridge.base import first_without_family
+from archspan.bridge.base import first_without_family, read_architecture
 from archspan.bridge.chat_defaults import ChatDefaults
-from archspan.bridge.folder import read_json
+from archspan.bridge.folder import ADAPTER_WEIGHTS, locate, read_json
 from archspan.bridge.lora import Lora
 from archspan.bridge.source import Source
 from archspan.config.engine import EngineConfig, RoleConfig
 from archspan.config.layout import Layout
 from archspan.config.preferences import DpoConfig, RewardModelConfig
 from archspan.config.schema import Config, OptimConfig, ReferenceConfig, RunConfig
+from archspan.engine.memory import Model
 from archspan.errors import UserError
 
 ACTOR, REFERENCE, CRITIC, REWARD_MODEL = "actor", "reference", "critic", "reward model"
@@ -57,16 +58,45 @@ class Role:
         return self.lora is not None and ".lora_" not in key and not key.startswith("score.")
 
 
-def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
-    """The actor comes first. A resumed run keeps the hub commits that it began with."""
-    began_with = Path(config.trainer.output_dir, HUB_COMMITS)
-    hub.begin_run(read_json(began_with) if training and began_with.is_file() else {})
+class Catalog:
+    """The roles' models, each read once, and without its weights."""
+
+    def __init__(self) -> None:
+        self._sources: dict[str, Source] = {}
+        self._models: dict[tuple[object, ...], Model] = {}
+
+    def source(self, path: str) -> Source:
+        if path not in self._sources:
+            source = self._sources[path] = Source(path, weights=False)
+            if source.adapter_folder and not (source.adapter_folder / ADAPTER_WEIGHTS).exists():
+                locate(path)  # only its tensors say what a hub adapter adapts
+        return self._sources[path]
+
+    def adapter_of(self, path: str) -> Lora | None:
+        """An adapter that a model comes with stays apart from its weights, which in bfloat16 could not hold it."""
+        adapter = self.source(path).adapter
+        return Lora(adapter.rank, adapter.alpha, targets=()) if adapter else None
+
+    def model(self, role: Role) -> Model:
+        form = (role.value_head, role.lora, role.engine.backend == "fsdp", role.older, role.as_classifier)
+        key = (role.path, *form, role.optim is None, role.frozen)
+        if key not in self._models:
+            self._models[key] = Model(read_architecture(self.source(role.path), *form), role.is_frozen)
+        return self._models[key]
+
+
+def roles_of(config: RunConfig, training: bool = True, catalog: Catalog | None = None) -> dict[str, Role]:
+    """The actor comes first. Without a `catalog` a run begins, and a resumed one keeps its hub commits."""
+    if catalog is None:
+        began_with = Path(config.trainer.output_dir, HUB_COMMITS)
+        hub.begin_run(read_json(began_with) if training and began_with.is_file() else {})
+        catalog = Catalog()
 
     def older_of(name: str) -> Path | None:
         checkpoints = Path(config.trainer.output_dir).glob(f"checkpoints/step_*/{name}")
         return first_without_family(checkpoints) if training else None
 
-    actor = replace(_actor(config, training), older=older_of(ACTOR))
+    actor = replace(_actor(config, training, catalog), older=older_of(ACTOR))
     roles = {ACTOR: actor}
     if isinstance(config, RewardModelConfig):
         return {ACTOR: replace(actor, as_classifier=True)}
@@ -78,9 +108,9 @@ def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
         return Role(path, layout, engine, section, is_separate=settings.placement == "separate")
 
     needs_reference = isinstance(config, DpoConfig) or config.algorithm.kl_coef
-    if training and needs_reference and not _actor_is_its_own_reference(config):
+    if training and needs_reference and not _actor_is_its_own_reference(config, catalog):
         path = config.reference.path or config.model.path
-        roles[REFERENCE] = replace(role(path, "reference", config.reference), lora=_adapter_of(path))
+        roles[REFERENCE] = replace(role(path, "reference", config.reference), lora=catalog.adapter_of(path))
     if isinstance(config, DpoConfig):
         return roles
     if training and config.has_critic:
@@ -96,22 +126,22 @@ def roles_of(config: RunConfig, training: bool = True) -> dict[str, Role]:
         roles[REWARD_MODEL] = role(config.reward.model, "reward", config.reward)
     for name, teacher in config.teacher.teachers.items():
         if training and teacher.path:
-            roles[name] = replace(role(teacher.path, TEACHER, teacher), lora=_adapter_of(teacher.path))
+            roles[name] = replace(role(teacher.path, TEACHER, teacher), lora=catalog.adapter_of(teacher.path))
             if teacher.engine is None:
                 roles[name] = _on_an_engine_that_runs_it(
-                    roles[name], keeps_layout=teacher.parallel is not None
+                    roles[name], catalog, keeps_layout=teacher.parallel is not None
                 )
     return roles
 
 
-def _on_an_engine_that_runs_it(teacher: Role, keeps_layout: bool) -> Role:
+def _on_an_engine_that_runs_it(teacher: Role, catalog: Catalog, keeps_layout: bool) -> Role:
     """The actor's Megatron settings describe another model. A teacher without a family goes to FSDP."""
     teacher = replace(teacher, engine=teacher.engine.model_copy(update={"megatron": {}}))
     replicas = Layout(dp=teacher.layout.ranks)
     if keeps_layout and teacher.layout != replicas:
         return teacher
     try:
-        has_experts = any(teacher.open().blueprint.sparse)
+        has_experts = any(catalog.model(teacher).architecture.blueprint.sparse)
     except UserError:
         engine = teacher.engine.model_copy(update={"backend": "fsdp", "recompute": False})
         return replace(teacher, layout=replicas, engine=engine)
@@ -120,14 +150,14 @@ def _on_an_engine_that_runs_it(teacher: Role, keeps_layout: bool) -> Role:
     return teacher
 
 
-def _actor(config: RunConfig, training: bool) -> Role:
+def _actor(config: RunConfig, training: bool, catalog: Catalog) -> Role:
     model = config.model
     frozen: list[str] = []
     if model.freeze_router:
         frozen += ROUTERS
     if model.freeze_vision:
         frozen.append("vision.")
-    lora = _adapter_of(model.path)
+    lora = catalog.adapter_of(model.path)
     if training and model.lora.rank:
         targets = tuple(model.lora.targets) if model.lora.targets else None
         lora = Lora(model.lora.rank, model.lora.alpha, targets, config.trainer.seed, model.lora.init)
@@ -135,15 +165,9 @@ def _actor(config: RunConfig, training: bool) -> Role:
     return Role(model.path, config.parallel, config.engine, optim=optim, lora=lora, frozen=tuple(frozen))
 
 
-def _adapter_of(path: str) -> Lora | None:
-    """An adapter that a model comes with stays apart from its weights, which in bfloat16 could not hold it."""
-    adapter = Source(path).adapter
-    return Lora(adapter.rank, adapter.alpha, targets=()) if adapter else None
-
-
-def _actor_is_its_own_reference(config: Config | DpoConfig) -> bool:
+def _actor_is_its_own_reference(config: Config | DpoConfig, catalog: Catalog) -> bool:
     """It is, with its new adapters turned off, unless the config asks for another."""
-    has_new_adapters = config.model.lora.rank > 0 and _adapter_of(config.model.path) is None
+    has_new_adapters = config.model.lora.rank > 0 and catalog.adapter_of(config.model.path) is None
     return has_new_adapters and config.reference == ReferenceConfig()
 
 
