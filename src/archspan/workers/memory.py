@@ -1,11 +1,14 @@
 """Fits each role's memory settings to the devices that the ranks turn out to have."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 from archspan.bridge import AutoBridge
 from archspan.config.engine import EngineConfig
+from archspan.config.rollout import ServersConfig
 from archspan.config.schema import Config, RunConfig
 from archspan.engine.auto import Choice, choose
 from archspan.engine.memory import (
@@ -54,6 +57,19 @@ class MemoryPlan:
     def device(self) -> Device:
         return self.choices[0].choice.device
 
+    @property
+    def resting(self) -> float:
+        """Bytes that stay on the actor's fullest device while it samples."""
+        return self.choices[0].resting + self.choices[0].others
+
+    @property
+    def peak(self) -> float:
+        return max(chosen.choice.peak for chosen in self.choices)
+
+    @property
+    def fits(self) -> bool:
+        return all(chosen.choice.fits for chosen in self.choices)
+
     def engine(self, role: str) -> EngineConfig:
         """With no `auto` left."""
         return next(chosen.choice.engine for chosen in self.choices if role in chosen.role_set.roles)
@@ -74,9 +90,16 @@ class MemoryPlan:
 class MemoryPlanner:
     config: RunConfig
     roles: dict[str, Role]
-    bridges: dict[str, AutoBridge]
+    bridges: Mapping[str, AutoBridge | Model]  # a model will do where there are no weights
     longest_row: int  # a prompt, or under SFT a whole chat
     earlier: JsonObject | None = None  # the `record` of the run that is being resumed
+
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        return {
+            name: known if isinstance(known, Model) else Model(known.architecture, self.roles[name].is_frozen)
+            for name, known in self.bridges.items()
+        }
 
     def choose(self, device: Device, dtype: torch.dtype) -> MemoryPlan:
         if device.kind == "cuda":
@@ -130,7 +153,7 @@ class MemoryPlanner:
     ) -> RoleChoice:
         others = _taken_by_others(role_set, choices, device)
         room = Device(device.kind, device.memory - round(others / USABLE))
-        workload = self._workload(role_set, dtype)
+        workload = self.workload(role_set, device, dtype)
         memory = MemoryModel(workload, role_set.engine.backend, room)
         choice = choose(memory, role_set.engine)
         stages = memory.stages(choice.engine)
@@ -139,11 +162,9 @@ class MemoryPlanner:
             role_set, replace(choice, device=device, peak=choice.peak + others), stages, others, resting
         )
 
-    def _workload(self, role_set: RoleSet, dtype: torch.dtype) -> Workload:
+    def workload(self, role_set: RoleSet, device: Device, dtype: torch.dtype) -> Workload:
         config, prompt = self.config, self.longest_row
-        models = [
-            Model(self.bridges[name].architecture, self.roles[name].is_frozen) for name in role_set.roles
-        ]
+        models = [self.models[name] for name in role_set.roles]
         workload = Workload(models, role_set.group.layout, dtype, prompt, prompt, prompt)
         if not isinstance(config, Config):
             return workload
@@ -156,9 +177,15 @@ class MemoryPlanner:
                 rollout.tools or rollout.environments or rollout.agent not in (None, "single_turn")
             ),
         )
-        if rollout.backend == "builtin" and ACTOR in role_set.roles:
+        if ACTOR not in role_set.roles:
+            return workload
+        if rollout.backend == "builtin":
             cache_bytes = rollout.cache_gib * GIB if rollout.cache_gib else None
             return replace(workload, sampler=BuiltinSampler(rollout.tp, cache_bytes))
+        if rollout.shares_gpus and device.kind == "cuda":
+            # They too get their weights beside the trainer's state, and their cache once that has left.
+            share = served_share(rollout.servers, dtype)
+            return replace(workload, sampler=BuiltinSampler(rollout.servers.tp, weight_share=share))
         return workload
 
     def _inputs(self, device: Device, dtype: torch.dtype) -> JsonObject:
@@ -183,6 +210,11 @@ class MemoryPlanner:
                 for other in others
             ]
         return inputs
+
+
+def served_share(servers: ServersConfig, dtype: torch.dtype) -> float:
+    """The size of a server's weights, over that of the trainer's."""
+    return 1 / dtype.itemsize if servers.quantization else 1.0
 
 
 def _settings_of(role_set: RoleSet) -> dict[str, str]:
