@@ -102,7 +102,8 @@ def _check_moe_settings(blueprint: Blueprint, overrides: dict[str, Any]) -> None
 def _padded_sizes(blueprint: Blueprint, layout: Layout) -> dict[str, int]:
     """For Megatron's own checks. Each layer is built with the sizes of its own kinds."""
     sizes = {"ffn_hidden_size": round_up(blueprint.settings["ffn_hidden_size"], layout.tp)}
-    for layer in blueprint.layers:
+    # Each kind of layer once, in the order of their last uses.
+    for layer in reversed(dict.fromkeys(reversed(blueprint.layers))):
         mixer, mlp = layer.mixer.fitted(layout), layer.mlp.fitted(layout)
         if isinstance(mixer, Attention):
             sizes |= {"num_attention_heads": mixer.heads, "num_query_groups": mixer.key_heads}
