@@ -7,13 +7,14 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from support import Command, Run, assert_same_tensors, read_lines
+from support import Command, Run, assert_same_tensors, read_lines, slow
 
 import archspan
 from archspan.recipes import CONFIGS, RECIPES, load
 from archspan.trainer.evaluation import estimate, pass_at
 
 ROOT = Path(__file__).parents[2]
+DAPO_ROW = {"prompt": [{"role": "user", "content": "1+1?"}], "reward_model": {"ground_truth": "2"}}
 
 
 def test_help_and_config_import_no_heavy_library():
@@ -161,12 +162,10 @@ def test_every_recipe_is_valid(name):
     [
         ("gsm8k-ppo-qwen2.5-0.5b", "gsm8k", "qwen2", {"question": "1+1?", "answer": "So\n#### 2"}),
         ("gsm8k-grpo-qwen2-7b", "gsm8k", "qwen2", {"question": "1+1?", "answer": "So\n#### 2"}),
-        (
-            "dapo-qwen3-30b-a3b",
-            "dapo",
-            "qwen3-moe",
-            {"prompt": [{"role": "user", "content": "1+1?"}], "reward_model": {"ground_truth": "2"}},
-        ),
+        ("dapo-qwen3-30b-a3b", "dapo", "qwen3-moe", DAPO_ROW),
+        slow("gsm8k-agent-qwen3-8b", "gsm8k", "qwen3", {"question": "1+1?", "answer": "So\n#### 2"}),
+        slow("dapo-qwen3.5-35b-a3b", "dapo", "qwen3.5-vl-moe", DAPO_ROW),
+        slow("dapo-distill-qwen3-8b", "dapo", "qwen3", DAPO_ROW),
         (
             "geometry3k-qwen2.5-vl-7b",
             "geometry3k",
@@ -191,9 +190,12 @@ def test_a_gpu_recipe_runs_shrunken_on_its_prepared_data(
         "parallel={}",
         "cluster={}",
         "rollout.backend=builtin",
+        "rollout.tp=1",
         "reward.workers=1",
         "rollout.val_samples=1",
     ]
+    if "distill" in recipe:
+        small += [f"teacher.path={model(name)}", "teacher.parallel=null"]
     small += [
         "trainer={steps: 1, prompts_per_step: 2, output_dir: run}",
         "rollout.max_new_tokens=8",
