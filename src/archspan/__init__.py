@@ -1,5 +1,5 @@
 """RL post-training of Hugging Face models on Megatron-Core."""
 
-from archspan.api import dpo, evaluate, replay, rescore, reward_model, sft, train
+from archspan.api import dpo, evaluate, plan, replay, rescore, reward_model, sft, train
 
-__all__ = ["dpo", "evaluate", "replay", "rescore", "reward_model", "sft", "train"]
+__all__ = ["dpo", "evaluate", "plan", "replay", "rescore", "reward_model", "sft", "train"]

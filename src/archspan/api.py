@@ -169,6 +169,27 @@ def dry_run(config: ConfigSource, *overrides: str, command: Command = "train") -
     describe_run(checked)
 
 
+def plan(
+    config: ConfigSource,
+    *overrides: str,
+    gpus: int = 1,
+    gpu: str = "h100",
+    gpus_per_node: int = 8,
+    lengths_from: str | Path | None = None,
+    top: int = 3,
+    command: Command | None = None,
+) -> list[JsonObject]:
+    """The fastest settings that fit, best first, each with its `overrides`, `peak_gib` and modelled `step_s`."""
+    silence_libraries()
+    from archspan.planning.machine import Machine
+    from archspan.planning.outcome import solve
+    from archspan.recipes.problems import open_problem
+
+    machine = Machine.named(gpu, gpus, gpus_per_node)
+    _, problem = open_problem(config or {}, overrides, machine, lengths_from, command)
+    return solve(problem, top).records()
+
+
 def preview(
     config: str | Path | JsonObject, *overrides: str, rows: int = 3, command: Command | None = None
 ) -> None:

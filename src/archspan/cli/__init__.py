@@ -5,7 +5,7 @@ import traceback
 
 import typer
 
-from archspan.cli import debugging, machine, models, runs
+from archspan.cli import debugging, machine, models, planning, runs
 from archspan.errors import RunError, UserError, printable
 from archspan.quiet import silence_libraries
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(runs.app)
+app.add_typer(planning.app)
 app.add_typer(debugging.app)
 app.add_typer(models.app)
 app.add_typer(machine.app)

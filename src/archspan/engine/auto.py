@@ -57,7 +57,7 @@ class Choice:
             return line
         return (
             f"{line}\nThat may not fit. Leave these settings at `auto`, use more ranks or shorter episodes, "
-            "or set engine.offload or model.lora.rank."
+            "or set engine.offload or model.lora.rank. `archspan plan` finds a layout that fits."
         )
 
 

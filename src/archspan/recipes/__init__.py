@@ -50,11 +50,15 @@ def load[C: RunConfig](
     return load_config(kind, _locate(config), overrides)
 
 
+def sections_of(config: str | Path | JsonObject) -> JsonObject:
+    """As they are written, and unchecked."""
+    located = _locate(config)
+    return located if isinstance(located, dict) else read_sections(located)
+
+
 def command_of(config: str | Path | JsonObject, overrides: Sequence[str] = ()) -> str:
     """By the config's sections, or else by its first row. An agent in `rollout` may return the reward."""
-    located = _locate(config)
-    sections = located if isinstance(located, dict) else read_sections(located)
-    names = {re.split("[.=]", str(key))[0] for key in (*sections, *overrides)}
+    names = {re.split("[.=]", str(key))[0] for key in (*sections_of(config), *overrides)}
     if "reward_model" in names:
         return "reward-model"
     if names & {"reward", "rollout", "teacher"}:

@@ -8,10 +8,11 @@ from archspan.data.dataset import Record, make_prompt
 from archspan.device import dtype_name, resolve_dtype
 from archspan.engine.memory import GIB, Device
 from archspan.errors import UserError
+from archspan.planning.resident import resident_bytes
 from archspan.rewards.score import NOT_APPLICABLE
 from archspan.rewards.signature import TrainerState
 from archspan.rollout.reward_arguments import RowFacts
-from archspan.trainer import console
+from archspan.trainer import console, real_lengths
 from archspan.trainer.job import Job, RlJob
 from archspan.trainer.jobs import open_job
 from archspan.workers.hardware import local_device
@@ -88,13 +89,22 @@ def _expected_device(config: RunConfig, processes: int) -> tuple[Device, torch.d
 def _memory(job: Job) -> str:
     processes = sum(group.layout.ranks for group in group_roles(job.roles))
     device, dtype, assumption = _expected_device(job.config, processes)
-    plan = job.memory_planner().choose(device, dtype)
+    planner = job.memory_planner()
+    plan = planner.choose(device, dtype)
     lines = [f"Modelled GiB on each rank in {dtype_name(dtype)}. {assumption}"]
     for chosen in plan.choices:
         if len(plan.choices) > 1:
             roles = " and the ".join(chosen.role_set.roles)
             lines.append(f"The {roles}, beside {chosen.others / GIB:.2f} GiB that other roles keep there:")
         lines += _memory_table(chosen)
+    if device.kind == "cpu":
+        lengths = real_lengths.of_dataset(job.config, job.train, job.longest_row)
+        before, after = (
+            resident_bytes(planner, plan, dtype, lengths, saved) / GIB for saved in (False, True)
+        )
+        lines.append(
+            f"On these rows a process should hold {before:.1f} GiB in all, and {after:.1f} once it saves."
+        )
     return "\n".join([*lines, str(plan)])
 
 

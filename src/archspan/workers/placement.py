@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from archspan.config.rollout import RolloutConfig
+from archspan.config.rollout import RolloutConfig, ServersConfig
 from archspan.config.schema import ClusterConfig
 from archspan.errors import UserError
 from archspan.rollout.servers.host import Host, ServerHost
@@ -32,15 +32,14 @@ def server_sites(
     if servers.nodes > 1 and not cluster.address:
         raise UserError("rollout.servers.nodes needs a cluster. Set cluster.address.")
     if config.shares_gpus and has_gpus:
-        spans = _spans(_gpu_sets(actor_places, gpus_a_node), servers.nodes)
-        spans = spans[: servers.replicas]  # by default, all that fit
+        spans = replica_places(actor_places, servers)[: servers.replicas]  # by default, all that fit
     elif cluster.address:
         return [
             _reserve(servers.nodes, gpus_a_node if has_gpus else 0, cluster.wait_s) for _ in range(replicas)
         ]
     elif has_gpus:
         free = Place("", actor_places[0].address, _free_gpus(taken))
-        spans = _spans(_gpu_sets([free], gpus_a_node), 1)[:replicas]
+        spans = replica_places([free], servers)[:replicas]
     else:
         spans = [[actor_places[0]]] * replicas
     if len(spans) < replicas:
@@ -54,6 +53,11 @@ def server_sites(
         return _beside(place) if cluster.address else Host(place.address, place.gpus)
 
     return [Site([host(place) for place in span], _ranks_at(span, actor_places)) for span in spans]
+
+
+def replica_places(places: Sequence[Place], servers: ServersConfig) -> list[list[Place]]:
+    """As many replicas as these GPUs have room for, each with a place on each of its nodes."""
+    return _spans(_gpu_sets(places, servers.tp // servers.nodes), servers.nodes)
 
 
 def _spans(sets: list[Place], nodes: int) -> list[list[Place]]:
