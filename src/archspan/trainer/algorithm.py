@@ -17,7 +17,7 @@ from archspan.algorithms.stored import ScoredBatch
 from archspan.batch.summary import Summary, by_group, scored
 from archspan.config.algorithm import TOKEN_BASELINES
 from archspan.config.balancing import Balancing
-from archspan.config.schema import OptimConfig
+from archspan.config.schema import Config, OptimConfig
 from archspan.engine.protocol import Head
 from archspan.errors import UserError
 from archspan.trainer.job import RlJob
@@ -142,7 +142,7 @@ class Algorithm:
 
     def _outside_first_update(self, episodes: list[Summary], step: int) -> list[Summary]:
         """The episodes whose old log-probs need a pass of their own. The first update gives those of the rest."""
-        active = self._with_gradient(episodes)
+        active = with_gradient(self.config, episodes)
         first = set(next(self._minibatches(episodes, step)))
         # Once the sampler's are the old ones, later updates compare nothing.
         compared = first.intersection(active) if self.old_is_samplers else active
@@ -152,17 +152,6 @@ class Algorithm:
 
     def _is_warming_up(self, step: int) -> bool:
         return self.config.has_critic and step <= self.config.critic.warmup_steps
-
-    def _with_gradient(self, episodes: list[Summary]) -> list[Summary]:
-        has_other_terms = (
-            self.settings.entropy_coef
-            or self._kl_coef_in("loss")
-            or self.settings.loss in COVARIANCE_LOSSES  # every token has a covariance
-            or self.settings.loss not in LOSSES  # a user's loss may have any
-            or Balancing.from_settings(self.config.engine.megatron).is_on
-            or self.teacher
-        )
-        return [episode for episode in episodes if has_other_terms or episode.has_advantage]
 
     def update(self, episodes: Sequence[Summary], step: int) -> Metrics:
         episodes, metrics = scored(episodes), Metrics()
@@ -196,7 +185,7 @@ class Algorithm:
             self.teacher,
         )
         for number, batch in enumerate(self._minibatches(episodes, step)):
-            active = self._with_gradient(batch)
+            active = with_gradient(self.config, batch)
             reads: tuple[str, ...] = ("advantages", "ref_logprobs")
             if number and not self.old_is_samplers:  # in the first update, the ratio is exactly 1
                 reads += ("old_logprobs",)
@@ -262,6 +251,19 @@ class Algorithm:
                 self.progress.kl_scale, measured, settings.kl_target, episodes, settings.kl_horizon
             )
         return metrics
+
+
+def with_gradient(config: Config, episodes: Sequence[Summary]) -> list[Summary]:
+    settings = config.algorithm
+    has_other_terms = (
+        settings.entropy_coef
+        or (settings.kl_coef and settings.kl_in == "loss")
+        or settings.loss in COVARIANCE_LOSSES  # every token has a covariance
+        or settings.loss not in LOSSES  # a user's loss may have any
+        or Balancing.from_settings(config.engine.megatron).is_on
+        or config.teacher.teachers
+    )
+    return [episode for episode in episodes if has_other_terms or episode.has_advantage]
 
 
 def _turn_rewards(episodes: list[Summary]) -> list[tuple[int, int, float]]:
