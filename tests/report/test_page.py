@@ -207,20 +207,21 @@ def test_a_slow_rank_leads_to_a_timeline_across_ranks_and_servers(visit, tmp_pat
     rows = [row | planned if row["step"] else row for row in healthy(20)]
     folder = write_run(tmp_path / "run", rows, {1: [episode("only")]}, machine=GPUS)
     steps = range(1, 20)
-    slowed = {step: {2: 2 if step >= 8 else 1} for step in steps}
+    slowed = {step: {38: 2 if step >= 8 else 1} for step in steps}
     write_timelines(
-        folder, {step: step_timeline(Layout(dp=4), step, matmul=slowed[step], servers=2) for step in steps}
+        folder, {step: step_timeline(Layout(dp=40), step, matmul=slowed[step], servers=2) for step in steps}
     )
     page = visit(write_report([folder]), width=width)
     expect(page.locator("#timeline-hint a")).to_have_text("step 19")
-    page.locator(".finding", has_text="A slow device: rank 2").get_by_role("link").press("Enter")
+    page.locator(".finding", has_text="A slow device: rank 38").get_by_role("link").press("Enter")
     expect(page.locator("#timeline-note")).to_contain_text("Step 8 took 12 s (modelled: 10 s).")
     expect(page.locator("#timeline-note")).to_be_in_viewport()
+    expect(page.locator(".lane.named", has_text="rank 38")).to_be_in_viewport()
     expect(page.locator(".phase", has_text="update")).to_contain_text("(modelled: 4 s)")
-    names = ["controller", "server 0", "server 1", "rollout worker 0", *(f"rank {rank}" for rank in range(4))]
+    names = ["controller", "server 0", "server 1", "rollout worker 0", *(f"rank {rank}" for rank in range(40))]
     expect(page.locator(".lane .name")).to_have_text(names)
     expect(page.locator(".lane", has_text="server 1").locator(".bar")).to_have_count(0)
-    for name, title, start, end in [("server 0", "sample", 0, 9), ("rank 3", "update", 6, 11)]:
+    for name, title, start, end in [("server 0", "sample", 0, 9), ("rank 39", "update", 6, 11)]:
         lane = page.locator(".lane", has_text=name)
         track, bar = lane.locator(".track").bounding_box(), lane.get_by_title(f"{title}, from").bounding_box()
         drawn = (bar["x"] - track["x"], bar["width"])

@@ -110,7 +110,7 @@ def test_the_slow_rank_is_named_and_sound_ranks_are_not(job, shared_ranks, reque
         files = [str(job.file(f"{name}.py", SLOWED.format(name=slowed, seconds=seconds)))] if slowed else []
         run = job.train(*flags(layout), f"model.families={files}", "trainer.steps=8", name=name)
         assert {"controller", "rollout worker 0", "rank 0", "rank 1"} <= lanes(run, 8).keys()
-        return [what for what, finding in found(run).items() if finding.shows == {"at": "timeline"}]
+        return [what for what, finding in found(run).items() if "at" in finding.shows]
 
     assert train("replicas", DP2) == []
     assert train("stages", PP2) == []

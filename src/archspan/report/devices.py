@@ -69,7 +69,7 @@ def _rank_findings(run: Run, timelines: dict[int, JsonObject]) -> Iterator[Findi
             step,
             f"The same matmul takes {ratio:.1f} times as long there as on the other ranks.",
             "See whether it is throttled or shared, and resume without it. trainer.profile_steps records its kernels.",
-            TIMELINE,
+            TIMELINE | {"lane": names[0]},
         )
     elif slow := over_limit(_pass_slowdowns):
         names, step, ratio = slow
@@ -79,7 +79,7 @@ def _rank_findings(run: Run, timelines: dict[int, JsonObject]) -> Iterator[Findi
             f"Its forward passes take {ratio:.1f} times as long as other replicas' for the same arithmetic, "
             "though its device is as fast as theirs.",
             "Check that host's CPU load and its links. trainer.profile_steps records where it waits.",
-            TIMELINE,
+            TIMELINE | {"lane": names[0]},
         )
     if uneven := over_limit(_replica_excess):
         names, step, ratio = uneven

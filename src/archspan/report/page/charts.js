@@ -59,6 +59,7 @@ async function drawPlot(plot, chart) {
     yaxis: { title: { text: chart.unit, standoff: 4 }, automargin: true, exponentformat: "e" },
   };
   if (chart.unit.startsWith("share")) layout.yaxis.autorangeoptions = { clipmin: -0.03, clipmax: 1.03 };
+  if (chart.parts === "plan") layout.yaxis.rangemode = "tozero";
   const config = {
     displayModeBar: false, showTips: false, responsive: true, doubleClick: "autosize", doubleClickDelay: DOUBLE_CLICK_MS,
   };

@@ -38,7 +38,9 @@ function drawTimeline(run, chosen) {
   $("timeline-note").textContent = `Step ${step} took ${duration(timeline.seconds, timeline.modelled.step)}.${idle.join("")}`;
   drawPhases(phases, timeline);
   drawAxis(timeline.seconds);
-  for (const lane of timeline.lanes) drawLane(lane, timeline);
+  for (const lane of timeline.lanes) drawLane(lane, timeline).classList.toggle("named", lane.name === chosen.lane);
+  const named = $("lanes").querySelector(".named");
+  if (named) $("lanes").scrollTop = named.offsetTop - $("lanes").clientHeight / 2;
   if (run.timelines[step]) $("timeline-hint").append(LANES_HINT);
   else explainTotals(run, step, chosen);
 }
@@ -105,7 +107,11 @@ function drawLane(lane, { seconds, parts }) {
       Object.assign(bar.style, { left: `${100 * start}%`, width: `${100 * (end - start)}%`, background: colourOfActivity(name) });
     }
   }
-  if (!lane.group) return;
+  if (lane.group) describeRank(row, lane);
+  return row;
+}
+
+function describeRank(row, lane) {
   const facts = [`passes ${number(lane.passes_s)} s`, flops(lane.replica_tflop)];
   if (lane.matmul_tflop_per_s) facts.push(`matmul ${flops(lane.matmul_tflop_per_s)}/s`);
   add(row, "div", "facts", facts.join(" · "));
