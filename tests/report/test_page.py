@@ -218,7 +218,13 @@ def test_a_slow_rank_leads_to_a_timeline_across_ranks_and_servers(visit, tmp_pat
     expect(page.locator("#timeline-note")).to_be_in_viewport()
     expect(page.locator(".lane.named", has_text="rank 38")).to_be_in_viewport()
     expect(page.locator(".phase", has_text="update")).to_contain_text("(modelled: 4 s)")
-    names = ["controller", "server 0", "server 1", "rollout worker 0", *(f"rank {rank}" for rank in range(40))]
+    names = [
+        "controller",
+        "server 0",
+        "server 1",
+        "rollout worker 0",
+        *(f"rank {rank}" for rank in range(40)),
+    ]
     expect(page.locator(".lane .name")).to_have_text(names)
     expect(page.locator(".lane", has_text="server 1").locator(".bar")).to_have_count(0)
     for name, title, start, end in [("server 0", "sample", 0, 9), ("rank 39", "update", 6, 11)]:
@@ -311,4 +317,5 @@ def test_the_command_reports_a_real_run(visit, job):
     expect(page.locator(".response")).to_have_count(len(run.episodes(2)))
     expect(page.locator(".prompt").first).to_contain_text(MARKUP)
     expect(page.locator(".lane .name")).to_have_text(["controller", "rollout worker 0", "rank 0"])
+    expect(card(page, "Peak memory against the plan").locator(".legend > span")).to_have_count(2)
     expect(page.locator(".group img").first).to_have_js_property("naturalWidth", 16)

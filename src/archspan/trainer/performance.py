@@ -5,8 +5,11 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from archspan.batch.handles import Handle
+from archspan.batch.summary import Summary
 from archspan.trainer.job import Job
 from archspan.trainer.metrics import Metrics
+from archspan.trainer.prediction import Prediction
 from archspan.trainer.recorder import Recorder
 from archspan.trainer.run_files import step_name
 from archspan.trainer.timeline import RolloutTimes, timeline
@@ -19,6 +22,7 @@ NO_ROLLOUT = RolloutTimes()
 class Performance:
     def __init__(self, job: Job, workers: Workers, timer: Timer, recorder: Recorder) -> None:
         self.config, self.workers, self.timer, self.recorder = job.config.trainer, workers, timer, recorder
+        self.prediction = Prediction(job, workers)
 
     def start(self, step: int) -> None:
         self.timer.restart()
@@ -27,7 +31,13 @@ class Performance:
         if step in self.config.profile_steps:
             self.workers.start_profile()
 
-    def stop(self, step: int, tokens: int, rollout: RolloutTimes = NO_ROLLOUT) -> Metrics:
+    def stop(
+        self,
+        step: int,
+        batch: Sequence[Summary] | Sequence[Handle],
+        tokens: int,
+        rollout: RolloutTimes = NO_ROLLOUT,
+    ) -> Metrics:
         self.timer.stop()
         workers, seconds = self.workers, self.timer.elapsed()
         if step in self.config.profile_steps:
@@ -43,6 +53,7 @@ class Performance:
             "perf/peak_memory_gib": peak_memory / 2**30,
             "timing_s/step": seconds,
             **{f"timing_s/{phase}": spent for phase, spent in self.timer.phases.items()},
+            **self.prediction.of_step(step, batch),
         }
 
     def _explain_waits(self, ranks: Sequence[RankStep], rollout: RolloutTimes) -> None:

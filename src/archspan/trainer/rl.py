@@ -48,7 +48,9 @@ def _loop(job: RlJob, attempt: Attempt) -> None:
                 with timer("sync"):
                     collector.load_weights(version=step)  # and they wake
                 sampler_idle = collector.backend.take_idle_share()
-                metrics |= performance.stop(step, token_count(episodes), collector.take_times(timer))
+                metrics |= performance.stop(
+                    step, episodes, token_count(episodes), collector.take_times(timer)
+                )
                 metrics |= idle_shares(timer, sampler_idle)
                 if job.validates_at(step):
                     metrics |= validate(step, collector, state, recorder)

@@ -69,7 +69,7 @@ def _loop(job: Job, method: Method, attempt: Attempt) -> None:
             updates.apply(rows, rows, method.request, method.loss)
         metrics = updates.metrics()
         with attempt.finishing(step, metrics):
-            metrics |= performance.stop(step, sum(method.tokens(row.size) for row in rows))
+            metrics |= performance.stop(step, rows, sum(method.tokens(row.size) for row in rows))
             if job.validates_at(step):
                 metrics |= _validate(step, job, method, attempt)
         if attempt.saves_now():
