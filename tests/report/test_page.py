@@ -189,7 +189,7 @@ def test_overlaid_runs_are_named_and_compared(visit, overlay):
     expect(page.locator("#differences td")).to_have_text(["optim.lr", "1", "2", "3"])
     expect(page.locator("#findings p").first).to_contain_text("It had done 4 of 9 steps.")
     swatches = page.locator(".legend > span", has_text="update").locator(".swatch").all()
-    assert len(swatches) == 3 and len({swatch.get_attribute("style") for swatch in swatches}) == 1
+    assert len(swatches) == 4 and len({swatch.get_attribute("style") for swatch in swatches}) == 1
     expect(page.locator("#timeline-note")).to_contain_text("Step 3 took 12 s.")
     expect(page.locator(".phase")).to_contain_text(["sample", "reward", "reference 1 s", "update", "other"])
     expect(page.locator("#timeline-hint")).to_contain_text("no record of its ranks' times")
