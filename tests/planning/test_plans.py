@@ -274,6 +274,7 @@ def test_lengths_come_from_an_earlier_run(tmp_path, qwen):
             {"gpus": 6},
             "does not divide this model's 32 heads",
         ),
+        (["rollout.cache_gib=0.001"], {"gpus": 8}, "No sampler that it can have holds"),
         (["rollout.max_new_tokens=50000"], {}, "40,960 positions"),
         (["model.path=./nowhere"], {}, "no model folder"),
     ],

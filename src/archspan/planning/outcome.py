@@ -37,12 +37,17 @@ def _why_none(problem: Problem, search: Search) -> str:
         remedies = f"leave those settings to the plan, {remedies}"
     if not machine.gpu.is_cpu and (needed := fewest_gpus(problem, MOST_NEEDED)):
         return f"{start} It needs {needed:,} GPUs: plan again with --gpus {needed}. Or {remedies}."
+    if not machine.gpu.is_cpu and not Search(problem, MOST_NEEDED).has_samplers():
+        reason = "No sampler that it can have holds the weights and the longest episode."
+        return f"{start} {reason} Choose a larger GPU, or {remedies}."
     if fixed and search.refusal:
         return f"{start} {search.refusal}"
     if machine.gpu.is_cpu:
         memory = machine.gpu.memory * machine.count / GIB
         return f"{start} This machine has {memory:,.1f} GiB. Plan for GPUs with --gpu h100, or {remedies}."
-    return f"{start} It fits on no number of them up to {MOST_NEEDED:,}. Choose a larger GPU, or {remedies}."
+    return (
+        f"{start} No layout was found for up to {MOST_NEEDED:,} of them. Choose a larger GPU, or {remedies}."
+    )
 
 
 @dataclass(frozen=True)

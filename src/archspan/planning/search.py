@@ -26,7 +26,9 @@ from archspan.planning.problem import Plan, Problem, Trial
 from archspan.planning.update_time import UpdateTime
 from archspan.workers.roles import ACTOR
 
-PATIENCE = 24  # layouts that fit and improve nothing, after which the search ends
+PATIENCE = 24  # layouts in a row that improve nothing, after which the search ends
+MISFIT = 0.2  # what one counts for that does not even fit
+LIKELY_SPLITS, LIKELY_LAYOUTS, LIKELY_ATTEMPTS = 3, 200, 12  # that are tried for each count of GPUs
 WORTHWHILE = 0.99  # a choice that takes more memory or more copying must cut the time to this share
 NEARLY = 0.95  # of the speed of its fastest layout, at which another model gets a simpler one
 OFFLOADS: tuple[list[str], ...] = ([], ["gradients", "optimizer"], list(KINDS))
@@ -76,28 +78,40 @@ class Search:
 
         def is_hopeless(bound: float) -> bool:
             kept = ranked()
-            return len(kept) == count and (bound >= kept[-1][0].step_seconds or in_vain >= PATIENCE)
+            if len(kept) == count and bound >= kept[-1][0].step_seconds:
+                return True
+            return bool(kept) and in_vain >= PATIENCE
 
-        in_vain = 0
+        in_vain = 0.0
         for bound, layout, split in self._candidates(is_hopeless):
             kind = _kind(layout, split)
             if kind not in found or bound < found[kind][0].step_seconds:
                 has_improved = improves(layout, split)
-                if has_improved is not None:
-                    in_vain = 0 if has_improved else in_vain + 1
+                in_vain += MISFIT if has_improved is None else 1
+                if has_improved:
+                    in_vain = 0.0
         for plan, split in ranked():
             for layout in self._layouts(ACTOR).variants(plan.trial.config.parallel):
                 if self._alone(ACTOR, layout, 1.0) is not None:
                     improves(layout, split)
         return [plan for plan, _ in ranked()]
 
+    def has_samplers(self) -> bool:
+        """False if the GPUs can be divided, and in no way that leaves a sampler room for an episode."""
+        splits = list(self._splits())
+        return not splits or any(self._samplers_by_time(split, resting=0.0) for split in splits)
+
     def any_fits(self) -> bool:
-        """Says the same as `best`, without ranking."""
-        for split in self._splits():
-            layouts = sorted(self._layouts(ACTOR).of(split.ranks), key=_most_divided_first)
-            for layout in layouts:
-                if self._alone(ACTOR, layout, 1.0) is not None and self._fastest(layout, split):
-                    return True
+        """If so, `best` finds a plan. It tries only the likeliest: the most ranks, in the most divided layouts."""
+        splits = (split for split in self._splits() if self._samplers_by_time(split, resting=0.0))
+        usable = self.problem.machine.device.usable
+        for split in itertools.islice(splits, LIKELY_SPLITS):
+            least = {own: self._least_bytes(ACTOR, own) for own in self._layouts(ACTOR).of(split.ranks)}
+            possible = [own for own in least if least[own] <= usable]
+            possible.sort(key=lambda own: (-own.pp * own.tp * own.cp, least[own]))
+            alone = (own for own in possible[:LIKELY_LAYOUTS] if self._alone(ACTOR, own, 1.0) is not None)
+            if any(self._fastest(own, split) for own in itertools.islice(alone, LIKELY_ATTEMPTS)):
+                return True
         return False
 
     def _candidates(self, is_hopeless: Callable[[float], bool]) -> Iterator[tuple[float, Layout, Split]]:
@@ -143,7 +157,7 @@ class Search:
         backend, device = settings.engine.backend, problem.machine.device
         shares = self.gpu.per_node / layout.ranks if self.gpu.is_cpu else 1
         device = Device(device.kind, round(room * shares * device.memory))
-        if backend == "megatron" and self._least_bytes(role, layout) > device.usable:
+        if self._least_bytes(role, layout) > device.usable:
             return None
         try:
             memory = MemoryModel(
@@ -178,6 +192,8 @@ class Search:
         for weights in inventory(model.architecture):
             each = self.problem.dtype.itemsize + (0 if model.is_frozen(weights.key) else FLOAT32)
             shards = layout.ep * layout.etp if weights.experts else layout.tp
+            if self.problem.roles[role].engine.backend == "fsdp":
+                shards = layout.dp
             total += math.prod(weights.shape) * weights.count * each / shards
         return total / layout.pp
 
@@ -371,10 +387,6 @@ class Search:
 def _kind(layout: Layout, split: Split) -> object:
     """Plans of one kind differ too little to show more than one."""
     return layout.tp, layout.pp, layout.cp, split.is_separate and split.ranks
-
-
-def _most_divided_first(layout: Layout) -> tuple[int, int]:
-    return -layout.pp * layout.tp * layout.cp, -layout.ep * layout.etp
 
 
 def fewest_gpus(problem: Problem, most: int) -> int | None:
