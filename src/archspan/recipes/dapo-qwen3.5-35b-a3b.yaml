@@ -6,7 +6,7 @@ data: {train: data/dapo/train.parquet, val: data/dapo/val.parquet, max_prompt_to
 reward: {function: math, workers: 32}
 rollout:
   backend: vllm
-  servers: {tp: 4, memory_fraction: 0.6}
+  servers: {tp: 4, memory_fraction: 0.7}
   samples_per_prompt: 16
   max_new_tokens: 16384
   val_samples: 32
@@ -20,6 +20,6 @@ algorithm:
   overlong_penalty: 0.5
   importance: token # the server and the trainer do not always pick the same experts
 optim: {lr: 1.0e-6, warmup_steps: 20, weight_decay: 0.1}
-parallel: {dp: 16, tp: 2, ep: 8}
+parallel: {dp: 2, pp: 2, cp: 8, ep: 8}
 cluster: {address: auto}
 trainer: {steps: 300, prompts_per_step: 256, updates_per_step: 4, val_every: 10, save_every: 10, output_dir: runs/dapo-qwen3.5-35b-a3b}

@@ -11,9 +11,10 @@ reward: {function: gsm8k, workers: 8}
 rollout:
   tools: [calculator]
   max_turns: 8
+  tp: 2
   samples_per_prompt: 8
   max_new_tokens: 2048 # all turns, and the tool's results between them
 algorithm: {advantage: grpo}
 optim: {lr: 1.0e-6}
-parallel: {dp: 4, tp: 2}
+parallel: {dp: 4, pp: 2}
 trainer: {epochs: 3, prompts_per_step: 256, updates_per_step: 2, val_every: 10, output_dir: runs/gsm8k-agent-qwen3-8b}
