@@ -39,6 +39,8 @@ def _why_none(problem: Problem, search: Search) -> str:
         return f"{start} It needs {needed:,} GPUs: plan again with --gpus {needed}. Or {remedies}."
     if not machine.gpu.is_cpu and not Search(problem, MOST_NEEDED).has_samplers():
         reason = "No sampler that it can have holds the weights and the longest episode."
+        if isinstance(problem.config, Config) and problem.config.rollout.cache_gib:
+            remedies = f"raise rollout.cache_gib, {remedies}"
         return f"{start} {reason} Choose a larger GPU, or {remedies}."
     if fixed and search.refusal:
         return f"{start} {search.refusal}"
