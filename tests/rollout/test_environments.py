@@ -158,6 +158,7 @@ def stage(model):
                 seen=[encoder.decode(ids, special=True) for ids in script.seen],
                 trained=encoder.decode(own.response_ids[own.response_mask]),
                 finish_reason=own.finish_reason,
+                tool_use=conversation.tool_use(),
             )
 
         return SimpleNamespace(
@@ -246,8 +247,10 @@ def test_tools_keep_their_environments_state(forms, stage):
     run = play(call("add", amount=40) + faults, call("add", amount=2), target=42)
     assert run.result == {"score": 1}
     assert re.search("bad arguments. amount.*no answer within.*no tool get_reward", run.seen[-1], re.S)
+    assert (run.tool_use.calls, len(run.tool_use.errors)) == (5, 3)
     run = stage(f"{forms.__file__}:Described").play(call("move", to=1), "x")
     assert run.rewards == [1, 1] and "moved {'to': 1}" in run.seen[-1]
+    assert (run.tool_use.calls, run.tool_use.errors) == (1, [])
 
 
 def test_each_row_gets_its_environment_and_tools(forms):
