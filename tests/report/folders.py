@@ -8,7 +8,6 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from archspan.rollout.busy import Interval, duration
-from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.worker import WorkerTimes
 from archspan.trainer.run_folder import RunFolder
 from archspan.trainer.timeline import RolloutTimes, timeline
@@ -102,12 +101,12 @@ def step_timeline(layout, seed, servers=0, **factors):
         flops = 1e14 * work.get(rank, 1) * rng.uniform(0.95, 1.05)
         rate = 7e14 / matmul.get(rank, 1) * rng.uniform(0.95, 1.05)
         ranks.append(RankStep("actor", *place, RankTimes(busy, duration(busy["passes"])), flops, rate))
-    endpoints = [Endpoint(f"server-{index}", "", 1) for index in range(servers)]
+    urls = [f"server-{index}" for index in range(servers)]
     # The first server samples ahead, during the update, and the others get nothing.
-    worker = WorkerTimes({"reward": [Interval(4, 6)]}, {own: [Interval(-3, 9)] for own in endpoints[:1]})
+    worker = WorkerTimes({"reward": [Interval(4, 6)]}, {own: [Interval(-3, 9)] for own in urls[:1]})
     edges = {"sample": (0, 5), "reward": (5, 6), "update": (6, 11), "sync": (11, 12)}
     phases = {phase: [Interval(*own)] for phase, own in edges.items()}
-    return timeline(12, phases, ranks, RolloutTimes([worker], endpoints))
+    return timeline(12, phases, ranks, RolloutTimes([worker], urls))
 
 
 def write_timelines(folder, timelines):

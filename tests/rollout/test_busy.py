@@ -53,10 +53,10 @@ def test_a_workers_times_are_put_on_the_callers_clock(monkeypatch):
         with meter.request(server):
             host.now += 2
         assert meter.take().busy == {server: [(5000, 5003)]}
-        assert RolloutWorker.take_times(worker, 10).servers == {server: [(7, 10)]}
+        assert RolloutWorker.take_times(worker, 10).servers == {server.url: [(7, 10)]}
         host.now += 4
     host.now += 1
-    assert RolloutWorker.take_times(worker, 5).servers == {server: [(0, 4)]}
+    assert RolloutWorker.take_times(worker, 5).servers == {server.url: [(0, 4)]}
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from archspan.rollout.request import Completion, Request
-from archspan.rollout.servers.endpoint import Endpoint
 
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.001, 0.05
 
@@ -17,7 +16,7 @@ def pause_since(started: float) -> None:
 
 class Backend(Protocol):
     @property
-    def servers(self) -> Sequence[Endpoint]: ...
+    def server_urls(self) -> Sequence[str]: ...
 
     def work(self, is_done: Callable[[], bool]) -> Iterator[bool]:
         """Keep the samplers going until `is_done`. Yields often, and says whether they were sampling."""
@@ -55,7 +54,7 @@ class Ranks(Protocol):
 class Builtin:
     """The trainer's own ranks sample, whenever the controller is waiting for episodes."""
 
-    servers = ()
+    server_urls = ()
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.version = ranks, 0

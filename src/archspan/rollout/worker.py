@@ -27,7 +27,6 @@ from archspan.rollout.reward_arguments import RowFacts
 from archspan.rollout.reward_model_inputs import RewardModelInputs
 from archspan.rollout.runner import Played, Runner
 from archspan.rollout.servers.client import Client
-from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.servers.routing import Routing
 from archspan.rollout.servers.traffic import Traffic
 from archspan.rollout.user_code import UserCode
@@ -77,7 +76,7 @@ class WorkerTimes:
     """When it had episodes with `tools` or with their `reward`, and when it had requests at each server."""
 
     own: dict[str, list[Interval]] = field(default_factory=dict)
-    servers: dict[Endpoint, list[Interval]] = field(default_factory=dict)
+    servers: dict[str, list[Interval]] = field(default_factory=dict)  # by URL
 
 
 class RolloutWorker:
@@ -199,7 +198,7 @@ class RolloutWorker:
     def take_times(self, now: float) -> WorkerTimes:
         """Since the last call. They are put on the caller's clock, which says `now`, since hosts' clocks differ."""
 
-        def taken[K](clock: BusyClock[K]) -> dict[K, list[Interval]]:
+        def taken(clock: BusyClock[str]) -> dict[str, list[Interval]]:
             busy, until = clock.take()
             return {key: shifted(intervals, now - until) for key, intervals in busy.items()}
 

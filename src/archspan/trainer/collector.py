@@ -130,7 +130,7 @@ class Collector:
             since = now
 
     def take_times(self, timer: Timer) -> RolloutTimes:
-        return RolloutTimes(self.pool.take_times(timer.elapsed), self.backend.servers)
+        return RolloutTimes(self.pool.take_times(timer.elapsed), self.backend.server_urls)
 
     def take(self, groups: Sequence[Pending], timer: Timer) -> list[Summary]:
         """The episodes of finished groups, by group and sample."""

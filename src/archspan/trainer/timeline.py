@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from archspan.rollout.busy import Interval, union
-from archspan.rollout.servers.endpoint import Endpoint
 from archspan.rollout.worker import WorkerTimes
 from archspan.types import JsonObject
 from archspan.workers.group import RankStep
@@ -18,7 +17,7 @@ MOST_RANKS_WITH_PASSES = 32  # with more, only the total of each rank's passes i
 @dataclass(frozen=True)
 class RolloutTimes:
     workers: Sequence[WorkerTimes] = ()
-    servers: Sequence[Endpoint] = ()
+    server_urls: Sequence[str] = ()
 
 
 def timeline(
@@ -31,8 +30,8 @@ def timeline(
         return {"name": name, "busy": {activity: own for activity, own in edges.items() if own}}
 
     lanes = [lane("controller", phases)]
-    for index, server in enumerate(rollout.servers):
-        requests = [interval for worker in rollout.workers for interval in worker.servers.get(server, ())]
+    for index, url in enumerate(rollout.server_urls):
+        requests = [interval for worker in rollout.workers for interval in worker.servers.get(url, ())]
         lanes.append(lane(f"server {index}", {"sample": requests}))
     lanes += [lane(f"rollout worker {index}", worker.own) for index, worker in enumerate(rollout.workers)]
     for rank in ranks:

@@ -26,7 +26,7 @@ from archspan.rollout.servers.choice import (
 )
 from archspan.rollout.servers.commands import KEY_VARIABLE, Launch
 from archspan.rollout.servers.dialects import DIALECTS, Call
-from archspan.rollout.servers.endpoint import Endpoint, missed_update
+from archspan.rollout.servers.endpoint import missed_update
 from archspan.rollout.servers.experts import ExpertLayers
 from archspan.rollout.servers.replica import Replica, Site
 from archspan.rollout.servers.routing import Clients, Routing
@@ -228,11 +228,11 @@ class Fleet:
         self.watch.restart_clocks()
 
     @property
-    def servers(self) -> list[Endpoint]:
-        return [replica.endpoint for replica in self.replicas.all]
+    def server_urls(self) -> list[str]:
+        return [replica.endpoint.url for replica in self.replicas.all]
 
     def take_idle_share(self) -> float | None:
-        share = self.watch.take_idle_share(self.servers)
+        share = self.watch.take_idle_share([replica.endpoint for replica in self.replicas.all])
         return None if self.sleeps else share
 
     def close(self) -> None:

@@ -28,11 +28,11 @@ class Meter:
         self._lock = threading.Lock()
         self._traffic = Traffic(client)
         self._busy = BusyClock[Endpoint]()
-        self.for_timeline = BusyClock[Endpoint]()  # the same, but taken only at the end of a step
+        self.for_timeline = BusyClock[str]()  # the same by URL, taken only at the end of a step
 
     @contextmanager
     def request(self, endpoint: Endpoint) -> Iterator[None]:
-        with self._busy.holding(endpoint), self.for_timeline.holding(endpoint):
+        with self._busy.holding(endpoint), self.for_timeline.holding(endpoint.url):
             yield
 
     def note_tokens(self, endpoint: Endpoint) -> None:
