@@ -3,6 +3,8 @@
 from unittest import mock
 
 import pytest
+import torch
+from simulated import on_device
 from support import Command, Run
 
 import archspan
@@ -41,6 +43,16 @@ def test_a_cpu_gets_no_times_and_a_failing_prediction_stops_no_run(job, caplog):
         run = job.sft("trainer.steps=3")
     assert run.column("step") == [1, 2, 3] and run.column("plan/peak_memory_gib") == [1]
     assert run.column("plan/step_s") == [] and caplog.text.count("ZeroDivisionError") == 1
+
+
+@pytest.mark.slow
+@on_device(eager=True)
+def test_on_a_gpu_the_predicted_peak_counts_the_samplers_cache(job):
+    torch.cuda.reset_peak_memory_stats()
+    # Under a lower limit on prompts, the sampler would not take all of that cache.
+    run = job.train("rollout.cache_gib=1.5", "data.max_prompt_tokens=8000")
+    assert run.column("plan/step_s")
+    assert run.column("plan/peak_memory_gib") == pytest.approx(run.column("perf/peak_memory_gib"), rel=0.1)
 
 
 @pytest.mark.slow
