@@ -91,7 +91,7 @@ class SamplingTime:
     def _prefill(self, prompt: float, samplers: Samplers) -> float:
         mixing = sum(layers * mixer.flops(round(prompt)) for mixer, layers in self.mixers.items())
         arithmetic = prompt * self.token_flops / self.matmul + mixing / self.gpu.triton_matmul
-        return arithmetic / samplers.tp + self._reducing(prompt, samplers.tp)
+        return arithmetic / samplers.tp + float(self._reducing(prompt, samplers.tp))
 
     def _decoding(self, lengths: StepLengths, episodes: float, samplers: Samplers) -> float:
         responses, prompt, group_size = lengths.responses, lengths.mean_prompt, lengths.group_size
@@ -145,10 +145,10 @@ class SamplingTime:
             seconds += layers * moved / gpu.bandwidth
         return numpy.asarray(seconds)
 
-    def _reducing[T: (float, Floats)](self, tokens: T, tp: int) -> T:
+    def _reducing(self, tokens: float | Floats, tp: int) -> float | Floats:
         """Each layer sums its ranks' outputs twice."""
         if tp == 1:
-            return 0 * tokens
+            return 0.0
         gpu, hidden = self.gpu, self.architecture.text_config.hidden_size
         rate, latency = gpu.nvlink, COLLECTIVE_SECONDS
         if tp > gpu.per_node:
