@@ -40,8 +40,10 @@ def count_stage(name: str, stage: int) -> counted.Stage:
 def count(name: str, path: Path) -> list[counted.Stage]:
     print(f"Counting {name}.", flush=True)
     job = JOBS[name]
+    # Of the stages between the ends, the first has the most layers and the most micro-batches in flight.
+    last = job.layout.pp - 1
     stages = [
-        simulated_h100.in_a_process(count_stage, name, stage) for stage in sorted({0, job.layout.pp - 1})
+        simulated_h100.in_a_process(count_stage, name, stage) for stage in sorted({0, min(1, last), last})
     ]
     counts = counted.read_counts(path)
     counts[name] = {"job": counted.fingerprint(job), "stages": stages}

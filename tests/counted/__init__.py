@@ -1,8 +1,8 @@
 """Holds the models behind `archspan plan` to what the simulated device counted.
 
 That device runs one rank, and prices every collective as if it were within a node. So the model is asked about one
-large node, and its pipeline bubble is left out. A pipeline's first and last stage are counted, and the larger figure
-stands. `benchmarks/plan_accuracy.py` makes the counts.
+large node, and its pipeline bubble is left out. A pipeline's first, second and last stage are counted, and the
+largest figure stands. `benchmarks/plan_accuracy.py` makes the counts.
 """
 
 import hashlib

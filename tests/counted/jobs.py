@@ -81,6 +81,12 @@ FITTING = {
     "qwen3.5-8-layers": Row(
         models.QWEN3_5_SHORT, groups(1, 2048, *[3584] * 4), Layout(dp=4, cp=2, ep=8), engine(16384)
     ),
+    "llama-8b-fsdp-4k": Row(
+        models.LLAMA_3_8B,
+        ragged(4, 4, range(300, 1000), 3072),
+        Layout(dp=8),
+        engine(12288, True, backend="fsdp"),
+    ),
 }
 
 # These were written down before they were counted. One that leads to a change of the model moves to those above.
@@ -89,12 +95,10 @@ HELD_OUT = {
     "llama-8b-lora-4k": Row(
         models.LLAMA_3_8B, ragged(2, 8, range(300, 1000), 3072), Layout(), engine(10240), Lora(64)
     ),
-    "llama-8b-fsdp-4k": Row(
-        models.LLAMA_3_8B,
-        ragged(4, 4, range(300, 1000), 3072),
-        Layout(dp=8),
-        engine(12288, True, backend="fsdp"),
+    "qwen3-32b-fsdp-8k": Row(
+        models.QWEN3_32B, groups(2, 1024, 7168), Layout(dp=32), engine(8192, 48, backend="fsdp")
     ),
+    "qwen3-0.6b-1k": Row(models.QWEN3_0_6B, ragged(44, 5, range(80, 256), 768), Layout(), engine(16384)),
     "qwen3-32b-32k": Row(
         models.QWEN3_32B,
         groups(1, 2048, 30720),
@@ -120,7 +124,10 @@ HELD_OUT = {
         models.QWEN3_235B_A22B, groups(4, 1024, 15360), Layout(dp=8, tp=4, pp=4, ep=16), engine(16384, True)
     ),
     "gpt-oss-120b-8k": Row(
-        models.GPT_OSS_120B, ragged(2, 8, range(200, 1024), 7168), Layout(dp=32, tp=2, ep=32), engine(12288, 12)
+        models.GPT_OSS_120B,
+        ragged(2, 8, range(200, 1024), 7168),
+        Layout(dp=32, tp=2, ep=32),
+        engine(12288, 12),
     ),
     "deepseek-v3-4k": Row(
         models.DEEPSEEK_V3, groups(8, 512, 3584, 3584), Layout(dp=16, tp=2, pp=8, ep=32), engine(7680, True)

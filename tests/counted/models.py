@@ -111,6 +111,7 @@ MIXTRAL_8X7B = LLAMA_3_8B | {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
 }
+QWEN3_0_6B = configs.QWEN3_1_7B | {"hidden_size": 1024, "intermediate_size": 3072}
 QWEN3_32B = configs.QWEN3_8B | {
     "hidden_size": 5120,
     "intermediate_size": 25600,

@@ -88,6 +88,13 @@ class Microbatch:
             total += self._unfused(kind)
         return total
 
+    def spared_by_recomputation(self, layer: WeighedLayer) -> Cost:
+        """Under FSDP, torch stops once it has all that the backward pass needs: before a dense MLP's last matmul."""
+        if not self.is_fsdp or isinstance(layer.kind.mlp, MixtureOfExperts):
+            return Cost()
+        last = (weights for weights in layer.weights if weights.key.endswith("linear_fc2.weight"))
+        return sum((self._projection(weights, layer.kind).forward for weights in last), Cost())
+
     def _elements(
         self, forward: float, backward: float, launches: float, tokens: float | None = None
     ) -> Passes:

@@ -20,6 +20,9 @@ class Cost:
             self.launches + other.launches,
         )
 
+    def __sub__(self, other: "Cost") -> "Cost":
+        return self + other * -1
+
     def __mul__(self, times: float) -> "Cost":
         return Cost(self.compute * times, self.communication * times, self.launches * times)
 

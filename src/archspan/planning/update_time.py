@@ -145,7 +145,8 @@ class UpdateTime:
                 stages[stage] += layers[kind] * count
             if recompute:
                 for kind, count in Counter(chunk[: recompute.layers]).items():
-                    again[stage] += layers[kind].forward * count
+                    spared = microbatch.spared_by_recomputation(self.layers[kind])
+                    again[stage] += (layers[kind].forward - spared) * count
             if layout.pp > 1:
                 stages[stage] += microbatch.between_stages()
         if recompute is None:
