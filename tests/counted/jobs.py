@@ -137,9 +137,9 @@ HELD_OUT = {
     ),
     "qwen3.5-122b-8k": Row(
         models.QWEN3_5_122B_A10B,
-        ragged(2, 8, range(500, 2048), 6144),
+        groups(1, 1024, 7168),
         Layout(dp=32, tp=2, ep=32),
-        engine(12288, 36),
+        engine(8192, 24),
     ),
     "qwen2.5-vl-7b-3k": Row(
         models.QWEN2_5_VL_7B,
