@@ -61,6 +61,8 @@ def shared_ranks(_rank_pool):
 
 @pytest.fixture
 def job(tmp_path, model):
+    from manual import requiring_listed_metrics
     from support import Job
 
-    return Job(tmp_path, model)
+    with requiring_listed_metrics():
+        yield Job(tmp_path, model)
