@@ -21,6 +21,7 @@ from archspan.bridge.folder import locate
 from archspan.chat import Turn
 from archspan.config.schema import DataConfig
 from archspan.data.encoder import Encoder
+from archspan.data.later_messages import later_messages
 from archspan.errors import UserError
 from archspan.modeling.own_inputs import joined_images
 from archspan.report.episodes import sample_episodes
@@ -251,19 +252,21 @@ def test_a_context_is_what_the_processor_makes_of_the_whole_chat(model, name):
         said("user", shown(pictures[3])),
     ]
     assert_as_the_processor_has_it(
-        encoder, row.joined(encoder.continuation(row, Turn(""), 2, added)), pictures
+        encoder, row.joined(later_messages(encoder).continuation(row, Turn(""), 2, added)), pictures
     )
 
     resent = said("user", as_url(pictures[0]), "or", as_url(pictures[1]), "?")
     for first in (row.messages[0], resent):
-        context = encoder.rewritten(row, [first, said("assistant", "<|image_pad|>"), *added])
+        context = later_messages(encoder).rewritten(row, [first, said("assistant", "<|image_pad|>"), *added])
         assert_as_the_processor_has_it(encoder, context, pictures)
         assert context.shared_with(row) == row.shared_with(context) == len(row.ids)
 
-    unshared = encoder.rewritten(replace(row, images={}), row.messages)
+    unshared = later_messages(encoder).rewritten(replace(row, images={}), row.messages)
     assert_as_the_processor_has_it(encoder, unshared, pictures[:2])
 
-    other = encoder.rewritten(row, [said("user", shown(pictures[2]), "or", shown(pictures[1]), "?")])
+    other = later_messages(encoder).rewritten(
+        row, [said("user", shown(pictures[2]), "or", shown(pictures[1]), "?")]
+    )
     assert other.ids.tolist() == row.ids.tolist()
     assert other.shared_with(row) == row.shared_with(other) == other.later_images[0].start
 
@@ -274,8 +277,11 @@ def test_the_real_smolvlm_gets_its_processors_tiles():
     pictures = [noise(0, (300, 100)), noise(1, (200, 200)), noise(2, (100, 300))]
     row = row_of(encoder, [said("user", {"type": "image"}, "?")], pictures[:1])
     added = [said("user", shown(pictures[1]), "and", shown(pictures[2]))]
-    observed = row.joined(encoder.continuation(row, Turn(""), None, added))
-    for context in (observed, encoder.rewritten(row, [*row.messages, said("assistant", "so"), *added])):
+    observed = row.joined(later_messages(encoder).continuation(row, Turn(""), None, added))
+    for context in (
+        observed,
+        later_messages(encoder).rewritten(row, [*row.messages, said("assistant", "so"), *added]),
+    ):
         ids, inputs = encoder.with_images(encoder.decode(context.ids_with_marks(), special=True), pictures)
         placed = context.placed_images(encoder.model_config.image_token_id)
         tiles = torch.cat([image.content.images["pixel_values"] for image in placed], dim=1)
@@ -286,19 +292,21 @@ def test_the_real_smolvlm_gets_its_processors_tiles():
 def test_the_rows_images_join_an_episode_whose_first_context_lacks_them(model):
     encoder = encoder_of(model("qwen3-vl"))
     row = row_of(encoder, [said("user", {"type": "image"}, "?")], [noise(0)])
-    first = encoder.rewritten(row, [said("user", "plan")])
+    first = later_messages(encoder).rewritten(row, [said("user", "plan")])
     trajectory = Trajectory(first)
-    for context in (first, encoder.rewritten(row, row.messages)):
+    for context in (first, later_messages(encoder).rewritten(row, row.messages)):
         trajectory.add(context, Completion([9], [0.0]))
     assert [image.content.images_hash for image in trajectory.episode().images] == [row.images_hash]
 
 
 def test_a_picture_that_comes_again_is_held_once(model):
     encoder = encoder_of(model("qwen3-vl"))
-    first, second = (encoder.rewritten(Prompt([]), [said("user", as_url(noise(0)))]) for _ in range(2))
+    first, second = (
+        later_messages(encoder).rewritten(Prompt([]), [said("user", as_url(noise(0)))]) for _ in range(2)
+    )
     assert first.later_images[0].content is second.later_images[0].content
     del first, second
-    assert not encoder._contents and not encoder._descriptions
+    assert not later_messages(encoder)._contents and not later_messages(encoder)._descriptions
 
 
 def test_what_the_model_would_not_see_is_refused(model):
@@ -313,7 +321,7 @@ def test_what_the_model_would_not_see_is_refused(model):
         ({"type": "input_audio"}, "only text and images"),
     ]:
         with pytest.raises(UserError, match=message):
-            encoder.continuation(Prompt([]), Turn(""), 2, [said("user", part)])
+            later_messages(encoder).continuation(Prompt([]), Turn(""), 2, [said("user", part)])
     text_only = Encoder(model("qwen3"), DataConfig(train="unused"))
     with pytest.raises(UserError, match="text model"):
-        text_only.rewritten(Prompt([]), [said("user", shown(noise(0)))])
+        later_messages(text_only).rewritten(Prompt([]), [said("user", shown(noise(0)))])

@@ -15,6 +15,7 @@ from archspan.batch.summary import FinishReason
 from archspan.chat import Messages, Turn
 from archspan.chat.messages import Options, text_of
 from archspan.data.encoder import Encoder
+from archspan.data.later_messages import later_messages
 from archspan.modeling.rope import fixed_up_to, max_positions
 from archspan.rollout.reply import Reply
 from archspan.rollout.request import Completion, Generator, Request
@@ -93,13 +94,15 @@ class History:
     def cue_after(self, exchange: Exchange, replies: Messages) -> Cue:
         """It goes on from the sampled ids. Only the replies are rendered and encoded."""
         context = exchange.context
-        piece = self.encoder.continuation(context, exchange.reply.turn, exchange.stop_id, replies)
+        piece = later_messages(self.encoder).continuation(
+            context, exchange.reply.turn, exchange.stop_id, replies
+        )
         return Cue(context.joined(piece), replies, exchange)
 
     def cue_of(self, messages: Messages, options: Options) -> Cue:
         """A whole chat, with these arguments for its template."""
         row = replace(self.opening.prompt, template_kwargs=options)
-        return Cue(self.encoder.rewritten(row, messages), messages)
+        return Cue(later_messages(self.encoder).rewritten(row, messages), messages)
 
     def request(self, context: Prompt, max_new_tokens: int, seed: tuple[int, ...]) -> Request:
         still_needed = self.opening.min_new_tokens - self.trajectory.length_with(context)
