@@ -2,7 +2,7 @@ UV := $(shell command -v uv || echo .uv/bin/uv)
 BIN := .venv/bin
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraints constraints.txt
 
-.PHONY: install demo test test-slow test-engines lint bench bench-sim gpu-check
+.PHONY: install demo test test-slow test-engines test-install lint bench bench-sim gpu-check
 
 install: .venv/.installed
 
@@ -18,6 +18,9 @@ test-slow: install
 
 test-engines: install .engines/.installed
 	$(BIN)/pytest -m engines
+
+test-install: install
+	$(BIN)/python tests/installed.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
