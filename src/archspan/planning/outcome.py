@@ -37,7 +37,7 @@ def _why_none(problem: Problem, search: Search) -> str:
         remedies = f"leave those settings to the plan, {remedies}"
     if not machine.gpu.is_cpu and (needed := fewest_gpus(problem, MOST_NEEDED)):
         return f"{start} It needs {needed:,} GPUs: plan again with --gpus {needed}. Or {remedies}."
-    if not machine.gpu.is_cpu and not Search(problem, MOST_NEEDED).has_samplers():
+    if not machine.gpu.is_cpu and not Search(problem, MOST_NEEDED).splits.has_samplers():
         reason = "No sampler that it can have holds the weights and the longest episode."
         if isinstance(problem.config, Config) and problem.config.rollout.cache_gib:
             remedies = f"raise rollout.cache_gib, {remedies}"
