@@ -135,6 +135,12 @@ HELD_OUT = {
     "qwen3.5-27b-32k": Row(
         models.QWEN3_5_27B, groups(1, 4096, 28672), Layout(dp=4, tp=4), engine(32768, True)
     ),
+    "qwen3.5-122b-ragged": Row(
+        models.QWEN3_5_122B_A10B,
+        ragged(2, 8, range(500, 2048), 6144),
+        Layout(dp=32, tp=2, ep=32),
+        engine(12288, 36),
+    ),
     "qwen3.5-122b-8k": Row(
         models.QWEN3_5_122B_A10B,
         groups(1, 1024, 7168),
@@ -146,6 +152,9 @@ HELD_OUT = {
         ragged(4, 5, range(450, 600), 2048, image_tokens=400),
         Layout(dp=4, tp=2),
         engine(8192),
+    ),
+    "qwen3-vl-8b-2k": Row(
+        models.QWEN3_VL_8B, groups(4, 1100, 948, image_tokens=1024), Layout(dp=8, tp=2), engine(8192)
     ),
     "qwen3-vl-8b-6k": Row(
         models.QWEN3_VL_8B,

@@ -19,6 +19,7 @@ from archspan.ops.attention.trees import Tree, visibility
 from archspan.planning.gpus import GPUS, H100
 from archspan.planning.lengths import Batch, Group
 from archspan.planning.update_time import UpdateTime
+from counted import models
 from counted.jobs import engine, groups, ragged
 
 LONG = Batch(groups(1, 512, 7680), repeats=64)
@@ -125,7 +126,7 @@ def test_later_gpus_are_faster(dense, sparse):
 
 def test_fsdp_repeats_the_prompt_of_a_model_that_it_cannot_pack(dense):
     shared, alone = Batch(groups(1, 4096, *[64] * 8)), Batch(groups(8, 4096, 64))
-    hybrid = Model(configs.architecture_of(configs.QWEN3_5_35B_A3B))
+    hybrid = Model(configs.architecture_of(models.QWEN3_5_SHORT))
     for model, is_packed in ((dense, True), (hybrid, False)):
         once, eight = (
             update(model, Layout(), batch=batch, backend="fsdp").total for batch in (shared, alone)

@@ -5,9 +5,9 @@ A large model has tens of thousands of weights, and a few dozen of these.
 
 import re
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
 
 from archspan.bridge.architecture import Architecture
 from archspan.bridge.mappings import Shape
@@ -15,7 +15,8 @@ from archspan.bridge.mappings import Shape
 INDEX = re.compile(r"\.(\d+)(?=\.)")
 
 
-class Alike(NamedTuple):
+@dataclass(frozen=True)
+class Alike:
     key: str  # the first one's. All are trained, or none.
     shape: Shape
     count: int
