@@ -60,9 +60,22 @@ def matrix_rate(dtype: torch.dtype) -> float:
     return _best_matmul_rate(8192 if current_device().type == "cuda" else 1536, dtype)
 
 
-def present_rate(dtype: torch.dtype) -> float:
-    """The same within a few milliseconds. No other rank and no data have a part in it, so it shows a slow device."""
-    return _best_matmul_rate(6144 if current_device().type == "cuda" else 256, dtype)
+def present_rate(dtype: torch.dtype) -> float | None:
+    """The same within a few milliseconds. No other rank and no data have a part in it, so it shows a slow device.
+
+    None if the GPU has no room for it, as when servers that share the GPU have filled it.
+    """
+    if current_device().type != "cuda":
+        return _best_matmul_rate(256, dtype)
+    reserved = torch.cuda.memory_reserved()
+    try:
+        return _best_matmul_rate(6144, dtype)
+    except torch.OutOfMemoryError:
+        return None
+    finally:
+        # This rank may have left the GPU to another process, which cannot use what torch has cached.
+        if torch.cuda.memory_reserved() > reserved:
+            torch.cuda.empty_cache()
 
 
 def _best_matmul_rate(size: int, dtype: torch.dtype) -> float:
