@@ -3,7 +3,8 @@
 import pytest
 
 from archspan.config.layout import Layout
-from archspan.trainer.run_files import timeline_path
+from archspan.trainer import run_folder
+from archspan.trainer.run_files import timeline_path, timeline_steps
 
 from .folders import GPUS, healthy, step_timeline, write_run, write_timelines
 from .test_findings import diagnose
@@ -63,3 +64,10 @@ def test_a_step_of_256_ranks_takes_a_few_kilobytes_and_a_cut_file_is_passed_over
     assert last.stat().st_size < 8000
     last.write_bytes(last.read_bytes()[:100])
     assert [finding.what for finding in diagnose(folder)] == ["A slow device: rank 200"]
+
+
+def test_a_long_run_keeps_evenly_spaced_timelines_and_the_latest(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_folder, "THIN_EVERY", 32)
+    folder = write_run(tmp_path / "run", healthy(12))
+    write_timelines(folder, dict.fromkeys(range(1, 259), step_timeline(Layout(), 1)))
+    assert timeline_steps(folder) == [*range(16, 241, 16), *range(241, 259)]

@@ -34,6 +34,8 @@ from archspan.workers.roles import HUB_COMMITS
 
 FORMAT = 1
 EPISODE_FOLDERS = ("rollouts", "validation")
+THIN_EVERY = 2048  # steps, after which the timelines are thinned to fewer than that
+LATEST_TIMELINES = 16  # which all stay, for the report's findings
 OURS = (
     CONFIG,
     METRICS,
@@ -164,6 +166,15 @@ class RunFolder:
         path = timeline_path(self.path, step)
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(gzip.compress(json.dumps(timeline, separators=(",", ":")).encode()))
+        if step % THIN_EVERY == 0:
+            self._thin_timelines(step)
+
+    def _thin_timelines(self, last: int) -> None:
+        """A cluster limits the number of files, and a supervised run can have a million steps."""
+        stride = 2 ** (last // THIN_EVERY).bit_length()
+        for step in timeline_steps(self.path):
+            if step % stride and step <= last - LATEST_TIMELINES:
+                timeline_path(self.path, step).unlink()
 
     def close(self) -> None:
         self.lock.close()
