@@ -75,6 +75,14 @@ def test_a_planted_fault_is_found_at_its_step(tmp_path, values, setting):
     assert finding.step == 40 and setting in finding.remedy
 
 
+@pytest.mark.parametrize("placement", ["shared", "separate"])
+def test_servers_that_share_the_gpus_are_told_to_move_before_they_sample_ahead(tmp_path, placement):
+    config = {"rollout": {"backend": "vllm", "servers": {"placement": placement}}}
+    rows = planted({"timing_s/reward": 6})
+    (finding,) = diagnose(write_run(tmp_path / "run", rows, config=config, machine=GPUS))
+    assert ("placement=separate and raise rollout.max_staleness" in finding.remedy) == (placement == "shared")
+
+
 @pytest.mark.parametrize(
     ("values", "what"),
     [

@@ -179,32 +179,43 @@ def _waits(run: Run) -> Iterator[Finding]:
     if run.is_on_gpus or waiting.late > 1:
         who, limit = ("All GPUs", 0.3) if run.is_on_gpus else ("The ranks", 0.5)
         if tools.late > rewards.late:
-            yield from _wait(
-                f"{who} wait for tools", share, limit, "Raise rollout.workers, lower rollout.tool_timeout_s"
-            )
+            cause, remedy = "tools", "Raise rollout.workers, lower rollout.tool_timeout_s"
         else:
             cause = "rewards" if run.records_tools else "rewards or tools"
-            yield from _wait(
-                f"{who} wait for {cause}", share, limit, "Raise reward.workers or rollout.workers"
-            )
-    is_apart = run.config.get("rollout.backend", "builtin") != "builtin" and (
-        run.config.get("rollout.servers.urls") or run.config.get("rollout.servers.placement") != "shared"
-    )
+            remedy = "Raise reward.workers or rollout.workers"
+        yield from _wait(run, f"{who} wait for {cause}", share, limit, remedy)
     # Otherwise the same GPUs sample and train, and one side's wait is the other's work.
-    if run.is_on_gpus and is_apart:
+    if run.is_on_gpus and _has_servers(run) and not _servers_share_gpus(run):
         yield from _wait(
-            "The trainer's GPUs are idle", run["perf/trainer_idle"], 0.5, "Raise rollout.servers.replicas"
+            run,
+            "The trainer's GPUs are idle",
+            run["perf/trainer_idle"],
+            0.5,
+            "Raise rollout.servers.replicas",
         )
         yield from _wait(
-            "The samplers' GPUs are idle", run["perf/sampler_idle"], 0.5, "Lower rollout.servers.replicas"
+            run,
+            "The samplers' GPUs are idle",
+            run["perf/sampler_idle"],
+            0.5,
+            "Lower rollout.servers.replicas",
         )
+
+
+def _has_servers(run: Run) -> bool:
+    return bool(run.config.get("rollout.backend", "builtin") != "builtin")
+
+
+def _servers_share_gpus(run: Run) -> bool:
+    is_shared = run.config.get("rollout.servers.placement", "shared") == "shared"
+    return run.is_on_gpus and _has_servers(run) and is_shared and not run.config.get("rollout.servers.urls")
 
 
 def _long_tail(run: Run, timelines: dict[int, JsonObject]) -> Iterator[Finding]:
-    if run.is_on_gpus and run.config.get("rollout.backend", "builtin") == "builtin":
+    if run.is_on_gpus and not _has_servers(run):
         share = Series(list(timelines), list(map(_wait_for_other_samplers, timelines.values())))
         yield from _wait(
-            "GPUs wait for the last samplers to finish", share, 0.3, "Raise trainer.prompts_per_step"
+            run, "GPUs wait for the last samplers to finish", share, 0.3, "Raise trainer.prompts_per_step"
         )
 
 
@@ -215,12 +226,15 @@ def _wait_for_other_samplers(timeline: JsonObject) -> float:
     return float(max(shares) - fmean(shares))
 
 
-def _wait(what: str, share: Series, limit: float, remedy: str) -> Iterator[Finding]:
+def _wait(run: Run, what: str, share: Series, limit: float, remedy: str) -> Iterator[Finding]:
     if share.late > limit:
+        overlap = "raise rollout.max_staleness"
+        if _servers_share_gpus(run):  # which cannot sample ahead
+            overlap = f"set rollout.servers.placement=separate and {overlap}"
         yield Finding(
             what,
             share.since_above(limit),
             f"That is {share.late:.0%} of the latest steps.",
-            f"{remedy}, or raise rollout.max_staleness so that sampling and training overlap.",
+            f"{remedy}, or {overlap} so that sampling and training overlap.",
             TIMELINE,
         )
