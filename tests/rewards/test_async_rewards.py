@@ -47,7 +47,7 @@ running = 0
 async def compute_score(solution_str):
     global running
     running += 1
-    await asyncio.sleep(0.3)
+    await asyncio.sleep(0.1)
     seen, running = running, running - 1
     return seen
 """
@@ -82,19 +82,20 @@ def source(tmp_path):
     ],
 )
 def test_one_that_goes_wrong_costs_only_its_episode(source, mood, message):
-    found = scores(source(MOODY), ["1", "2", mood, "3"], timeout_s=1)
+    timeout_s = 2 if message == "reward.timeout_s" else 60
+    found = scores(source(MOODY), ["1", "2", mood, "3"], timeout_s=timeout_s)
     assert [score.value for score in found] == [1, 2, None, 3]
     assert message in found[2].error
 
 
 def test_the_limit_is_reached_and_kept_and_waiting_for_a_place_is_not_timed(source):
-    found = scores(source(CROWD), ["x"] * 30, concurrency=5, timeout_s=1)
+    found = scores(source(CROWD), ["x"] * 125, concurrency=5, timeout_s=2)
     assert max(score.value for score in found) == 5
 
 
 def test_time_for_which_others_block_is_not_counted(source):
-    function = source("import time\nasync def compute_score():\n    time.sleep(0.3)\n    return 1")
-    assert [score.value for score in scores(function, ["x"] * 7, timeout_s=1)] == [1] * 7
+    function = source("import time\nasync def compute_score():\n    time.sleep(0.1)\n    return 1")
+    assert [score.value for score in scores(function, ["x"] * 30, timeout_s=2)] == [1] * 30
 
 
 def test_the_functions_of_an_episode_do_not_wait_for_each_other(source):

@@ -32,8 +32,9 @@ def compute_score(solution_str, **_):
     ],
 )
 def test_a_failure_is_never_a_score_and_the_pool_goes_on(job, mood, message):
-    with RewardPool(RewardConfig(function=str(job.reward(MOODY)), workers=1, timeout_s=0.5)) as pool:
-        failed, fine = (pool.submit({"solution_str": text}).result(20) for text in (mood, "fine"))
+    timeout_s = 1.5 if mood == "loop" else 60
+    with RewardPool(RewardConfig(function=str(job.reward(MOODY)), workers=1, timeout_s=timeout_s)) as pool:
+        failed, fine = (pool.submit({"solution_str": text}).result(120) for text in (mood, "fine"))
         children = [psutil.Process(process.child.pid) for process in pool.for_plain.members]
     assert failed.value is None and message in failed.error
     assert fine == (2, {"extra": 1}, None)

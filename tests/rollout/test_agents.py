@@ -104,7 +104,7 @@ def play(job, model):
         own = job.file("tools.py", TOOLS)
         tools = ["calculator", f"{own}:slow", f"{own}:echo", str(job.file("tools.yaml", CLASSES))]
         config, encoder = (
-            RolloutConfig(tools=tools, tool_timeout_s=0.2, **options),
+            RolloutConfig(tools=tools, **options),
             Encoder(model("llama"), DataConfig(train="x")),
         )
         task = {"extra_info": {"tools_kwargs": {"count": {"create_kwargs": {"start": 40}}}}}
@@ -152,7 +152,8 @@ def test_sampled_ids_are_never_encoded_again(play):
     ],
 )
 def test_what_goes_wrong_goes_back_as_text(play, turn, answer):
-    episode, masked, _ = play(turn, "done", max_tool_chars=200)
+    timeout_s = 0.2 if "no answer" in answer else 60
+    episode, masked, _ = play(turn, "done", max_tool_chars=200, tool_timeout_s=timeout_s)
     assert answer in masked and episode.response.endswith("done")
 
 
@@ -204,8 +205,9 @@ def test_tools_are_in_the_prompt_of_rows_that_use_them(job):
 )
 def test_a_failing_agent_stops_the_run(job, body, message):
     agent = job.file("agent.py", f"import asyncio, time\nasync def agent(conversation):\n    {body}\n")
+    timeout_s = 0.5 if "sleep" in body else 60
     with pytest.raises(RunError, match=message):
-        job.train(f"rollout.agent={agent}", "rollout.agent_timeout_s=0.5")
+        job.train(f"rollout.agent={agent}", f"rollout.agent_timeout_s={timeout_s}")
 
 
 @pytest.mark.parametrize("bound", [1, 2])

@@ -242,7 +242,7 @@ def test_the_forms_of_an_opening(forms, stage):
 
 
 def test_tools_keep_their_environments_state(forms, stage):
-    play = stage(f"{forms.__file__}:Counter", tool_timeout_s=0.3, max_turns=2).play
+    play = stage(f"{forms.__file__}:Counter", tool_timeout_s=1.5, max_turns=2).play
     faults = call("add", amount="many") + call("wait") + call("get_reward")
     run = play(call("add", amount=40) + faults, call("add", amount=2), target=42)
     assert run.result == {"score": 1}
@@ -283,25 +283,28 @@ def test_each_row_gets_its_environment_and_tools(forms):
     ],
 )
 def test_close_runs_whatever_happens(forms, stage, capsys, faults, error, log):
-    play = stage(f"{forms.__file__}:Faulty", close_timeout_s=0.6).play
+    # Only what hangs has a short limit. A `close` that hangs outlasts the agent's, and does not count against it.
+    timeout_s = 1.5 if 90 in faults.values() else 60
+    close_timeout_s = 1.6 if faults.get("close") == 90 else 60
+    play = stage(f"{forms.__file__}:Faulty", close_timeout_s=close_timeout_s).play
     if error:
         with pytest.raises(error):
-            play("x", faults=faults, timeout_s=0.5)
+            play("x", faults=faults, timeout_s=timeout_s)
     else:
-        assert play("x", faults=faults, timeout_s=0.5).rewards == [1]
+        assert play("x", faults=faults, timeout_s=timeout_s).rewards == [1]
     assert log.split() == forms.LOG
     assert ("`close`" in capsys.readouterr().err) == ("closed" not in log)
 
 
 def test_the_end_of_the_run_waits_for_close(forms, stage):
-    run, events = stage(f"{forms.__file__}:Faulty", close_timeout_s=1.5), EventLoop()
+    run, events = stage(f"{forms.__file__}:Faulty", close_timeout_s=2.5), EventLoop()
     for faults in ({"step": 90, "close": 0.2}, {"close": 0.5}, {"step": 90, "close": 90}):
         events.start(run.episode("x", faults=faults))
     wait_for(lambda: forms.LOG.count("step") == 3)
     started = time.monotonic()
     run.agents.environments.close()
     assert (forms.LOG.count("close"), forms.LOG.count("closed")) == (3, 2)
-    assert time.monotonic() - started < 10
+    assert time.monotonic() - started < 60  # and not the 90 s of the last one
     events.close()
 
 

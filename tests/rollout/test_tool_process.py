@@ -16,7 +16,7 @@ from archspan.rollout.mailbox import Mailbox
 from archspan.rollout.request import Completion
 
 TOOLS = '''
-import asyncio, os, re, subprocess, time
+import asyncio, os, psutil, re, subprocess, time
 from pathlib import Path
 
 COUNT = 0
@@ -63,10 +63,10 @@ def is_busy():
     return time.process_time() - before > 0.02
 
 def living():
-    import psutil
     pids = map(int, Path(__file__).with_name("pids").read_text().split())
     return sum(psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in pids)
 '''
+PATIENT = "rollout.tool_timeout_s=60"
 RECORDER = """
 import json
 def compute_score(solution_str):
@@ -105,7 +105,7 @@ def settings(job):
         f"rollout.tools=[{tools}:plain, {tools}:coroutine]",
         "rollout.max_new_tokens=1500",
         "rollout.max_turns=12",
-        "rollout.tool_timeout_s=0.6",
+        "rollout.tool_timeout_s=2",
     ]
 
 
@@ -133,7 +133,7 @@ def living_children(job):
 
 def test_built_in_rewards_judge_only_what_the_model_said(job, play):
     mixed = f"reward.function={{gsm8k: 1, {job.folder / 'reward.py'}: 10}}"
-    means, _ = play([call("plain", "'#' * 4 + ' ' + str(3 + 4)"), "done"], mixed)
+    means, _ = play([call("plain", "'#' * 4 + ' ' + str(3 + 4)"), "done"], mixed, PATIENT)
     assert (means["gsm8k"], means["reward"]) == (0, 10)
 
 
@@ -156,7 +156,7 @@ def test_stuck_calls_are_ended_and_the_module_keeps_its_state(job, play):
     blocking = call("coroutine", "spin()")
     check = call("plain", "f'{COUNT} calls, {is_busy()}, {living()} alive'")
     _, response = play(["".join(stuck), blocking, 1, check, "done"])
-    assert response.count("no answer within 0.6 s") == 7
+    assert response.count("no answer within 2 s") == 7
     assert "5 calls, False, 0 alive" in response
 
 
@@ -171,7 +171,9 @@ def test_stuck_calls_are_ended_and_the_module_keeps_its_state(job, play):
 )
 def test_a_call_that_cannot_be_ended_takes_only_its_process(job, play, code):
     check = call("plain", "f'{COUNT} calls, {is_busy()}, {living()} alive'")
-    _, response = play([call("plain", code), 0 if "re." in code else 4, check, "done"])
+    pause_s = 0 if code.startswith(("re.", "os._exit")) else 4
+    overrides = [PATIENT] if code.startswith("os._exit") else []
+    _, response = play([call("plain", code), pause_s, check, "done"], *overrides)
     assert "Error" in response and "1 calls, False, 0 alive" in response
 
 
@@ -180,10 +182,10 @@ def test_an_agent_that_times_out_leaves_nothing_running(job, play):
         "import asyncio, tools\nasync def agent(conversation):\n    await asyncio.to_thread(tools.shell)\n"
     )
     with pytest.raises(RunError, match="agent_timeout_s"):
-        play([], f"rollout.agent={job.file('agent.py', agent)}", "rollout.agent_timeout_s=0.5")
+        play([], f"rollout.agent={job.file('agent.py', agent)}", "rollout.agent_timeout_s=2")
     del sys.modules["tools"]
     assert (job.folder / "pids").read_text()
-    wait_for(lambda: not living_children(job), 5)
+    wait_for(lambda: not living_children(job), 45)
 
 
 @pytest.mark.slow

@@ -176,8 +176,15 @@ def test_a_rank_that_dies_in_a_write_is_noticed(checkpointer, ranks):
 
 def test_a_write_that_hangs_counts_as_a_lost_rank(checkpointer, ranks):
     checkpointer.config = TrainerConfig(keep_last=1, worker_timeout_s=0.3)
-    checkpointer.start(Progress(step=2), ranks)
     ranks.open("actor_0", "critic_0")
+
+    def start_save(draft):
+        writers = Ranks.start_save(ranks, draft)
+        wait_for(lambda: reports.unfinished(draft, writers) == ["actor_1"])
+        return writers
+
+    ranks.start_save = start_save
+    checkpointer.start(Progress(step=2), ranks)
     with pytest.raises(RankLost, match="still lacks actor_1"):
         checkpointer.start(Progress(step=3), ranks)
     assert listed(checkpointer) == ["step_000001"]

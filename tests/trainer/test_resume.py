@@ -135,22 +135,35 @@ KILLS = [(ONE, ONE)] * 6 + [
     (ONE, TP2),
 ]
 KILLS += [(TP2, ONE), (PP2, TP2), (DP2, TP2), (ONE, DP2), (EP2, ONE), (EP2, PP2)]
+HELD_REWARD = """
+import os, time, zlib
+
+def compute_score(solution_str, trainer_state):
+    while trainer_state.global_step == 5 and os.path.exists(__file__ + ".held"):
+        time.sleep(0.05)
+    return zlib.crc32(solution_str.encode()) % 100 / 100
+"""
 
 
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[] if n in (0, 3) else pytest.mark.slow) for n in range(20)]
 )
 def test_sigkill_at_a_random_moment(job, shared_ranks, seed):
-    """Odd seeds kill while a checkpoint is being written."""
+    """Odd seeds kill while a checkpoint is being written. The last step waits, so the kill is never too late."""
+    job.reward(HELD_REWARD)
+    held = job.file("reward.py.held", "")
     rng, (first, second), run = random.Random(seed), KILLS[seed], job.run()
     name, step = "qwen3-moe" if first == EP2 else "qwen2", rng.randint(1, 4)
     command = job.start(*LONG, "trainer.save_every=1", *flags(first), model=name)
     wait_for(lambda: run.steps_logged >= step and command.processes())
     if seed % 2:
-        wait_for(lambda: list(run.path.glob("checkpoints/.step_*.partial/actor/*")))
+        wait_for(
+            lambda: list(run.path.glob("checkpoints/.step_*.partial/actor/*")) or run.checkpoint(5).exists()
+        )
     time.sleep(rng.uniform(0, 0.01 if seed % 2 else 0.3))
     command.process.kill()
     command.finish(-signal.SIGKILL)
+    held.unlink()
     assert not run.model.exists()
     unbroken = job.train(*LONG, *flags(second), model=name, name="unbroken")
     assert_same_run(

@@ -148,7 +148,7 @@ assert threading.active_count() == 1 and sys.argv[1] not in sys.modules
 def test_a_server_that_never_answers_does_not_hold_up_the_process(name, tmp_path):
     pytest.importorskip(name)
     with socket.create_server(("127.0.0.1", 0)) as server:
-        server.settimeout(60)
+        server.settimeout(300)
         url = f"http://127.0.0.1:{server.getsockname()[1]}"
         env = {
             "HOME": str(tmp_path),

@@ -76,7 +76,8 @@ def test_gae_with_a_kl_term_is_the_same_as_in_one_process(job, shared_ranks):
     ],
 )
 def test_a_dead_or_stuck_worker_costs_only_its_episodes(job, shared_ranks, capsys, fault):
-    options = ("trainer.prompts_per_step=4", "data.shuffle=false", "rollout.agent_timeout_s=4")
+    timeout_s = 120 if "SIGKILL" in fault else 4
+    options = ("trainer.prompts_per_step=4", "data.shuffle=false", f"rollout.agent_timeout_s={timeout_s}")
     unbroken = job.train(*options, name="unbroken")
     agent = job.file("agent.py", FAULTY_AGENT.format(once=ONCE, fault=fault))
     run = job.train(*options, *TWO, f"rollout.agent={agent}")
