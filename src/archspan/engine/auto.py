@@ -31,10 +31,15 @@ class Choice:
     device: Device
     peak: float  # bytes on the fullest rank, modelled
     lacking_cache: float = 0  # bytes by which rollout.cache_gib is too small for the longest episode
+    reserved: float = 0  # bytes of the device that a sleeping server holds, beside the peak
+
+    @property
+    def usable(self) -> float:
+        return self.device.usable - self.reserved
 
     @property
     def fits(self) -> bool:
-        return self.peak <= self.device.usable and not self.lacking_cache
+        return self.peak <= self.usable and not self.lacking_cache
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -53,7 +58,7 @@ class Choice:
                 "\nThe sampler's cache cannot hold the longest episode. Raise rollout.cache_gib by "
                 f"{math.ceil(100 * self.lacking_cache / GIB) / 100:g} or more."
             )
-        if self.peak <= self.device.usable:
+        if self.peak <= self.usable:
             return line
         return (
             f"{line}\nThat may not fit. Leave these settings at `auto`, use more ranks or shorter episodes, "

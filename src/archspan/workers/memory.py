@@ -25,6 +25,7 @@ from archspan.types import JsonObject
 from archspan.workers.roles import ACTOR, Role, RoleGroup, group_roles, require_room_on_gpus
 
 PROCESS_BYTES = GIB  # on a GPU, for each further process: its CUDA context and NCCL's buffers
+SLEEPING_SERVER_BYTES = 2 * GIB  # the same and its CUDA graphs, none of which sleep frees
 
 
 @dataclass(frozen=True)
@@ -142,25 +143,27 @@ class MemoryPlanner:
 
     def _engine(self, role: Role, device: Device) -> EngineConfig:
         """Servers that take turns on a role's GPUs need it to leave them."""
-        config = self.config
-        has_servers = isinstance(config, Config) and config.rollout.shares_gpus and device.kind == "cuda"
-        if has_servers and not role.is_separate:
+        if self._shares_with_servers(device) and not role.is_separate:
             return role.engine.model_copy(update={"offload": ["parameters", "gradients", "optimizer"]})
         return role.engine
+
+    def _shares_with_servers(self, device: Device) -> bool:
+        return isinstance(self.config, Config) and self.config.rollout.shares_gpus and device.kind == "cuda"
 
     def _choose(
         self, role_set: RoleSet, choices: list[RoleChoice], device: Device, dtype: torch.dtype
     ) -> RoleChoice:
         others = _taken_by_others(role_set, choices, device)
-        room = Device(device.kind, device.memory - round(others / USABLE))
+        has_server = self._shares_with_servers(device) and not role_set.group.is_separate
+        reserved = SLEEPING_SERVER_BYTES if has_server else 0
+        room = Device(device.kind, device.memory - round((others + reserved) / USABLE))
         workload = self.workload(role_set, device, dtype)
         memory = MemoryModel(workload, role_set.engine.backend, room)
         choice = choose(memory, role_set.engine)
         stages = memory.stages(choice.engine)
         resting = max(stage.resting for stage in stages)
-        return RoleChoice(
-            role_set, replace(choice, device=device, peak=choice.peak + others), stages, others, resting
-        )
+        choice = replace(choice, device=device, peak=choice.peak + others, reserved=reserved)
+        return RoleChoice(role_set, choice, stages, others, resting)
 
     def workload(self, role_set: RoleSet, device: Device, dtype: torch.dtype) -> Workload:
         config, prompt = self.config, self.longest_row
@@ -182,7 +185,7 @@ class MemoryPlanner:
         if rollout.backend == "builtin":
             cache_bytes = rollout.cache_gib * GIB if rollout.cache_gib else None
             return replace(workload, sampler=BuiltinSampler(rollout.tp, cache_bytes))
-        if rollout.shares_gpus and device.kind == "cuda":
+        if self._shares_with_servers(device):
             # They too get their weights beside the trainer's state, and their cache once that has left.
             share = served_share(rollout.servers, dtype)
             return replace(workload, sampler=BuiltinSampler(rollout.servers.tp, weight_share=share))
