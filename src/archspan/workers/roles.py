@@ -38,11 +38,14 @@ class Role:
     chat_defaults: ChatDefaults | None = None
     older: Path | None = None  # a checkpoint in the run folder from before its model had a family
 
-    def open(self) -> AutoBridge:
+    @property
+    def form(self) -> tuple[bool, Lora | None, bool, Path | None, bool]:
+        """The arguments with which its architecture is read."""
         any_family = self.engine.backend == "fsdp"
-        bridge = AutoBridge.from_pretrained(
-            self.path, self.value_head, self.lora, any_family, self.older, self.as_classifier
-        )
+        return self.value_head, self.lora, any_family, self.older, self.as_classifier
+
+    def open(self) -> AutoBridge:
+        bridge = AutoBridge.from_pretrained(self.path, *self.form)
         bridge.chat_defaults = self.chat_defaults
         if ROUTERS[0] in self.frozen:
             keys = "\n".join(weight.key for weight in bridge.architecture.weights)
@@ -78,10 +81,9 @@ class Catalog:
         return Lora(adapter.rank, adapter.alpha, targets=()) if adapter else None
 
     def model(self, role: Role) -> Model:
-        form = (role.value_head, role.lora, role.engine.backend == "fsdp", role.older, role.as_classifier)
-        key = (role.path, *form, role.optim is None, role.frozen)
+        key = (role.path, role.form, role.optim is None, role.frozen)
         if key not in self._models:
-            self._models[key] = Model(read_architecture(self.source(role.path), *form), role.is_frozen)
+            self._models[key] = Model(read_architecture(self.source(role.path), *role.form), role.is_frozen)
         return self._models[key]
 
 
