@@ -150,7 +150,8 @@ def server_settings(
     """Each way to fill these GPUs with replicas, of the placement that `rollout` has."""
     places = [Place(str(gpu // per_node), "", [str(gpu)]) for gpu in gpus]
     placement, prefix = rollout.servers.placement, "rollout.servers."
-    free = [tp for tp in range(1, len(gpus) + 1) if _suits_nodes(tp, gpus.stop, per_node)]
+    # A server also cuts the MLP and the vocabulary evenly, which other sizes seldom allow.
+    free = [tp for tp in _powers_of_two(len(gpus)) if _suits_nodes(tp, gpus.stop, per_node)]
     for tp in [fixed[f"{prefix}tp"]] if f"{prefix}tp" in fixed else free:
         nodes = fixed.get(f"{prefix}nodes", math.ceil(tp / per_node))
         servers = rollout.servers.model_copy(update={"tp": tp, "nodes": nodes})
