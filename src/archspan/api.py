@@ -175,6 +175,7 @@ def plan(
     gpus: int = 1,
     gpu: str = "h100",
     gpus_per_node: int = 8,
+    host_gib: int | None = None,
     lengths_from: str | Path | None = None,
     top: int = 3,
     command: Command | None = None,
@@ -185,7 +186,7 @@ def plan(
     from archspan.planning.outcome import solve
     from archspan.recipes.problems import open_problem
 
-    machine = Machine.named(gpu, gpus, gpus_per_node)
+    machine = Machine.named(gpu, gpus, gpus_per_node, host_gib)
     _, problem = open_problem(config or {}, overrides, machine, lengths_from, command)
     return solve(problem, top).records()
 

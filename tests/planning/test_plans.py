@@ -23,10 +23,11 @@ from archspan.engine.memory import GIB, Device
 from archspan.errors import UserError
 from archspan.gpu_check import configs
 from archspan.planning.gpus import GPUS
+from archspan.planning.space import server_settings
 from archspan.recipes import CONFIGS, RECIPES, load
 from archspan.rollout.sampler.model import require_splittable
 from archspan.workers.executor import Place
-from archspan.workers.memory import MemoryPlanner
+from archspan.workers.memory import SLEEPING_SERVER_BYTES, MemoryPlanner
 from archspan.workers.placement import replica_places
 from archspan.workers.roles import Catalog, group_roles, roles_of
 
@@ -158,6 +159,8 @@ def check_proposals(command, config, gpus, gpu):
     for plan in plans:
         planner, memory = as_a_run_sees_it(config, plan["overrides"], gpu, command, catalog)
         assert memory.fits and memory.peak / GIB == pytest.approx(plan["peak_gib"], abs=0.006)
+        # A dry run and some real cards have a little less than the plan's table.
+        assert memory.peak <= Device("cuda", GPUS[gpu].memory // GIB * GIB).usable
         assert gpus_taken(planner, gpus) == plan["gpus"] <= gpus
         assert not any("staleness" in override for override in plan["overrides"])
     return planner
@@ -243,6 +246,71 @@ def test_it_says_whether_the_config_fits_and_names_staleness_without_proposing_i
     assert "staleness" not in pasted and "changes what is trained" in notes
 
 
+def test_a_config_needs_only_a_model(tmp_path, shape):
+    model = {"model": {"path": shape("Qwen/Qwen2.5-0.5B-Instruct")}}
+    text = printed(tmp_path, model, "--top=1")
+    assert "archspan train" in text and "data.train" not in text
+    assert "archspan dpo" in printed(tmp_path, model, "dpo.beta=0.2", "--top=1")
+    assert "planned as SFT" in printed(tmp_path, model, "data.train=missing.parquet", "--top=1")
+    assert "archspan train" in printed(tmp_path, model, "data.train=x", "algorithm.advantage=rloo", "--top=1")
+
+
+def test_a_sleeping_server_keeps_its_room(qwen):
+    # Micro-batches grow until the memory is full.
+    peaks = {}
+    for placement in ("shared", "separate"):
+        overrides = ["rollout.backend=vllm", f"rollout.servers.placement={placement}", "parallel.dp=64"]
+        _, memory = as_a_run_sees_it(qwen, overrides, "h100")
+        peaks[placement] = memory.peak
+    usable = Device("cuda", GPUS["h100"].memory).usable
+    assert peaks["shared"] <= usable - SLEEPING_SERVER_BYTES < peaks["separate"] <= usable
+
+
+def test_servers_get_only_sizes_that_divide_an_mlp(tmp_path, qwen):
+    # As in Qwen2.5-1.5B, six ranks divide the heads, and not the MLP's 8,960 columns.
+    sizes = {"hidden_size": 1536, "num_attention_heads": 12, "intermediate_size": 8960}
+    qwen["model"]["path"] = str(published.write_config(published.QWEN2_5_0_5B | sizes, tmp_path))
+    config = load(CONFIGS["train"], qwen, ["rollout.backend=vllm"])
+    architecture = Catalog().model(roles_of(config, catalog=Catalog())["actor"]).architecture
+    choices = server_settings(architecture, config.rollout, range(6), 8, {})
+    assert {settings["rollout.servers.tp"] for settings in choices} == {1, 2, 4}
+
+
+@pytest.mark.slow
+def test_host_memory_limits_a_plan(qwen, shape):
+    qwen["model"]["path"] = shape("Qwen/Qwen3-32B")
+    # Float32 masters and two moments alone are 366 GiB, and a save copies them.
+    with pytest.raises(UserError, match=r"It needs 4 GPUs.*takes 7\d\d GiB of a node's host memory"):
+        archspan.plan(qwen, gpus=1)
+    with pytest.raises(UserError, match="It needs 16 GPUs"):
+        archspan.plan(qwen, gpus=4, host_gib=384)
+    assert all(plan["host_gib"] < 384 for plan in archspan.plan(qwen, gpus=16, host_gib=384))
+
+
+@pytest.mark.slow
+def test_a_separate_teacher_gets_more_gpus_while_that_is_faster(qwen, shape):
+    qwen["teacher"] = {"path": shape("Qwen/Qwen3-32B")}
+    options = {"gpus": 12, "top": 1}
+    [on_one] = archspan.plan(
+        qwen, "teacher.placement=separate", "teacher.parallel={dp: 1, tp: 1, pp: 1}", **options
+    )
+    [free] = archspan.plan(qwen, "teacher.placement=separate", **options)
+    assert free["step_s"] < 0.7 * on_one["step_s"] and free["gpus"] <= 12
+
+
+@pytest.mark.slow
+def test_a_recipe_for_a_cluster_shrinks_to_one_machine(shape):
+    path = f"model.path={shape('Qwen/Qwen3-30B-A3B-Base')}"
+
+    def address(config, *overrides):
+        [plan] = archspan.plan(config, path, *overrides, gpus=8, top=1)
+        return load(CONFIGS["train"], config, [*overrides, *plan["overrides"]]).cluster.address
+
+    assert address("dapo-qwen3-30b-a3b") is None
+    assert address("dapo-qwen3-30b-a3b", "cluster.address=auto") == "auto"
+    assert address(yaml.safe_load(RECIPES["dapo-qwen3-30b-a3b"].read_text())) == "auto"
+
+
 def test_lengths_come_from_an_earlier_run(tmp_path, qwen):
     (tmp_path / "run/rollouts").mkdir(parents=True)
     (tmp_path / "run/run.json").write_text("{}")
@@ -273,6 +341,12 @@ def test_lengths_come_from_an_earlier_run(tmp_path, qwen):
             ["rollout.backend=vllm", "rollout.servers.tp=3"],
             {"gpus": 6},
             "does not divide this model's 32 heads",
+        ),
+        ([], {"host_gib": 0}, "--host-gib is 0"),
+        (
+            ["rollout.backend=vllm", "rollout.servers={placement: shared, memory_fraction: 0.95}"],
+            {"gpus": 8},
+            "Lower it to 0.9 or less",
         ),
         (["rollout.cache_gib=0.001"], {"gpus": 8}, "No sampler that it can have holds"),
         (["rollout.max_new_tokens=50000"], {}, "40,960 positions"),

@@ -20,6 +20,7 @@ def plan(
     gpus: Annotated[int, typer.Option(help="How many GPUs the job has, or CPU ranks.")] = 1,
     gpu: Annotated[str, typer.Option(help="a100, h100, h200 or b200; or cpu, for this machine.")] = "h100",
     gpus_per_node: Annotated[int, typer.Option(help="How many of them share a node.")] = 8,
+    host_gib: Annotated[int | None, typer.Option(help="A node's host memory; by default 2000.")] = None,
     lengths_from: Annotated[
         Path | None, typer.Option(metavar="RUN", help="An earlier run, whose episodes give the lengths.")
     ] = None,
@@ -34,7 +35,7 @@ def plan(
     from archspan.planning.outcome import solve
     from archspan.recipes.problems import open_problem
 
-    machine = Machine.named(gpu, gpus, gpus_per_node)
+    machine = Machine.named(gpu, gpus, gpus_per_node, host_gib)
     runs_it, problem = open_problem(config, overrides or (), machine, lengths_from, command)
     outcome = solve(problem, top)
     if as_json:

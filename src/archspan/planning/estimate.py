@@ -132,7 +132,7 @@ class Estimator:
             phases["sync"] = actor.others + sync
         return phases
 
-    def host_bytes(self, plan: MemoryPlan) -> float:
+    def host_bytes(self, config: RunConfig, plan: MemoryPlan) -> float:
         """On the fullest node."""
         total = 0.0
         for chosen in plan.choices:
@@ -140,6 +140,11 @@ class Estimator:
             by_rank = [stage.host for stage in chosen.stages for _ in range(layout.ranks // layout.pp)]
             node = self.gpu.per_node
             total += max(sum(by_rank[first : first + node]) for first in range(0, layout.ranks, node))
+        # Under LoRA a sleeping server keeps its weights there.
+        if isinstance(config, Config) and config.rollout.shares_gpus and self.actor.architecture.lora:
+            servers = config.rollout.servers
+            weights = served_share(servers, self.dtype) * self.sampling.weight_bytes(servers.tp)
+            total += weights * min(self.gpu.per_node, config.parallel.ranks)
         return total
 
 

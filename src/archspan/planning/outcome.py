@@ -3,18 +3,18 @@
 import shlex
 from dataclasses import dataclass
 
-from archspan.config.schema import Config
+from archspan.config.schema import Config, SftConfig
 from archspan.device import dtype_name
 from archspan.engine.memory import GIB
 from archspan.errors import UserError
 from archspan.planning.overrides import as_overrides
 from archspan.planning.problem import Plan, Problem
-from archspan.planning.search import Search, fewest_gpus
+from archspan.planning.search import Search, best_plans, fewest_gpus
 from archspan.types import JsonObject
 from archspan.workers.roles import ACTOR
 
 MOST_NEEDED = 4096  # GPUs, up to which a job that does not fit is tried
-LARGE_HOST = 900 * GIB  # which not every node has
+LARGE_HOST = 450 * GIB  # which not every node has to spare
 WORTH_STALENESS = 0.9  # of the step's time
 
 
@@ -23,7 +23,7 @@ def solve(problem: Problem, count: int) -> "Outcome":
         raise UserError(f"--top is {count!r}. Give a whole number, 1 or more.")
     problem.check_fixed()
     search = Search(problem, problem.machine.count)
-    if plans := search.best(count):
+    if plans := best_plans(search, count):
         return Outcome(problem, plans)
     raise UserError(_why_none(problem, search))
 
@@ -36,7 +36,10 @@ def _why_none(problem: Problem, search: Search) -> str:
     if fixed:
         remedies = f"leave those settings to the plan, {remedies}"
     if not machine.gpu.is_cpu and (needed := fewest_gpus(problem, MOST_NEEDED)):
-        return f"{start} It needs {needed:,} GPUs: plan again with --gpus {needed}. Or {remedies}."
+        advice = f"{start} It needs {needed:,} GPUs: plan again with --gpus {needed}. Or {remedies}."
+        if machine.is_host_assumed:
+            return " ".join([advice, *_host_warning(Search(problem, needed).best(1)[0])])
+        return advice
     if not machine.gpu.is_cpu and not Search(problem, MOST_NEEDED).splits.has_samplers():
         reason = "No sampler that it can have holds the weights and the longest episode."
         if isinstance(problem.config, Config) and problem.config.rollout.cache_gib:
@@ -45,11 +48,21 @@ def _why_none(problem: Problem, search: Search) -> str:
     if fixed and search.refusal:
         return f"{start} {search.refusal}"
     if machine.gpu.is_cpu:
-        memory = machine.gpu.memory * machine.count / GIB
+        memory = machine.host_memory / GIB
         return f"{start} This machine has {memory:,.1f} GiB. Plan for GPUs with --gpu h100, or {remedies}."
     return (
-        f"{start} No layout was found for up to {MOST_NEEDED:,} of them. Choose a larger GPU, or {remedies}."
+        f"{start} No layout was found for up to {MOST_NEEDED:,} of them, with {machine.host_memory / GIB:,.0f} GiB "
+        f"of host memory a node. Choose a larger GPU, or {remedies}."
     )
+
+
+def _host_warning(plan: Plan) -> list[str]:
+    if plan.host <= LARGE_HOST:
+        return []
+    return [
+        f"The fastest plan takes {plan.host / GIB:,.0f} GiB of a node's host memory. If your nodes have less to "
+        "spare, give their size with --host-gib."
+    ]
 
 
 @dataclass(frozen=True)
@@ -77,7 +90,7 @@ class Outcome:
         architecture = problem.models[ACTOR].architecture
         lines = [
             f"{architecture.name}, {architecture.parameters / 1e9:,.2f}B parameters in {dtype_name(problem.dtype)}, on "
-            f"{machine.describe()} of {machine.gpu.memory / GIB:.1f} GiB. Every figure is modelled.",
+            f"{machine.describe()} of {machine.device.memory / GIB:.1f} GiB. Every figure is modelled.",
             f"Memory allows for episodes of {problem.longest_episode:,} tokens. {problem.lengths.origin}",
             self._as_it_stands(),
         ]
@@ -128,6 +141,10 @@ class Outcome:
             f"   GiB:  {', '.join(memory)}; {host} {plan.host / GIB:,.1f}",
         ]
 
+    def _sampler_tp(self, plan: Plan) -> int:
+        samplers = self.problem.estimator.samplers(plan.trial.config, plan.trial.memory.resting)
+        return samplers.tp if samplers else 1
+
     def _notes(self) -> list[str]:
         config, notes = self.problem.config, []
         if self.problem.machine.gpu.is_cpu:
@@ -138,8 +155,15 @@ class Outcome:
             notes.append(
                 "The sampler's cache fills what room it has. The peak counts only the least that it needs."
             )
-        if (host := self.plans[0].host) > LARGE_HOST:
-            notes.append(f"The first plan needs nodes with more than {host / GIB:,.0f} GiB of host memory.")
+        if self.problem.machine.is_host_assumed:
+            notes += _host_warning(self.plans[0])
+        if (limit := self.problem.row_limit) < config.data.max_prompt_tokens:
+            notes.append(
+                f"The model's positions leave room for rows of {limit:,} tokens, and a run refuses longer ones. "
+                f"data.max_prompt_tokens={limit} skips them."
+            )
+        if type(config) is SftConfig:
+            notes.append("This is planned as SFT. For RL, add a reward, or --for train.")
         if not isinstance(config, Config):
             return notes
         left_out = ["rewards", "tools"]
@@ -148,8 +172,12 @@ class Outcome:
         if config.rollout.servers.urls:
             left_out.append("the attached servers' sampling")
         notes.append(f"Times leave out {', '.join(left_out)} and validation.")
+        if self._sampler_tp(self.plans[0]) > self.problem.machine.gpu.per_node:
+            notes.append(
+                "The first plan's samplers each span nodes, so they need a fast network between them."
+            )
         ahead = self.problem.sampling_ahead()
-        faster = Search(ahead, ahead.machine.count).best(1) if ahead else []
+        faster = best_plans(Search(ahead, ahead.machine.count), 1) if ahead else []
         if faster and faster[0].step_seconds < WORTH_STALENESS * self.plans[0].step_seconds:
             notes.append(
                 f"Sampling a step ahead would take {_duration(faster[0].step_seconds)} a step. That changes what is "

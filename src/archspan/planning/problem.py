@@ -61,10 +61,14 @@ class Problem:
         machine: Machine,
         lengths_for: LengthsFor,
         catalog: Catalog,
+        keeps_cluster: bool = True,
     ) -> None:
-        """`given` has the keys that the file or the overrides set, and `fixed` those that must stay."""
+        """`given` has the keys that the file or the overrides set, and `fixed` those that must stay.
+
+        Without `keeps_cluster`, a plan for one node drops `cluster.address`.
+        """
         self.load, self.fixed, self.given, self.machine = load, fixed, given, machine
-        self.catalog = catalog
+        self.catalog, self.keeps_cluster = catalog, keeps_cluster
         self.one_rank = without_layout(given)
         self.config = self.configured(self.one_rank)
         self.roles = roles_of(self.config, catalog=self.catalog)
@@ -73,14 +77,13 @@ class Problem:
         self.estimator = Estimator(self.models[ACTOR], self.dtype, machine.gpu)
 
         new_tokens = self.config.rollout.max_new_tokens if isinstance(self.config, Config) else 0
-        self.longest_row = self._longest_row(new_tokens)
-        self.lengths = lengths_for(self.config, self.longest_row)
-        if isinstance(self.config, PairConfig):  # both responses are in one pack
-            self.longest_row *= 2
-        self.longest_row = self.lengths.longest_row or self.longest_row
+        self.row_limit = self._row_limit(new_tokens)
+        self.lengths = lengths_for(self.config, self.row_limit)
+        sides = 2 if isinstance(self.config, PairConfig) else 1  # both responses are in one pack
+        self.longest_row = self.lengths.longest_row or sides * self.row_limit
         self.longest_episode = self.longest_row + new_tokens
 
-    def _longest_row(self, new_tokens: int) -> int:
+    def _row_limit(self, new_tokens: int) -> int:
         """A run refuses data whose episodes could pass a model's last position."""
         limits = {name: model.architecture.max_positions for name, model in self.models.items()}
         if new_tokens:  # a cache cannot follow a RoPE scaling that moves earlier positions
@@ -126,6 +129,7 @@ class Problem:
             self.machine,
             lambda config, longest_row: self.lengths,
             self.catalog,
+            self.keeps_cluster,
         )
 
     def check_fixed(self) -> None:
@@ -154,9 +158,16 @@ class Problem:
         require_splittable(architecture.skeleton, rollout.tp)
         if rollout.backend != "builtin" and not rollout.servers.urls:
             require_servable(architecture, rollout)
-        if is_placed and rollout.shares_gpus and rollout.max_staleness and not self.machine.gpu.is_cpu:
+        if not (is_placed and rollout.shares_gpus) or self.machine.gpu.is_cpu:
+            return
+        if rollout.max_staleness:
             raise UserError(
                 "Servers that share the GPUs cannot sample ahead. Set rollout.servers.placement=separate."
+            )
+        if (fraction := rollout.servers.memory_fraction) and fraction > USABLE:
+            raise UserError(
+                f"rollout.servers.memory_fraction={fraction:g} leaves the ranks on the same GPUs no room for their "
+                f"CUDA context and NCCL's buffers. Lower it to {USABLE:g} or less."
             )
 
     def _device(self, planner: MemoryPlanner) -> Device:
@@ -186,6 +197,12 @@ class Problem:
             self.longest_episode, samplers.tp, samplers.is_builtin
         )
 
+    def may_fit(self, trial: Trial) -> bool:
+        """By what is quick to tell. A plan's `shortfall` has the last word."""
+        if not trial.memory.fits or self.machine.gpu.is_cpu:
+            return trial.memory.fits
+        return self.estimator.host_bytes(trial.config, trial.memory) <= self.machine.usable_host
+
     def plan(self, settings: Settings, trial: Trial) -> Plan:
         planner, chosen = trial
         estimator, peak, host = self.estimator, chosen.peak, 0.0
@@ -198,22 +215,28 @@ class Problem:
             saves_early = 0 < trainer.save_every < trainer.steps or trainer.keep_best or trainer.epochs
             peak, host = memory["save" if saves_early else "update"], _processes(planner) * memory["save"]
         else:
-            memory, host = estimator.device_bytes(planner, chosen), estimator.host_bytes(chosen)
+            memory, host = (
+                estimator.device_bytes(planner, chosen),
+                estimator.host_bytes(planner.config, chosen),
+            )
         seconds = estimator.seconds(planner, chosen, self.lengths)
         shortfall = self._shortfall(trial, host)
         return Plan(settings, trial, self.gpus_of(planner), peak, memory, host, seconds, shortfall)
 
     def _shortfall(self, trial: Trial, host: float) -> str | None:
-        chosen = trial.memory
-        machine, usable = self.machine, chosen.device.usable
-        if chosen.peak > usable:
-            return f"it needs {chosen.peak / GIB:,.1f} GiB on a rank, of {usable / GIB:,.1f} that can be used"
-        if not chosen.fits or not self.has_cache(trial.config, chosen.resting):
+        memory, config = trial.memory, trial.config
+        for choice in (chosen.choice for chosen in memory.choices):
+            if choice.peak > choice.usable:
+                return _lacks(choice.peak, "on a rank", choice.usable)
+        if not memory.fits or not self.has_cache(config, memory.resting):
             return "the sampler's cache cannot hold the longest episode"
-        in_all = USABLE * machine.gpu.memory * machine.gpu.per_node
-        if machine.gpu.is_cpu and host > in_all:
-            return f"it needs {host / GIB:,.1f} GiB, of {in_all / GIB:,.1f} that can be used"
+        if host > self.machine.usable_host:
+            return _lacks(host, "of a node's host memory", self.machine.usable_host)
         return None
+
+
+def _lacks(needed: float, where: str, usable: float) -> str:
+    return f"it needs {needed / GIB:,.1f} GiB {where}, and {usable / GIB:,.1f} can be used"
 
 
 def _processes(planner: MemoryPlanner) -> int:

@@ -14,8 +14,9 @@ ROOMS = (1.0, 0.4)  # shares of a GPU, in each of which another model's fastest 
 
 
 class RoleSettings:
-    def __init__(self, problem: Problem, gpus: int) -> None:
-        self.problem, self.fixed, self.gpus = problem, problem.fixed, gpus
+    def __init__(self, problem: Problem, gpus: int, spread: int) -> None:
+        """A role that is to be separate gets `spread` times the fewest GPUs that hold it."""
+        self.problem, self.fixed, self.gpus, self.spread = problem, problem.fixed, gpus, spread
         # A section's first role stands for all of them.
         self.sections: dict[str, Alone] = {}
         for name, role in problem.roles.items():
@@ -25,13 +26,14 @@ class RoleSettings:
     def _is_separate(self, section: str) -> bool:
         return self.fixed.get(f"{section}.placement") == "separate"
 
+    def _separate_layout(self, section: str) -> Layout | None:
+        alone = self.sections[section]
+        smallest = alone.smallest_layout(self.gpus)
+        return smallest and alone.best_layout(self.spread * smallest.ranks)
+
     def separate_gpus(self) -> int:
-        """That roles have to themselves. Each gets few, since they are idle for most of a step."""
-        layouts = [
-            alone.smallest_layout(self.gpus)
-            for section, alone in self.sections.items()
-            if self._is_separate(section)
-        ]
+        """That roles have to themselves."""
+        layouts = [self._separate_layout(section) for section in self.sections if self._is_separate(section)]
         planned = [alone.role for alone in self.sections.values()]
         # A teacher under `by_source` can have a placement of its own.
         layouts += [
@@ -55,7 +57,7 @@ class RoleSettings:
             is_fixed = bool(alone.layouts.fixed)
             layout: Layout | None = actor
             if self._is_separate(section):
-                layout = alone.smallest_layout(self.gpus)
+                layout = self._separate_layout(section)
             elif is_fixed or (room and not self._always_follows(section)):
                 layout = alone.best_layout(actor.ranks, room or 1.0)
             if layout is None:

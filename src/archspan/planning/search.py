@@ -24,10 +24,10 @@ LIKELY_SPLITS, LIKELY_LAYOUTS, LIKELY_ATTEMPTS = 3, 200, 12  # that are tried fo
 
 
 class Search:
-    def __init__(self, problem: Problem, gpus: int) -> None:
+    def __init__(self, problem: Problem, gpus: int, spread: int = 1) -> None:
         self.problem, self.gpus = problem, gpus
         self.config, self.gpu = problem.config, problem.machine.gpu
-        self.actor, self.roles = Alone(problem, ACTOR), RoleSettings(problem, gpus)
+        self.actor, self.roles = Alone(problem, ACTOR), RoleSettings(problem, gpus, spread)
         self.separate_gpus = self.roles.separate_gpus()
         self.splits = Splits(problem, self.actor.layouts, gpus - self.separate_gpus)
         self._refusal: UserError | None = None
@@ -45,12 +45,12 @@ class Search:
         def ranked() -> list[tuple[Plan, Split]]:
             return sorted(found.values(), key=lambda entry: (entry[0].step_seconds, entry[0].peak))[:count]
 
-        def improves(layout: Layout, split: Split) -> bool | None:
-            """None if it does not fit."""
+        def improves(layout: Layout, split: Split, share: float = 1.0) -> bool | None:
+            """To that `share` of its kind's time. None if it does not fit."""
             plan, kind = self._fastest(layout, split), _kind(layout, split)
             if plan is None:
                 return None
-            if kind in found and plan.step_seconds >= found[kind][0].step_seconds:
+            if kind in found and plan.step_seconds >= share * found[kind][0].step_seconds:
                 return False
             found[kind] = plan, split
             return any(plan is kept for kept, _ in ranked())
@@ -72,7 +72,7 @@ class Search:
         for plan, split in ranked():
             for layout in self.actor.layouts.variants(plan.trial.config.parallel):
                 if self.actor.seconds(layout) is not None:
-                    improves(layout, split)
+                    improves(layout, split, WORTHWHILE)
         return [plan for plan, _ in ranked()]
 
     def any_fits(self) -> bool:
@@ -128,12 +128,12 @@ class Search:
         problem = self.problem
         settings = settings | self._cluster(split)
         trial = problem.attempt(settings | split.samplers[-1])
-        if not trial.memory.fits:
+        if not problem.may_fit(trial):
             return None
         settings |= self.roles.pinned(trial)
         for _, sampler in self.splits.samplers_by_time(split, trial.memory.resting):
             chosen = problem.attempt(settings | sampler)
-            if chosen.memory.fits:
+            if problem.may_fit(chosen):
                 plan = problem.plan(settings | sampler, chosen)
                 if plan.shortfall is None and plan.gpus <= self.gpus:
                     return plan
@@ -143,16 +143,31 @@ class Search:
         cluster = self.config.cluster
         if self.gpu.is_cpu:
             return {"cluster.device": "cpu"}
-        settings = {"cluster.device": "cuda"} if cluster.device == "cpu" else {}
+        settings: Settings = {"cluster.device": "cuda"} if cluster.device == "cpu" else {}
         has_others = split.servers == "separate" or self.separate_gpus
-        if not cluster.address and (self.gpus if has_others else split.ranks) > self.gpu.per_node:
+        spans_nodes = (self.gpus if has_others else split.ranks) > self.gpu.per_node
+        if spans_nodes and not cluster.address:
             settings["cluster.address"] = "auto"
+        elif cluster.address and self.gpus <= self.gpu.per_node and not self.problem.keeps_cluster:
+            settings["cluster.address"] = None
         return settings
 
 
 def _kind(layout: Layout, split: Split) -> object:
     """Plans of one kind differ too little to show more than one."""
     return layout.tp, layout.pp, layout.cp, split.servers == "separate" and split.ranks
+
+
+def best_plans(first: Search, count: int) -> list[Plan]:
+    """Roles with GPUs of their own get twice as many for as long as that shortens the step."""
+    plans, search = first.best(count), first
+    while plans and search.separate_gpus:
+        wider = Search(first.problem, first.gpus, spread=2 * search.roles.spread)
+        found = wider.best(count) if wider.separate_gpus > search.separate_gpus else []
+        if not found or found[0].step_seconds >= WORTHWHILE * plans[0].step_seconds:
+            break
+        plans, search = found, wider
+    return plans
 
 
 def fewest_gpus(problem: Problem, most: int) -> int | None:
@@ -163,7 +178,7 @@ def fewest_gpus(problem: Problem, most: int) -> int | None:
         if enough >= most:
             return None
         too_few, enough = max(too_few, enough), 2 * enough
-    # Large counts go in quarters between two powers of two.
-    step = 1 if enough == per_node else max(per_node, enough // 8)
+    # Large counts go in eighths between two powers of two.
+    step = 1 if enough == per_node else max(per_node, enough // 16)
     between = range(too_few - too_few % step + step, enough, step)
     return next((count for count in between if Search(problem, count).any_fits()), enough)

@@ -56,16 +56,25 @@ def sections_of(config: str | Path | JsonObject) -> JsonObject:
     return located if isinstance(located, dict) else read_sections(located)
 
 
-def command_of(config: str | Path | JsonObject, overrides: Sequence[str] = ()) -> str:
-    """By the config's sections, or else by its first row. An agent in `rollout` may return the reward."""
+def is_recipe(config: str | Path | JsonObject) -> bool:
+    return _locate(config) in RECIPES.values()
+
+
+def command_by_sections(config: str | Path | JsonObject, overrides: Sequence[str] = ()) -> str | None:
+    """None if it has only those that every command has. An agent in `rollout` may return the reward."""
     names = {re.split("[.=]", str(key))[0] for key in (*sections_of(config), *overrides)}
     if "reward_model" in names:
         return "reward-model"
-    if names & {"reward", "rollout", "teacher"}:
+    if names & {"reward", "rollout", "teacher", "algorithm", "critic"}:
         return "train"
-    if names & {"dpo", "reference"} or _has_pairs(load_sft(config, overrides)):
-        return "dpo"
-    return "sft"
+    return "dpo" if names & {"dpo", "reference"} else None
+
+
+def command_of(config: str | Path | JsonObject, overrides: Sequence[str] = ()) -> str:
+    """By the config's sections, or else by its first row."""
+    if command := command_by_sections(config, overrides):
+        return command
+    return "dpo" if _has_pairs(load_sft(config, overrides)) else "sft"
 
 
 def _has_pairs(config: SftConfig) -> bool:

@@ -8,6 +8,8 @@ from archspan.data.dataset import Record, make_prompt
 from archspan.device import dtype_name, resolve_dtype
 from archspan.engine.memory import GIB, Device
 from archspan.errors import UserError
+from archspan.planning.gpus import H100
+from archspan.planning.machine import device_of
 from archspan.planning.resident import resident_bytes
 from archspan.rewards.score import NOT_APPLICABLE
 from archspan.rewards.signature import TrainerState
@@ -20,7 +22,6 @@ from archspan.workers.memory import RoleChoice
 from archspan.workers.roles import group_roles
 
 SHOWN_CHARACTERS = 2000
-ASSUMED_GPU = Device("cuda", 79 * GIB)  # what torch finds on an 80 GB A100 or H100
 
 
 def describe_run(config: RunConfig) -> None:
@@ -77,7 +78,7 @@ def _expected_device(config: RunConfig, processes: int) -> tuple[Device, torch.d
         return local_device("cuda", 1), resolve_dtype(name, "cuda"), "This is for GPUs like this machine's."
     if cluster.device == "cuda" or (cluster.device == "auto" and cluster.address):
         dtype = torch.bfloat16 if name == "auto" else resolve_dtype(name)
-        return ASSUMED_GPU, dtype, "This machine has no GPU, so this is for GPUs of 80 GB."
+        return device_of(H100), dtype, "This machine has no GPU, so this is for GPUs of 80 GB."
     device = local_device("cpu", processes)
     return (
         device,
