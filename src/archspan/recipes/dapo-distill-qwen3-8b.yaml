@@ -1,5 +1,6 @@
 # On-policy distillation: Qwen3-32B scores Qwen3-8B's own reasoning on maths, for eight H100s.
-# The layout is from `archspan plan`. First: archspan prepare dapo
+# First: archspan prepare dapo
+# The layout is from `archspan plan`. For other GPUs: archspan plan dapo-distill-qwen3-8b --gpus N
 model: {path: Qwen/Qwen3-8B}
 teacher:
   path: Qwen/Qwen3-32B

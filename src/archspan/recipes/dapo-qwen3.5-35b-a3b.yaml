@@ -1,6 +1,7 @@
 # Long reasoning on maths with Qwen3.5, a hybrid mixture of experts, for four nodes of eight H100s in a Ray cluster.
-# The layout is from `archspan plan`. First: archspan prepare dapo
+# First: archspan prepare dapo
 # Name vLLM's environment with rollout.servers.python=..., unless it is installed beside Archspan.
+# The layout is from `archspan plan`. For other GPUs: archspan plan dapo-qwen3.5-35b-a3b --gpus N
 model: {path: Qwen/Qwen3.5-35B-A3B, freeze_vision: true} # the data has no images
 data: {train: data/dapo/train.parquet, val: data/dapo/val.parquet, max_prompt_tokens: 2048}
 reward: {function: math, workers: 32}

@@ -1,5 +1,6 @@
 # An agent that may call a calculator over several turns, trained by GRPO, for eight H100s.
-# Put your own tools in rollout.tools. The layout is from `archspan plan`. First: archspan prepare gsm8k
+# Put your own tools in rollout.tools. First: archspan prepare gsm8k
+# The layout is from `archspan plan`. For other GPUs: archspan plan gsm8k-agent-qwen3-8b --gpus N
 model: {path: Qwen/Qwen3-8B}
 data:
   train: data/gsm8k/train.parquet
