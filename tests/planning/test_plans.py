@@ -299,6 +299,15 @@ def test_a_separate_teacher_gets_more_gpus_while_that_is_faster(qwen, shape):
 
 
 @pytest.mark.slow
+def test_a_sources_teacher_keeps_its_own_gpus(qwen, shape):
+    teacher = {"path": shape("Qwen/Qwen3-32B"), "placement": "separate", "parallel": {"dp": 3}}
+    qwen["teacher"] = {"by_source": {"math": teacher}}
+    [plan] = archspan.plan(qwen, gpus=8, top=1)
+    planner, _ = as_a_run_sees_it(qwen, plan["overrides"], "h100")
+    assert planner.config.parallel.ranks + 3 == plan["gpus"] <= 8
+
+
+@pytest.mark.slow
 def test_a_recipe_for_a_cluster_shrinks_to_one_machine(shape):
     path = f"model.path={shape('Qwen/Qwen3-30B-A3B-Base')}"
 

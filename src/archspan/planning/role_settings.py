@@ -7,7 +7,7 @@ from archspan.engine.memory import KINDS
 from archspan.planning.alone import Alone
 from archspan.planning.overrides import ROLE_SECTIONS, Settings, layout_settings
 from archspan.planning.problem import Problem, Trial
-from archspan.workers.roles import ACTOR
+from archspan.workers.roles import ACTOR, roles_of
 
 OFFLOADS: tuple[list[str], ...] = ([], ["gradients", "optimizer"], list(KINDS))
 ROOMS = (1.0, 0.4)  # shares of a GPU, in each of which another model's fastest layout is tried
@@ -32,14 +32,15 @@ class RoleSettings:
         return smallest and alone.best_layout(self.spread * smallest.ranks)
 
     def separate_gpus(self) -> int:
-        """That roles have to themselves."""
-        layouts = [self._separate_layout(section) for section in self.sections if self._is_separate(section)]
-        planned = [alone.role for alone in self.sections.values()]
-        # A teacher under `by_source` can have a placement of its own.
-        layouts += [
-            role.layout for role in self.problem.roles.values() if role.is_separate and role not in planned
-        ]
-        return sum(layout.ranks for layout in layouts if layout)
+        """That roles have to themselves. A teacher under `by_source` has its section's placement, or its own."""
+        problem, settings = self.problem, dict(self.problem.one_rank)
+        for section in self.sections:
+            layout = self._separate_layout(section) if self._is_separate(section) else None
+            settings[f"{section}.placement"] = "separate" if layout else "shared"
+            if layout:
+                settings |= layout_settings(layout, f"{section}.")
+        roles = roles_of(problem.configured(settings), catalog=problem.catalog)
+        return sum(role.layout.ranks for role in roles.values() if role.is_separate)
 
     def layout_choices(self, actor: Layout) -> list[Settings]:
         """All roles in the actor's layout, or each other model in the layout that suits it."""

@@ -30,7 +30,7 @@ def open_problem(
     given = given_keys(sections, fixed)
     one_rank = [f"{key}={size}" for key, size in without_layout(given).items()]
     overridden = {str(override).partition("=")[0] for override in overrides}
-    if not {"data", "data.train"} & (given | overridden):
+    if "data.train" not in given and not {"data", "data.train"} & overridden:
         command = command or command_by_sections(sections, overrides) or "train"
         overrides = [STAND_IN_DATA, *overrides]
     command = command or command_of(sections, [*overrides, *one_rank])
