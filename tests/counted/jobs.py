@@ -87,6 +87,15 @@ FITTING = {
         Layout(dp=8),
         engine(12288, True, backend="fsdp"),
     ),
+    "qwen2.5-vl-7b-3k": Row(
+        models.QWEN2_5_VL_7B,
+        ragged(4, 5, range(450, 600), 2048, image_tokens=400),
+        Layout(dp=4, tp=2),
+        engine(8192),
+    ),
+    "qwen3-vl-8b-2k": Row(
+        models.QWEN3_VL_8B, groups(4, 1100, 948, image_tokens=1024), Layout(dp=8, tp=2), engine(8192)
+    ),
 }
 
 # These were written down before they were counted. One that leads to a change of the model moves to those above.
@@ -147,14 +156,17 @@ HELD_OUT = {
         Layout(dp=32, tp=2, ep=32),
         engine(8192, 24),
     ),
-    "qwen2.5-vl-7b-3k": Row(
+    "qwen2.5-vl-7b-short": Row(
         models.QWEN2_5_VL_7B,
-        ragged(4, 5, range(450, 600), 2048, image_tokens=400),
+        (*groups(1, 600, 2048, image_tokens=576), *groups(21, 600, *[4] * 5, image_tokens=576)),
         Layout(dp=4, tp=2),
         engine(8192),
     ),
-    "qwen3-vl-8b-2k": Row(
-        models.QWEN3_VL_8B, groups(4, 1100, 948, image_tokens=1024), Layout(dp=8, tp=2), engine(8192)
+    "qwen3-vl-8b-3k": Row(
+        models.QWEN3_VL_8B,
+        groups(3, 1100, 1900, 500, 400, 196, image_tokens=1024),
+        Layout(dp=4, tp=2),
+        engine(12288, 18),
     ),
     "qwen3-vl-8b-6k": Row(
         models.QWEN3_VL_8B,

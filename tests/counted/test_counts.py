@@ -13,8 +13,8 @@ from counted.jobs import FITTING, HELD_OUT
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "plan_accuracy.py"
 JOBS = FITTING | HELD_OUT
-# These miss the bound on memory, as docs/plan.md says: the plan has room for a fuller micro-batch, or for more images.
-OVERESTIMATED = {"qwen2.5-0.5b-1k", "qwen2.5-vl-7b-3k", "vl-2b"}
+# It misses the bound on memory, as docs/plan.md says: the plan has room for a fuller micro-batch.
+OVERESTIMATED = {"qwen2.5-0.5b-1k"}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import base64
 import http.server
 import io
 import threading
+from unittest import mock
 
 import oracle
 import pytest
@@ -20,6 +21,7 @@ from archspan.data.dataset import Dataset
 from archspan.data.encoder import Encoder
 from archspan.data.tasks import shapes
 from archspan.errors import UserError
+from archspan.modeling import tower_recompute
 
 CONFIG = DataConfig(train="unused")
 PICTURES = {0: ["a.png"], 1: [], 2: ["b.png", "a.png"], 3: ["black.png"], 4: ["white.png"]}
@@ -43,6 +45,16 @@ def pictured(job):
         ]
     )
     return job
+
+
+def assert_step(pictured, run, folder):
+    processor = transformers.AutoProcessor.from_pretrained(run.model)
+
+    def inputs(episode):
+        own = [Image.open(pictured.folder / name) for name in PICTURES[episode["row"]]]
+        return dict(processor.image_processor(own, return_tensors="pt")) if own else {}
+
+    oracle.assert_grpo_step(run, folder, inputs=inputs)
 
 
 @pytest.mark.parametrize(
@@ -70,14 +82,22 @@ def test_a_step_on_a_mixed_batch(pictured, model, shared_ranks, name, layout, ba
         *oracle.PLAIN_DESCENT,
         model=name,
     )
-    processor = transformers.AutoProcessor.from_pretrained(run.model)
-
-    def inputs(episode):
-        own = [Image.open(pictured.folder / name) for name in PICTURES[episode["row"]]]
-        return dict(processor.image_processor(own, return_tensors="pt")) if own else {}
-
-    oracle.assert_grpo_step(run, model(name), inputs=inputs)
+    assert_step(pictured, run, model(name))
     assert all(len(e["images"]) == len(PICTURES[e["row"]]) for e in run.episodes())
+
+
+@pytest.mark.parametrize(("name", "backend"), [("qwen3-vl", "megatron"), ("qwen2.5-vl", "fsdp")])
+def test_a_tower_that_is_recomputed_as_on_a_gpu_has_the_same_gradients(
+    pictured, model, monkeypatch, name, backend
+):
+    for module in ("archspan.megatron.model", "archspan.engine.fsdp.units"):
+        monkeypatch.setattr(f"{module}.recomputes_tower", lambda kind: True)
+    with mock.patch.object(tower_recompute, "checkpoint", wraps=tower_recompute.checkpoint) as checkpoint:
+        settings = ("trainer.prompts_per_step=5", f"engine.backend={backend}", *oracle.PLAIN_DESCENT)
+        run = pictured.train(*settings, model=name)
+    (layer,) = {type(call.args[0].__self__).__name__ for call in checkpoint.call_args_list}
+    assert layer.endswith("VisionBlock")
+    assert_step(pictured, run, model(name))
 
 
 @pytest.mark.parametrize("architecture", [name for name, family in FAMILIES.items() if family.vision])

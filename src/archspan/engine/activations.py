@@ -62,8 +62,8 @@ class Activations:
             return 0
         return saved.elements / self.layout.tp if saved.part == "norm" else saved.elements
 
-    def peak(self, stage: int, tokens: int, recompute: Recompute, image_tokens: float = 0) -> float:
-        """In micro-batches of `tokens`, of which `image_tokens` come from a vision tower that is trained."""
+    def peak(self, stage: int, tokens: int, recompute: Recompute, tower_bytes: float = 0) -> float:
+        """In micro-batches of `tokens`, for each of which a vision tower holds `tower_bytes`."""
         layout, chunks = self.layout, self.chunks[stage :: self.layout.pp]
         token_bytes = tokens / layout.cp * self.itemsize
         saved = self.saved(recompute.parts)
@@ -73,11 +73,8 @@ class Activations:
             return inputs + sum(saved[kind] for kind in chunk[recompute.layers :])
 
         held = self._in_flight(stage) * max(map(saved_by_chunk, chunks)) * token_bytes
-        if stage == 0 and self.tower:
-            microbatches = layout.pp * (2 if layout.vpp > 1 else 1)
-            held += (
-                microbatches * image_tokens * self.tower.layers * self.tower.saved_by_layer * self.itemsize
-            )
+        if stage == 0:
+            held += layout.pp * (2 if layout.vpp > 1 else 1) * tower_bytes
 
         # Beside that, the larger of what a layer and the head need for a moment.
         layer = 0.0
@@ -92,6 +89,13 @@ class Activations:
                 held + layer + self.fsdp.in_a_layer, held + head + self.fsdp.in_the_head, self.fsdp.at_the_end
             )
         return held + max(layer, head)
+
+    def saved_by_tower(self, image_tokens: float, is_recomputed: bool) -> float:
+        """Bytes, if it is trained."""
+        if self.tower is None:
+            return 0.0
+        by_layer = self.tower.input_of_layer if is_recomputed else self.tower.saved_by_layer
+        return image_tokens * self.tower.layers * by_layer * self.itemsize
 
     def forward_peak(self, stage: int, tokens: int) -> float:
         """Of a pass that saves nothing."""

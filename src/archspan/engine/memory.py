@@ -14,6 +14,7 @@ from archspan.engine.activations import Activations
 from archspan.engine.inventory import inventory
 from archspan.engine.model_memory import FLOAT32, StateBytes, rank_memory
 from archspan.engine.recompute import Recompute
+from archspan.modeling.tower_recompute import recomputes_tower
 
 GIB = 2**30
 USABLE = 0.9  # of a device; the rest is left for fragmentation, NCCL and workspaces
@@ -189,14 +190,19 @@ class MemoryModel:
         return staying + self.sampler_weights + max(actor, self.cache)
 
     def _activations(self, stage: int, role: _Role, engine: EngineConfig) -> float:
-        workload, tokens = self.workload, self._largest_microbatch(engine)
+        tokens = self._largest_microbatch(engine)
         if not role.is_trained:
             return role.activations.forward_peak(stage, tokens)
-        image_tokens = 0.0
-        if role.trains_tower:
-            share = 1.0 if workload.later_images else workload.longest_prompt / workload.longest_episode
-            image_tokens = tokens * share
-        return role.activations.peak(stage, tokens, Recompute.from_setting(engine.recompute), image_tokens)
+        tower_bytes = self._saved_by_tower(role, tokens) if role.trains_tower else 0.0
+        return role.activations.peak(stage, tokens, Recompute.from_setting(engine.recompute), tower_bytes)
+
+    def _saved_by_tower(self, role: _Role, tokens: int) -> float:
+        """If responses are short, a GPU's micro-batch is nearly all images. On a CPU they are taken to be long."""
+        workload, is_recomputed = self.workload, recomputes_tower(self.device.kind)
+        image_tokens: float = tokens
+        if not (is_recomputed or workload.later_images):
+            image_tokens *= workload.longest_prompt / workload.longest_episode
+        return role.activations.saved_by_tower(image_tokens, is_recomputed)
 
     def _largest_microbatch(self, engine: EngineConfig) -> int:
         workload, layout, budget = self.workload, self.workload.layout, engine.max_tokens_per_microbatch

@@ -19,6 +19,7 @@ from archspan.megatron.spec import block_spec
 from archspan.megatron.view import PackView
 from archspan.modeling.blueprint import Blueprint
 from archspan.modeling.kinds.sandwich import SandwichLayer
+from archspan.modeling.tower_recompute import recompute_tower, recomputes_tower
 from archspan.ops.attention.trees import CHUNKS_A_RANK
 from archspan.ops.head import scores, tempered
 from archspan.ops.head_outputs import NO_EXTRAS, Extras, head_outputs
@@ -58,6 +59,8 @@ class PackedModel(compat.GPTModel):
         if self.pre_process and blueprint.vision:
             self.vision = blueprint.vision.build_tower(config.params_dtype)
             _sum_over_tensor_ranks(self.vision)
+            if recomputes_tower(current_device().type):
+                recompute_tower(self.vision)
             for index in range(blueprint.vision.injected_layers):
                 self.decoder.layers[index].register_forward_hook(partial(_inject, index), with_kwargs=True)
         first = blueprint.layers[0]

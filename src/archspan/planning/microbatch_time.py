@@ -17,6 +17,7 @@ from archspan.modeling.kinds.layer import Exchange, Layer, Mixer, Work
 from archspan.modeling.kinds.mlp import MixtureOfExperts
 from archspan.modeling.kinds.sparse_attention import SparseAttention
 from archspan.modeling.kinds.tower import Tower
+from archspan.modeling.tower_recompute import recomputes_tower
 from archspan.ops.attention import CUDNN_HEAD_DIMS, FLASH_WIDEST_HEAD
 from archspan.ops.attention.plan import DENSE_QUERIES
 from archspan.ops.attention.trees import CHUNKS_A_RANK
@@ -309,4 +310,6 @@ class Microbatch:
                 )
         if not self.model.trains("vision."):
             passes.backward = Cost()
+        elif recomputes_tower("cpu" if self.gpu.is_cpu else "cuda"):
+            passes.backward += passes.forward
         return passes * (trees.images * self.share)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 from archspan.device import current_device
 from archspan.engine.hugging_face import HuggingFaceModel
+from archspan.modeling.tower_recompute import recompute_tower, recomputes_tower
 
 
 def find_layers(model: HuggingFaceModel) -> dict[str, nn.Module]:
@@ -39,6 +40,8 @@ def shard(
     layers = [layer for name, layer in find_layers(model).items() if name not in in_root]
     for layer in layers[:recomputed_layers]:
         layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
+    if model.blueprint.vision and recomputes_tower(current_device().type):
+        recompute_tower(model.model, model.decoder)
     taken: set[nn.Module] = set()
     for unit in (*layers, model):
         if dist.get_world_size() > 1:

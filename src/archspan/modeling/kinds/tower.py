@@ -48,6 +48,10 @@ class Tower:
         )
 
     @property
+    def input_of_layer(self) -> float:
+        return self.patches * self.width
+
+    @property
     def saved_by_layer(self) -> float:
         if self.is_gated:
             return self.patches * (16 * self.width + 4 * self.inner)
