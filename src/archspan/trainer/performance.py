@@ -59,10 +59,9 @@ class Performance:
     def _explain_waits(self, ranks: Sequence[RankStep], rollout: RolloutTimes) -> None:
         """The controller hears late of what is going on, and puts every wait without news down to `reward`."""
         sampling = [span for rank in ranks for span in rank.times.busy.get("sample", ())]
-        tools = []
         for worker in rollout.workers:
             sampling += chain.from_iterable(worker.servers.values())
-            tools += worker.own.get("tools", ())
+        tools = [span for worker in rollout.workers for span in worker.own.get("tools", ())]
         self.timer.move("reward", "sample", sampling)
         self.timer.move("reward", "tools", tools)
 
