@@ -18,21 +18,22 @@ load_pickled_storage = torch.storage._load_from_bytes
 
 
 @contextlib.contextmanager
-def _without_wandb() -> Iterator[None]:
-    """Megatron imports it for timers that we do not use, and it makes folders that a killed rank leaves."""
-    if "wandb" in sys.modules:
+def _without(name: str) -> Iterator[None]:
+    """Megatron takes this optional package to be missing."""
+    if name in sys.modules:
         yield
         return
-    sys.modules["wandb"] = None  # type: ignore[assignment]
+    sys.modules[name] = None  # type: ignore[assignment]
     try:
         yield
     finally:
-        del sys.modules["wandb"]
+        del sys.modules[name]
 
 
+# Megatron imports wandb for timers that we do not use, and it makes folders that a killed rank leaves.
 # Megatron wraps small functions in torch.compile as it is imported. Packs differ in length and a
 # machine may have no compiler, so they stay eager.
-with _without_wandb(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+with _without("wandb"), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
     from megatron.core import parallel_state, safe_globals, tensor_parallel
     from megatron.core.distributed import (
         DistributedDataParallel,
@@ -71,6 +72,10 @@ with _without_wandb(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
         TransformerLayerSubmodules,
         get_transformer_layer_offset,
     )
+
+# Every config imports Megatron's own delta net, which we do not use. With fla that takes 3 s.
+with _without("fla"), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+    import megatron.core.ssm.gated_delta_net  # noqa: F401
 
 # Megatron swaps torch's loader for one that newer torch refuses, so no tensor could pass between processes.
 # Its readers of checkpoints trust that swap, and must not reach the original.
