@@ -181,7 +181,7 @@ class ScoredPairDataset(PairDataset):
         """A token's output belongs to the token after it, so each side gets one more, which is never computed."""
         record = cast(PairRecord, self.record(index))
         shared = self._shared(record)
-        chosen, rejected = (numpy.append(ids, 0) for ids in record.sequences)
+        chosen, rejected = (numpy.append(ids, numpy.int32(0)) for ids in record.sequences)
         prompt = Prompt(chosen[: max(1, shared)], row=record.number)
         episode = _pair(prompt, chosen[len(prompt.ids) :], rejected[shared:], shared - 1, only_last=True)
         episode.per_token["margin"] = numpy.full(len(episode.response_ids), record.margin, numpy.float32)
