@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from archspan.errors import UserError, suggest
+from archspan.preload import preload_libraries
 from archspan.quiet import silence_libraries
 from archspan.types import JsonObject
 
@@ -65,14 +66,18 @@ def _load_rl(config: ConfigSource, overrides: "list[Override]") -> "Config":
     silence_libraries()
     from archspan.recipes import load_rl
 
-    return load_rl(config or {}, overrides)
+    checked = load_rl(config or {}, overrides)
+    preload_libraries()
+    return checked
 
 
 def _load[C: RunConfig](kind: type[C], config: ConfigSource, overrides: "Iterable[Override]") -> C:
     silence_libraries()
     from archspan.recipes import load
 
-    return load(kind, config or {}, overrides)
+    checked = load(kind, config or {}, overrides)
+    preload_libraries()
+    return checked
 
 
 def train(config: ConfigSource = None, *overrides: str, **keywords: Unpack[Keywords]) -> Path:
@@ -150,6 +155,7 @@ def rescore(run: str | Path, *overrides: str, top: int = 10, **keywords: Unpack[
 def replay(run: str | Path, *overrides: str, step: int | None = None) -> JsonObject:
     """Run a kept step's updates again, by default the latest's. Gives their numbers beside the original ones."""
     silence_libraries()
+    preload_libraries()
     from archspan.recipes import CONFIGS
     from archspan.trainer.debugging import replay
     from archspan.trainer.debugging.kept_step import read_kept
@@ -182,6 +188,7 @@ def plan(
 ) -> list[JsonObject]:
     """The fastest settings that fit, best first, each with its `overrides`, `peak_gib` and modelled `step_s`."""
     silence_libraries()
+    preload_libraries()
     from archspan.planning.machine import Machine
     from archspan.planning.outcome import solve
     from archspan.recipes.problems import open_problem

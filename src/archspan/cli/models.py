@@ -11,6 +11,7 @@ from archspan.cli.output import print_table
 from archspan.cli.runs import AsJson
 from archspan.config.layout import Layout, fewest_replicas
 from archspan.files import import_file, require_empty
+from archspan.preload import preload_libraries
 from archspan.types import JsonObject
 
 app = typer.Typer()
@@ -23,6 +24,7 @@ Families = Annotated[
 
 
 def _register(families: list[Path] | None) -> None:
+    preload_libraries()
     for path in families or ():
         import_file(path)
 
@@ -49,6 +51,7 @@ def verify(
     if dp is None:
         dp = fewest_replicas(tp, cp, ep, etp)
     layout = Layout(dp, tp, pp, vpp, cp, ep, etp)
+    preload_libraries()
     from archspan.verify import verify_model
 
     checks = verify_model(model, layout, shrink, families or [])

@@ -9,6 +9,7 @@ import typer
 from archspan import api
 from archspan.cli.runs import AsJson, ConfigName, Overrides
 from archspan.errors import printable
+from archspan.preload import preload_libraries
 
 app = typer.Typer()
 
@@ -31,6 +32,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Find the fastest layouts that fit, from the model's config.json alone. An override stays fixed."""
+    preload_libraries()
     from archspan.planning.machine import Machine
     from archspan.planning.outcome import solve
     from archspan.recipes.problems import open_problem

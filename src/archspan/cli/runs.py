@@ -14,6 +14,7 @@ import typer
 from archspan import api
 from archspan.cli.output import print_table
 from archspan.errors import printable
+from archspan.preload import preload_libraries
 
 app = typer.Typer()
 
@@ -132,6 +133,7 @@ def verl(
     if print_config:
         print(dump_config(config), end="")
         return
+    preload_libraries()
     from archspan.trainer import rl, sft
 
     with _status_of_signal():

@@ -75,7 +75,7 @@ with _without("wandb"), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
 
 # Every config imports Megatron's own delta net, which we do not use. With fla that takes 3 s.
 with _without("fla"), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
-    import megatron.core.ssm.gated_delta_net  # noqa: F401
+    import megatron.core.ssm.gated_delta_net
 
 # Megatron swaps torch's loader for one that newer torch refuses, so no tensor could pass between processes.
 # Its readers of checkpoints trust that swap, and must not reach the original.
