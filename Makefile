@@ -9,8 +9,10 @@ install: .venv/.installed
 demo: install
 	$(BIN)/archspan train quickstart trainer.output_dir=runs/quickstart
 
+# Tests start many processes, which must not each compile the source.
 # glibc fills new memory with huge floats, so that a tensor that is read before it is set fails a test.
 test: install
+	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 MALLOC_PERTURB_=128 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-slow: install

@@ -146,7 +146,7 @@ def compute_score(solution_str, trainer_state):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[] if n in (0, 3) else pytest.mark.slow) for n in range(20)]
+    "seed", [pytest.param(n, marks=[] if n == 0 else pytest.mark.slow) for n in range(20)]
 )
 def test_sigkill_at_a_random_moment(job, shared_ranks, seed):
     """Odd seeds kill while a checkpoint is being written. The last step waits, so the kill is never too late."""
